@@ -1,0 +1,31 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-full lint gpu-report
+
+demo: $(VENV)/.installed
+	$(BIN)/hpex-hidet demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 8
+
+test-full: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 8 -m ""
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Naming torch's version in each install keeps pip from replacing it to suit Hidet's dependencies.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
+	touch $@

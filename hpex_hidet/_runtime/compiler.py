@@ -1,0 +1,62 @@
+"""From a kernel to its binary: the cache first, else Hidet and then the target's compiler."""
+
+import dataclasses
+import functools
+import hashlib
+import time
+from pathlib import Path
+
+import _hpex_kernels
+from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime import cache, cxx, events, nvrtc
+from hpex_hidet._runtime.events import Build
+from hpex_hidet._runtime.lowering import client
+from hpex_hidet._runtime.program import Program
+
+_AVX2 = ("-O2", "-fopenmp", "-ffp-contract=fast", "-fno-trapping-math", "-march=haswell", "-mtune=skylake")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512")
+_CPU_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
+_EMULATOR_FLAGS = ("-O0", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
+
+
+def flags(target: Target) -> tuple[str, ...]:
+    if target.kind == "cuda":
+        # A cubin for the exact device runs on any driver of NVRTC's major version, which PTX would not.
+        return (f"--gpu-architecture={target.arch}", "--std=c++17", "--ptxas-options=-v", "-w")
+    return _CPU_FLAGS[target.arch] if target.is_cpu else _EMULATOR_FLAGS
+
+
+@functools.cache
+def _sources_digest(family: str, target: Target) -> str:
+    """Covers every file that can shape the family's programs. `worker.py` pins Hidet's version."""
+    kernels, runtime = Path(_hpex_kernels.__file__).parent, Path(__file__).parent
+    other_target = "cuda" if target.is_cpu else "cpu"
+    files = list(kernels.glob("*.py"))
+    for folder in (kernels / "lib", kernels / family, runtime / "lowering", runtime / "emulator"):
+        files += [
+            file for file in folder.rglob("*.*") if not file.relative_to(folder).parts[0].startswith(other_target)
+        ]
+    sources = [file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".h", ".cpp")]
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+
+
+def cache_key(name: str, family: str, target: Target, description: str) -> str:
+    compiler = nvrtc.version() if target.kind == "cuda" else (cxx.command(), cxx.version())
+    ingredients = repr((_sources_digest(family, target), compiler, flags(target), description))
+    return f"{name}-{target.kind}-{target.arch}-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
+
+
+def compiled(build: Build) -> Program:
+    target, description = build.target, f"{build.problem} {build.schedule}"
+    key = cache_key(build.kernel.name, build.kernel.family, target, description)
+    if program := cache.read(key):
+        return program
+
+    started = time.perf_counter()
+    program = client.lower(build.kernel.builder(target), build.problem, build.schedule, target)
+    compile_source = nvrtc.compile_source if target.kind == "cuda" else cxx.compile_library
+    binary, log = compile_source(program.source, flags(target))
+    program = dataclasses.replace(program, binary=binary, log=log)
+    cache.write(key, program, description)
+    events.publish(events.Compiled(build, time.perf_counter() - started))
+    return program

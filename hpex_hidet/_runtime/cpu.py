@@ -1,0 +1,37 @@
+"""Launches CPU kernels, on torch's own OpenMP threads."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime import cxx
+from hpex_hidet._runtime.device import Launch, argument_packer
+from hpex_hidet._runtime.program import Program
+
+
+def host_arch() -> str | None:
+    """Follows torch, and so obeys `ATEN_CPU_CAPABILITY`. None below AVX2."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return "avx512_bf16" if torch.cpu._is_avx512_bf16_supported() else "avx512"
+    return "avx2" if capability == "AVX2" else None
+
+
+class Cpu:
+    def __init__(self, arch: str) -> None:
+        self.target = Target("cpu", arch)
+
+    def processors(self) -> int:
+        return torch.get_num_threads()
+
+    def load(self, program: Program) -> Launch:
+        entry, pack = cxx.load_library(program.binary).launch, argument_packer(program)
+        entry.restype, entry.argtypes = None, (ctypes.c_int, ctypes.c_char_p)
+
+        def launch(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+            entry(torch.get_num_threads(), pack(*[0 if t is None else t.data_ptr() for t in tensors], *scalars))
+
+        return launch

@@ -1,0 +1,103 @@
+"""Launches CUDA kernels through the driver API, on torch's current stream."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime.device import Launch, block_counter
+from hpex_hidet._runtime.program import Program, Stage
+
+_C_TYPES = {"pointer": ctypes.c_void_p, "int64": ctypes.c_int64, "float32": ctypes.c_float}
+
+
+class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status:
+        raise DriverError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+def _torch_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+class Gpu:
+    """One CUDA device. `stream` gives the handle to launch on, and is asked at every launch."""
+
+    def __init__(self, index: int, stream: Callable[[int], int] = _torch_stream) -> None:
+        _call(driver.cuInit, 0)
+        self._index, self._stream, self._handle = index, stream, _call(driver.cuDeviceGet, index)
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)
+        self._processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        arch = "sm_{}{}".format(*self.capability)
+        self.target = Target("cuda", arch, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call(driver.cuDeviceGetAttribute, attribute, self._handle))
+
+    def processors(self) -> int:
+        return self._processors
+
+    def _in_context(self, action: Callable[[Any], Any], argument: Any) -> Any:
+        """The device guard. Another GPU may be current, and autograd's threads may have no context at all."""
+        if int(_call(driver.cuCtxGetCurrent)) == int(self._context):
+            return action(argument)
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
+            return action(argument)
+        finally:
+            _call(driver.cuCtxPopCurrent)
+
+    def _load_functions(self, program: Program) -> list[Any]:
+        """The module is never unloaded, since a captured graph may hold its functions."""
+        # A first call may come during a graph capture, whose default mode can refuse a load.
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous_mode = _call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+        try:
+            module = _call(driver.cuModuleLoadData, program.binary)
+            return [self._load_function(module, stage) for stage in program.stages]
+        finally:
+            _call(driver.cuThreadExchangeStreamCaptureMode, previous_mode)
+
+    def _load_function(self, module: Any, stage: Stage) -> Any:
+        function = _call(driver.cuModuleGetFunction, module, stage.name.encode())
+        if stage.shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(driver.cuFuncSetAttribute, function, limit, stage.shared_bytes)
+        return function
+
+    def load(self, program: Program) -> Launch:
+        types = [_C_TYPES[kind] for kind in program.parameters]
+        stages = [
+            (stage, function, block_counter(stage), tuple(types[position] for position in stage.arguments))
+            for stage, function in zip(program.stages, self._in_context(self._load_functions, program), strict=True)
+        ]
+
+        def enqueue(arguments: Sequence[float]) -> None:
+            stream = self._stream(self._index)
+            for stage, function, count_blocks, stage_types in stages:
+                if blocks := count_blocks(arguments):
+                    # The driver places each parameter itself. A packing buffer of ours would race between threads.
+                    parameters = tuple([arguments[position] for position in stage.arguments]), stage_types
+                    geometry = blocks, 1, 1, stage.threads, 1, 1, stage.shared_bytes
+                    _call(driver.cuLaunchKernel, function, *geometry, stream, parameters, 0)
+
+        def launch(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+            self._in_context(enqueue, [*[0 if t is None else t.data_ptr() for t in tensors], *scalars])
+
+        return launch
+
+
+gpu = functools.cache(Gpu)

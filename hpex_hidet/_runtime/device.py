@@ -1,0 +1,42 @@
+"""What each launcher offers."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime.program import Program, Stage
+
+Launch = Callable[[Sequence[Tensor | None], Sequence[float]], None]
+"""Runs a loaded program on its tensors (None for a null pointer) and then its scalars."""
+
+MAX_BLOCKS = 2**31 - 1
+
+
+class Device(Protocol):
+    target: Target
+
+    def processors(self) -> int:
+        """Torch's threads on the CPU, multiprocessors on a GPU."""
+
+    def load(self, program: Program) -> Launch: ...
+
+
+def argument_packer(program: Program) -> Callable[..., bytes]:
+    """Packs arguments into the 8-byte slots that a host program's entry point reads."""
+    codes = {"pointer": "Q", "int64": "q", "float32": "f4x"}
+    return struct.Struct("".join(codes[kind] for kind in program.parameters)).pack
+
+
+def block_counter(stage: Stage) -> Callable[[Sequence[Any]], int]:
+    """A function from the program's arguments to the size of the stage's grid."""
+    count: Callable[[Sequence[Any]], int] = eval(f"lambda a: {stage.blocks}", {"__builtins__": {}})
+
+    def checked(arguments: Sequence[Any]) -> int:
+        if (blocks := count(arguments)) > MAX_BLOCKS:
+            raise ValueError(f"the input is too large: {stage.name} can run {MAX_BLOCKS} blocks, and needs {blocks}")
+        return blocks
+
+    return checked

@@ -1,0 +1,1 @@
+"""Runs the CUDA programs on the CPU, to test and debug them without a GPU."""

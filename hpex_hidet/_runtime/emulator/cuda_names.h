@@ -1,0 +1,27 @@
+// CUDA's built-in names, in terms of simt.h.
+#define threadIdx simt::thread_index
+#define blockIdx simt::block_index
+#define blockDim simt::block_size
+#define gridDim simt::grid_size
+#define dynamic_shared simt::dynamic_shared_start()
+#define __syncthreads simt::block_barrier
+#define __cvta_generic_to_shared simt::shared_address
+#define __ballot_sync simt::ballot
+#define expf __builtin_expf
+#define fmaxf __builtin_fmaxf
+#define sqrtf __builtin_sqrtf
+
+struct alignas(8) uint2 { uint32_t x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+
+static float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+static uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+static void __syncwarp() { simt::ballot(~0u, true); }
+
+template <class T> static T __shfl_sync(unsigned mask, T value, int source, int width) {
+    int source_lane = (simt::lane() & -width) | (source & (width - 1));
+    return __builtin_bit_cast(T, simt::shuffle(mask, __builtin_bit_cast(uint32_t, value), source_lane));
+}
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance, int width) {
+    return __shfl_sync(mask, value, simt::lane() ^ distance, width);
+}

@@ -1,0 +1,98 @@
+// Models of single instructions, after the PTX manual.
+#include <cmath>
+
+namespace simt {
+float decode(Format format, uint32_t bits) {
+    if (format == f16) return __builtin_ia32_vcvtph2ps((short __attribute__((vector_size(16)))){short(bits)})[0];
+    return __builtin_bit_cast(float, format == bf16 ? bits << 16 : bits & ~0x1fffu);
+}
+
+uint32_t encode(Format format, float value) {  // to 16 bits, rounding to nearest even
+    if (std::isnan(value)) return 0x7fff;
+    if (format == f16) return (uint16_t)__builtin_ia32_vcvtps2ph((float __attribute__((vector_size(16)))){value}, 0)[0];
+    uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+static void require_whole_warp(unsigned mask) {
+    if (mask != ~0u) fail("the emulator has no model of a partial warp mask");
+}
+
+uint32_t shuffle(unsigned mask, uint32_t value, int source_lane) {
+    require_whole_warp(mask);
+    struct Lane { uint32_t offered, received; int source; } mine{value, 0, source_lane % WARP};
+    meet("a shuffle", &mine, [](void **operands) {
+        auto lanes = (Lane **)operands;
+        for (int i = 0; i < WARP; i++) lanes[i]->received = lanes[lanes[i]->source]->offered;
+    });
+    return mine.received;
+}
+
+uint32_t ballot(unsigned mask, bool vote) {
+    require_whole_warp(mask);
+    uint32_t mine = uint32_t(vote) << lane();
+    meet("a vote", &mine, [](void **operands) {
+        uint32_t votes = 0;
+        for (int i = 0; i < WARP; i++) votes |= *(uint32_t *)operands[i];
+        for (int i = 0; i < WARP; i++) *(uint32_t *)operands[i] = votes;
+    });
+    return mine;
+}
+
+// Lane 8m + r points at row r of matrix m. Each lane receives two neighbouring cells of every matrix.
+void load_matrix(int count, bool transposed, uint32_t row_address, uint32_t **registers) {
+    struct Lane { int count; bool transposed; const uint16_t *row; uint32_t **registers; };
+    Lane mine{count, transposed, lane() < 8 * count ? (uint16_t *)resolve_shared(row_address, 16) : nullptr, registers};
+    meet("ldmatrix", &mine, [](void **operands) {
+        auto lanes = (Lane **)operands;
+        for (int matrix = 0; matrix < lanes[0]->count; matrix++)
+            for (int cell = 0; cell < 64; cell++) {
+                int row = cell / 8, column = cell % 8;
+                if (lanes[0]->transposed) std::swap(row, column);
+                ((uint16_t *)lanes[cell / 2]->registers[matrix])[cell % 2] = lanes[8 * matrix + row]->row[column];
+            }
+    });
+}
+
+// Lane 4g + t holds rows g and g + 8 of A and of the result, and column g of B. Sums are plain float32.
+static void multiply_fragments(void **operands) {
+    auto lanes = (Mma **)operands;
+    Format format = lanes[0]->format;
+    int depth = lanes[0]->k, per_word = format == tf32 ? 1 : 2;
+    float a[16][16], b[16][8], d[16][8];
+    for (int i = 0; i < WARP; i++) {
+        int g = i / 4, t = i % 4;
+        for (int part = 0; part < depth / per_word / 4; part++)
+            for (int e = 0; e < per_word; e++) {
+                int k = (4 * part + t) * per_word + e;
+                a[g][k] = decode(format, lanes[i]->a[2 * part] >> 16 * e);
+                a[g + 8][k] = decode(format, lanes[i]->a[2 * part + 1] >> 16 * e);
+                b[k][g] = decode(format, lanes[i]->b[part] >> 16 * e);
+            }
+        for (int j = 0; j < 4; j++) d[g + j / 2 * 8][2 * t + j % 2] = lanes[i]->c[j];
+    }
+    for (int row = 0; row < 16; row++)
+        for (int k = 0; k < depth; k++)
+            for (int column = 0; column < 8; column++) d[row][column] += a[row][k] * b[k][column];
+    for (int i = 0; i < WARP; i++)
+        for (int j = 0; j < 4; j++) *lanes[i]->d[j] = d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2];
+}
+void mma(const Mma &mine) { meet("mma.sync", &mine, multiply_fragments); }
+
+// The target holds poison from the issue until the wait that covers it.
+void copy_async(uint32_t target, const void *source, size_t bytes, size_t source_bytes) {
+    if (source_bytes > bytes) fail("cp.async reads %zd bytes to fill %zu", source_bytes, bytes);
+    if ((uintptr_t)source % bytes) fail("misaligned %zu-byte cp.async", bytes);
+    Copy copy{resolve_shared(target, bytes), {}, bytes};
+    memcpy(copy.data, source, source_bytes);
+    memset(copy.target, POISON, bytes);
+    me->open_copies.push_back(copy);
+}
+
+void commit_copies() { me->committed_copies.emplace_back().swap(me->open_copies); }
+
+void wait_for_copies(size_t groups_left) {
+    for (auto &groups = me->committed_copies; groups.size() > groups_left; groups.pop_front())
+        for (Copy &copy : groups.front()) memcpy(copy.target, copy.data, copy.bytes);
+}
+}  // namespace simt

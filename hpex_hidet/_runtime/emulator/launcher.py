@@ -1,0 +1,105 @@
+"""Launches a CUDA program in the emulator, on guarded copies of its tensors."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime import cache, compiler, cxx
+from hpex_hidet._runtime.device import Launch, argument_packer, block_counter
+from hpex_hidet._runtime.program import Program
+
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10}
+_PROCESSORS = 4  # few enough that small tests make blocks loop, and enough that they split keys
+_SOURCES = ("simt.h", "memory.cpp", "scheduler.cpp", "instructions.cpp")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_POISONED_BYTES = 1 << 26  # the gaps of a wider view stay untouched, so that they take no memory
+
+_lock = threading.Lock()  # the emulator's state is global
+
+
+class KernelFault(RuntimeError):
+    """The kernel did something that on a GPU is an error, a hang or undefined."""
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    key = compiler.cache_key("runtime", "lib", Target("emulator", "any"), "")
+    if (program := cache.read(key)) is None:
+        source = "".join((resources.files(__package__) / name).read_text() for name in _SOURCES)
+        flags = ("-O2", "-ftree-vectorize", "-mf16c", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE")
+        program = Program(source, [], [], *cxx.compile_library(source, flags))
+        cache.write(key, program, "the emulator itself")
+    library = cxx.load_library(program.binary, ctypes.RTLD_GLOBAL)  # kernels find their `simt::` symbols here
+    size, unsigned = ctypes.c_size_t, ctypes.c_uint
+    library.simt_allocate.argtypes = ctypes.c_int, size, size, ctypes.c_bool
+    library.simt_allocate.restype = ctypes.c_void_p
+    library.simt_launch.argtypes = ctypes.c_void_p, ctypes.c_char_p, unsigned, unsigned, size, unsigned
+    library.simt_launch.restype = ctypes.c_char_p
+    return library
+
+
+class _GuardedCopy:
+    """A tensor's elements at the same strides and alignment, with poison between them and a guard page beside."""
+
+    def __init__(self, tensor: Tensor, position: int, guard_start: bool) -> None:
+        shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        self.original = tensor.detach().as_strided(shape, tensor.stride()).view(_INTEGERS[tensor.itemsize])
+        last = sum((size - 1) * stride for size, stride in zip(shape, tensor.stride(), strict=True))
+        span = (last + 1) * tensor.itemsize if tensor.numel() else 0
+        self.address: int = _runtime().simt_allocate(position, span, tensor.data_ptr() % 16, guard_start)
+        if not self.address:
+            raise MemoryError(f"the emulator cannot map {span} bytes")
+        self.copy = self.original
+        if span:
+            memory = torch.frombuffer((ctypes.c_char * span).from_address(self.address), dtype=self.original.dtype)
+            if span <= _MAX_POISONED_BYTES:
+                memory.fill_(-1)
+            self.copy = memory.as_strided(shape, tensor.stride()).copy_(self.original)
+
+    def write_back(self) -> None:
+        if not torch.equal(self.original, self.copy):
+            self.original.copy_(self.copy)
+
+
+class Emulator:
+    """`order` arranges blocks, warps and lanes: 0 ascending, 1 descending, and any other shuffled with that seed.
+    Even orders put the guard page after each buffer, and odd ones before it."""
+
+    def __init__(self, arch: str, order: int = 0) -> None:
+        self.target, self.order = Target("emulator", arch, SHARED_BYTES[arch]), order
+
+    def processors(self) -> int:
+        return _PROCESSORS
+
+    def load(self, program: Program) -> Launch:
+        runtime, pack = _runtime(), argument_packer(program)
+        library = cxx.load_library(program.binary)
+        stages = [(stage, library[f"launch_{stage.name}"], block_counter(stage)) for stage in program.stages]
+
+        def run_stages(arguments: Sequence[float]) -> None:
+            for stage, entry, count_blocks in stages:
+                if stage.shared_bytes > self.target.shared_bytes:
+                    raise KernelFault(f"{stage.name} asks {self.target} for {stage.shared_bytes} shared bytes")
+                geometry = count_blocks(arguments), stage.threads, stage.shared_bytes
+                if fault := runtime.simt_launch(entry, pack(*arguments), *geometry, self.order):
+                    raise KernelFault(f"{stage.name}: {fault.decode()}")
+
+        def launch(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+            with _lock:
+                try:
+                    copies = {
+                        i: _GuardedCopy(t, i, self.order % 2 == 1) for i, t in enumerate(tensors) if t is not None
+                    }
+                    run_stages([*(copies[i].address if i in copies else 0 for i in range(len(tensors))), *scalars])
+                    for copy in copies.values():
+                        copy.write_back()
+                finally:
+                    runtime.simt_free_all()
+
+        return launch

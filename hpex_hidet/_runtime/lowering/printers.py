@@ -1,0 +1,109 @@
+"""How each target's C++ differs."""
+
+from collections.abc import Mapping
+from importlib import resources
+
+from hidet.ir.func import Function
+from hidet.ir.stmt import AsmStmt, DeclareScope, DeclareStmt, ForStmtAttr
+from hidet.ir.type import TensorType
+from hidet.utils.doc import Doc, NewLine
+
+from hpex_hidet._runtime.lowering.codegen import Printer
+from hpex_hidet._runtime.lowering.ptx import ptx_to_cpp
+from hpex_hidet._runtime.program import Stage
+
+
+class HostPrinter(Printer):
+    """Code for the C++ compiler. Its entry points take their arguments as an array of 8-byte slots."""
+
+    infinity, nan = "__builtin_inff()", '__builtin_nanf("")'
+
+    def unpacked_arguments(self, name: str, stage: Stage) -> list[str]:
+        parameters = zip(self.ir_module.functions[name].params, stage.arguments, strict=True)
+        return [f"*({self(parameter.type)} *)&slots[{position}]" for parameter, position in parameters]
+
+
+class CpuPrinter(HostPrinter):
+    inline, alignment = "INLINE", 64
+
+    def prelude(self) -> str:
+        header = resources.files("_hpex_kernels") / "lib" / "cpu" / "x86.h"
+        return f"#define LANES {self.target.lanes}\n{header.read_text()}"
+
+    def stage_prefix(self, function: Function, stage: Stage) -> str:
+        return "static void"
+
+    def print_parameters(self, function: Function, stage: Stage | None) -> list[str]:
+        return (["int threads"] if stage else []) + super().print_parameters(function, stage)
+
+    def entry_points(self, stages: Mapping[str, Stage]) -> str:
+        calls = (f"  {s.name}(threads, {', '.join(self.unpacked_arguments(name, s))});\n" for name, s in stages.items())
+        return f'extern "C" void launch(int threads, const uint64_t *slots) {{\n{"".join(calls)}}}\n'
+
+    def pragma(self, attribute: ForStmtAttr, extent: str) -> str:
+        if attribute.parallel:
+            # Always all of torch's threads or one: libgomp ends the threads that a smaller team leaves out.
+            return f"#pragma omp parallel for schedule({attribute.schedule}) num_threads({extent} > 1 ? threads : 1)"
+        return f"#pragma GCC unroll {attribute.unroll_factor or 64}" if attribute.unroll else ""
+
+
+class CudaPrinter(Printer):
+    inline, alignment = "static __device__ __forceinline__", 16
+    infinity, nan = "__uint_as_float(0x7f800000u)", "__uint_as_float(0x7fffffffu)"
+
+    def prelude(self) -> str:
+        sizes = {8: "char", 16: "short", 32: "int", 64: "long long"}
+        types = [f"typedef signed {c} int{bits}_t; typedef unsigned {c} uint{bits}_t;" for bits, c in sizes.items()]
+        return "\n".join([*types, "extern __shared__ __align__(128) uint8_t dynamic_shared[];"])
+
+    def stage_prefix(self, function: Function, stage: Stage) -> str:
+        blocks = f", {function.attrs['cuda.min_blocks']}" if "cuda.min_blocks" in function.attrs else ""
+        return f'extern "C" __global__ void __launch_bounds__({stage.threads}{blocks})'
+
+    def print_parameters(self, function: Function, stage: Stage | None) -> list[str]:
+        if stage:  # `__restrict__` lets inputs load through the read-only cache, so no output may alias an argument
+            return [str(self.param_declare(parameter)) for parameter in function.params]
+        return super().print_parameters(function, stage)
+
+    def pragma(self, attribute: ForStmtAttr, extent: str) -> str:
+        return f"#pragma unroll {attribute.unroll_factor or ''}" if attribute.unroll else ""
+
+
+class EmulatorPrinter(HostPrinter):
+    """The CUDA program, with its PTX and its shared memory turned into calls to the emulator."""
+
+    inline, alignment = "static", 16
+    static_shared_bytes = 0
+
+    def prelude(self) -> str:
+        folder = resources.files("hpex_hidet._runtime.emulator")
+        return (folder / "simt.h").read_text() + (folder / "cuda_names.h").read_text()
+
+    def stage_prefix(self, function: Function, stage: Stage) -> str:
+        return "static void"
+
+    def entry_points(self, stages: Mapping[str, Stage]) -> str:
+        return "".join(
+            f'extern "C" void launch_{stage.name}(const uint64_t *slots) {{\n'
+            f"  {stage.name}({', '.join(self.unpacked_arguments(name, stage))});\n}}\n"
+            for name, stage in stages.items()
+        )
+
+    def visit_AsmStmt(self, statement: AsmStmt) -> Doc:
+        operands = [str(self(operand)) for operand in (*statement.output_exprs, *statement.input_exprs)]
+        return NewLine() + ptx_to_cpp(statement.template_string, operands)
+
+    def visit_DeclareStmt(self, statement: DeclareStmt) -> Doc:
+        kind, name = statement.var.type, self(statement.var)
+        if statement.scope == DeclareScope.Shared:
+            offset, size = self.static_shared_bytes, int(kind.storage_bytes())
+            self.static_shared_bytes += -(-size // self.alignment) * self.alignment
+            array = f"{self(kind.dtype)} (*)[{self(kind.shape[0])}]"
+            return NewLine() + f"auto &{name} = *({array})simt::static_shared({offset}, {size});"
+        declaration = super().visit_DeclareStmt(statement)
+        if isinstance(kind, TensorType) and statement.init is None:
+            declaration += f" __builtin_memset({name}, simt::POISON, sizeof {name});"
+        return declaration
+
+
+PRINTERS = {"cpu": CpuPrinter, "cuda": CudaPrinter, "emulator": EmulatorPrinter}

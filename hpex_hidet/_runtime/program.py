@@ -1,0 +1,35 @@
+"""A kernel's generated source and its binary, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Parameter = Literal["pointer", "int64", "float32"]
+
+
+class CompileError(RuntimeError):
+    """A compiler is missing or failed."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One entry point of a program. The last three fields concern CUDA only."""
+
+    name: str
+    arguments: list[int]
+    """The positions, among the program's parameters, of those that this stage takes."""
+    blocks: str = "1"
+    """The size of the grid, as a Python expression of `a`, the program's arguments."""
+    threads: int = 1
+    shared_bytes: int = 0
+    """Dynamic shared memory."""
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    parameters: list[Parameter]
+    stages: list[Stage]
+    binary: bytes = b""
+    """A shared library or a cubin. Empty until the source is compiled."""
+    log: str = ""
+    """What the compiler printed. For CUDA that includes registers, spills and stack."""

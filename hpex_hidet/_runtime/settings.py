@@ -1,0 +1,29 @@
+"""The environment variables."""
+
+import os
+from pathlib import Path
+
+
+def choice(variable: str, allowed: tuple[str, ...]) -> str | None:
+    """The variable's value in lower case, or None if it is unset or empty."""
+    value = os.environ.get(variable, "").strip().lower()
+    if value and value not in allowed:
+        raise ValueError(f"{variable} must be one of {', '.join(allowed)}, got {os.environ[variable]!r}")
+    return value or None
+
+
+def strict() -> bool:
+    return choice("HPEX_HIDET_STRICT", ("0", "1", "false", "true")) in ("1", "true")
+
+
+def emulated_arch() -> str | None:
+    """The architecture whose CUDA programs run on CPU tensors, if the emulator is on."""
+    if choice("HPEX_HIDET_BACKEND", ("auto", "emulator")) != "emulator":
+        return None
+    return choice("HPEX_HIDET_ARCH", ("sm_80", "sm_90")) or "sm_90"
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("HPEX_HIDET_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hpex_hidet"

@@ -1,0 +1,1 @@
+"""Vocabulary for x86-64: vectors, conversions and loops."""

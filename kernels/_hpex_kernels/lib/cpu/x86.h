@@ -1,0 +1,83 @@
+// Vector types in GCC's notation, and the x86 instructions that the notation cannot express.
+// <immintrin.h> has them too, but parsing it takes longer than compiling a whole kernel.
+#include <stdint.h>
+
+#define VECTOR(name, item, count) \
+    typedef item name __attribute__((vector_size(sizeof(item) * (count)), aligned(1), may_alias))
+VECTOR(vec, float, LANES);
+VECTOR(words, uint32_t, LANES);
+VECTOR(integers, int32_t, LANES);
+VECTOR(halves, uint16_t, LANES);
+VECTOR(octets, uint8_t, LANES);
+VECTOR(wide_halves, uint16_t, 2 * LANES);
+VECTOR(wide_octets, uint8_t, 4 * LANES);
+
+#define INLINE static inline __attribute__((always_inline))
+#define sqrtf __builtin_sqrtf
+
+#if LANES == 8
+static constexpr integers LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+#else
+static constexpr integers LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#endif
+
+// The tests define X86_MODELS and supply each instruction in plain C++, to run AVX-512 programs on any machine.
+#ifndef X86_MODELS
+#define UNARY(instruction, Result, Operand, operands, constraint)               \
+    INLINE Result instruction(Operand a) {                                      \
+        Result result;                                                          \
+        asm(#instruction " " operands : "=v"(result) : constraint(a));          \
+        return result;                                                          \
+    }
+UNARY(vpmovzxwd, words, halves, "%1, %0", "vm")
+UNARY(vpmovdw, halves, words, "%1, %0", "v")
+UNARY(vcvtph2ps, vec, halves, "%1, %0", "vm")
+UNARY(vcvtps2ph, halves, vec, "$0, %1, %0", "v")  // $0: round to nearest even
+UNARY(vcvtneps2bf16, halves, vec, "%1, %0", "v")
+
+INLINE words vpmovzxbd(const octets *a) {
+    words result;
+    asm("vpmovzxbd %1, %0" : "=v"(result) : "m"(*a));
+    return result;
+}
+
+// The larger of each pair of lanes, or `b` where either is NaN.
+INLINE vec vmaxps(vec a, vec b) {
+    vec result;
+    asm("vmaxps %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
+    return result;
+}
+
+// Adds to each lane the dot product of two pairs of bfloat16 values.
+INLINE vec vdpbf16ps(vec sum, vec a, vec b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE vec in_register(vec a) {
+    asm("" : "+v"(a));
+    return a;
+}
+#endif
+
+#if LANES == 8
+// AVX2 moves bfloat16 with one byte shuffle, where widening and shifting take two instructions.
+INLINE vec spread_high_halves(const halves *source) {
+    constexpr uint8_t Z = 0x80;  // selects zero
+    constexpr wide_octets order = {Z, Z, 0, 1, Z, Z, 2,  3,  Z, Z, 4,  5,  Z, Z, 6,  7,
+                                   Z, Z, 8, 9, Z, Z, 10, 11, Z, Z, 12, 13, Z, Z, 14, 15};
+    vec result;
+    asm("vbroadcasti128 %1, %0" : "=x"(result) : "m"(*source));
+    asm("vpshufb %2, %1, %0" : "=x"(result) : "x"(result), "xm"(order));
+    return result;
+}
+
+INLINE halves gather_high_halves(words a) {
+    constexpr wide_octets order = {2, 3, 6, 7, 10, 11, 14, 15, 0, 0, 0, 0, 0, 0, 0, 0,
+                                   2, 3, 6, 7, 10, 11, 14, 15, 0, 0, 0, 0, 0, 0, 0, 0};
+    halves result;
+    asm("vpshufb %2, %1, %0" : "=x"(a) : "x"(a), "xm"(order));
+    asm("vpermq $8, %1, %t0" : "=x"(result) : "x"(a));
+    return result;
+}
+#endif

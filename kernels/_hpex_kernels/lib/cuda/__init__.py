@@ -1,0 +1,1 @@
+"""Vocabulary for CUDA: wide accesses, conversions and reductions."""
