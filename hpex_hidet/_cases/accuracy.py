@@ -1,0 +1,87 @@
+"""Compares a call with its reference in float64.
+
+A kernel may err twice as much as plain PyTorch does in the same dtype, plus a rounding floor scaled to the data.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._cases.case import Inputs, Sample
+
+# In units of the dtype's epsilon times the largest value. Sums are in float32, so only there does their order show.
+_FLOOR = {torch.float32: 4.0, torch.float16: 1.0, torch.bfloat16: 1.0}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+    def __str__(self) -> str:
+        return f"{self.name}: error {self.error:.2e}, allowed {self.allowed:.2e}"
+
+
+def _largest(values: Tensor) -> float:
+    return values.abs().max().item() if values.numel() else 0.0
+
+
+def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float = 0.0) -> Comparison:
+    """NaN and infinity must be exactly where plain PyTorch has them, or the error is infinite."""
+    if (ours.shape, ours.dtype) != (plain.shape, plain.dtype):
+        raise AssertionError(f"{name} is {ours.dtype} {list(ours.shape)}, not {plain.dtype} {list(plain.shape)}")
+    limits, floor = torch.finfo(ours.dtype), _FLOOR[ours.dtype]
+    ours, plain, finite = ours.double(), plain.double(), plain.isfinite()
+    special_values_agree = bool(((ours == plain) | (ours.isnan() & plain.isnan()) | finite).all())
+    error = _largest((ours - exact)[finite].nan_to_num(torch.inf, torch.inf)) if special_values_agree else torch.inf
+    scale = max(_largest(exact[finite]), limits.smallest_normal)
+    return Comparison(name, error, 2 * _largest((plain - exact)[finite]) + (floor * limits.eps + slack) * scale)
+
+
+@contextmanager
+def outputs_start_as_nan() -> Iterator[None]:
+    """In deterministic mode `torch.empty` fills with NaN, so an element that a kernel never wrote cannot pass."""
+    # The public switch also imports Inductor to set its flag, which takes seconds.
+    previous = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(previous[0], warn_only=previous[1])
+
+
+def _results(
+    function: Callable[..., Tensor], arguments: Sequence[Any], gradients: Sequence[int], grad: Tensor | None
+) -> list[Tensor]:
+    leaves = [value.detach().requires_grad_() if i in gradients else value for i, value in enumerate(arguments)]
+    output = function(*leaves)
+    if not gradients or grad is None:
+        return [output.detach()]
+    return [output.detach(), *torch.autograd.grad(output, [leaves[i] for i in gradients], grad.to(output.dtype))]
+
+
+def _in_float64(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def measure(sample: Sample, inputs: Inputs, grad: Tensor | None = None) -> list[Comparison]:
+    """The output and each gradient. `grad` is the output's gradient, and is random by default."""
+    arguments = sample.arguments(inputs)
+    if sample.gradients and grad is None:
+        output = sample.reference(*arguments)
+        grad = inputs.normal(*output.shape, dtype=output.dtype)
+    with outputs_start_as_nan():
+        ours = _results(sample.function, arguments, sample.gradients, grad)
+    plain = _results(sample.reference, arguments, sample.gradients, grad)
+    exact = _results(sample.reference, [_in_float64(value) for value in arguments], sample.gradients, grad)
+    names = ["output", *(f"gradient of argument {position}" for position in sample.gradients)]
+    return [compare(*results, sample.slack) for results in zip(names, ours, plain, exact, strict=True)]

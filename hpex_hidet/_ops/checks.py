@@ -1,0 +1,67 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import Dtype
+
+DTYPE_NAMES: dict[torch.dtype, Dtype] = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+FLOATS = (*DTYPE_NAMES, torch.float64)
+
+MAX_EXTENT = 2**30
+"""The most rows of a tensor, and the most elements of a row. Kernels count them in 32 bits; offsets have 64."""
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
+
+
+def has_dtype(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...] = FLOATS) -> None:
+    if tensor.dtype not in allowed:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, allowed))}, got {tensor.dtype}")
+
+
+def has_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+
+
+def broadcasts_to(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to {list(target)}, got {list(shape)}")
+
+
+def is_beside(name: str, tensor: Tensor, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} must be on the device of the other arguments, {other.device}, got {tensor.device}")
+
+
+def has_rows(name: str, tensor: Tensor) -> None:
+    """A float tensor with a last axis."""
+    has_dtype(name, tensor)
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} must have at least one axis, got a scalar tensor")
+
+
+def fits_kernels(name: str, tensor: Tensor) -> None:
+    if (size := tensor.numel()) > MAX_EXTENT and max(tensor.shape[-1], size // tensor.shape[-1]) > MAX_EXTENT:
+        raise ValueError(f"{name} may have at most 2**30 rows of at most 2**30 elements, got {list(tensor.shape)}")
+
+
+def real_number(name: str, value: object) -> float:
+    """A Python number that fits float32. Infinity and NaN pass, as they do in torch."""
+    if not isinstance(value, float | numbers.Real | torch.SymFloat):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    number: float = value  # type: ignore[assignment]
+    if not torch.compiler.is_compiling() and _FLOAT32_MAX < abs(number) < math.inf:
+        raise ValueError(f"{name} must fit in float32, got {value}")
+    return number

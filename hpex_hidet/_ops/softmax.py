@@ -1,0 +1,79 @@
+"""Softmax over the last axis."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, capacity_for
+from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.op import define, first_derivative, tracks_gradient
+from hpex_hidet._reference import softmax as reference
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import plan
+
+INPUT = "input (inp)"  # torch's name and Gaudi's
+
+
+def _allocate(input: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    checks.has_dtype(INPUT, input)
+    return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _launch(kernel: Any, device: Device, output: Tensor, inputs: tuple[Tensor, ...], fast: bool = False) -> None:
+    if not (size := output.numel()):
+        return
+    checks.fits_kernels(INPUT, output)
+    width = output.shape[-1] if output.dim() else 1
+    tensors, scalars = [], [size // width, width, layout.cpu_workers(device, output)]
+    for tensor in inputs:
+        readable, rows = layout.as_rows(tensor, size // width, width)
+        tensors.append(readable)
+        scalars += rows
+    aligned = layout.aligned(device, *tensors, output)
+    dtypes = DTYPE_NAMES[inputs[0].dtype], DTYPE_NAMES[output.dtype]
+    problem = Problem(*dtypes, capacity_for(width, device.target), aligned, fast)
+    plan(kernel, problem, device).launch((*tensors, output), scalars)
+
+
+def _run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> None:
+    _launch(FORWARD, device, y, (input,), fast)
+
+
+def _allocate_backward(grad: Tensor, output: Tensor, dtype: torch.dtype) -> Tensor:
+    checks.has_dtype("grad", grad, (output.dtype,))
+    checks.has_shape("grad", grad, output.shape)
+    checks.is_beside("grad", grad, output)
+    return _allocate(output, dtype)
+
+
+def _run_backward(device: Device, dx: Tensor, grad: Tensor, output: Tensor, dtype: torch.dtype) -> None:
+    _launch(BACKWARD, device, dx, (grad, output))
+
+
+forward_op = define("softmax(Tensor input, ScalarType dtype, bool fast) -> Tensor", _allocate, _run, reference.forward)
+backward_op = define(
+    "softmax_backward(Tensor grad, Tensor output, ScalarType dtype) -> Tensor",
+    _allocate_backward,
+    _run_backward,
+    reference.backward,
+)
+
+
+class Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
+        output = forward_op(input, dtype, fast)
+        ctx.save_for_backward(output)
+        ctx.input_dtype = input.dtype
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return first_derivative(backward_op, grad, ctx.saved_tensors[0], ctx.input_dtype), None, None
+
+
+def softmax(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """Differentiable, with a result of the given dtype."""
+    return (Softmax.apply if tracks_gradient(input) else forward_op)(input, dtype, False)

@@ -1,0 +1,86 @@
+"""Our kernels under the names and signatures of `torch.nn.functional`."""
+
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import attention_call, checks
+from hpex_hidet._ops import rms_norm as _rms_norm
+from hpex_hidet._ops import softmax as _softmax
+from hpex_hidet._ops.op import reduction_dtype
+
+__all__ = ["rms_norm", "scaled_dot_product_attention", "softmax"]
+
+_FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """`input / sqrt(mean(input**2) + eps) * weight`, with the mean over the last `len(normalized_shape)` axes.
+
+    The result has the input's dtype. As in torch, `eps` defaults to the epsilon of the arithmetic, which is
+    float32's for the 16-bit dtypes too.
+    """
+    checks.is_tensor("input", input)
+    if weight is not None:
+        checks.is_tensor("weight", weight)
+    if not isinstance(normalized_shape, tuple | list):
+        raise TypeError(f"normalized_shape must be a tuple or list of sizes, got {normalized_shape!r}")
+    shape, axes = tuple(normalized_shape), len(normalized_shape)
+    if axes == 0 or input.shape[-axes:] != shape:
+        raise ValueError(f"normalized_shape must be the last axes of input, {list(input.shape)}, got {list(shape)}")
+    if eps is None:
+        eps = _FLOAT64_EPS if input.dtype is torch.float64 else _FLOAT32_EPS
+    eps, dtype = checks.real_number("eps", eps), reduction_dtype(input)
+    if axes == 1:
+        return _rms_norm.rms_norm(input, weight, eps, dtype)
+    if weight is not None:
+        checks.has_shape("weight", weight, shape)
+        weight = weight.flatten()
+    return _rms_norm.rms_norm(input.flatten(-axes), weight, eps, dtype).view(input.shape)
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """Softmax along `dim`, after casting the input to `dtype` if one is given.
+
+    The kernel runs along the last axis, so any other costs two transposing copies.
+    """
+    checks.is_tensor("input", input)
+    if dim is None:  # torch's deprecated guess, with its warning
+        dim = torch.nn.functional._get_softmax_dim("softmax", input.dim(), _stacklevel)  # type: ignore[attr-defined]
+    if not isinstance(dim, int | numbers.Integral):
+        raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
+    dim, rank = int(dim), max(input.dim(), 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"dim must be from {-rank} to {rank - 1}, got {dim}")
+    if dtype is None:
+        dtype = reduction_dtype(input)
+    elif dtype not in checks.FLOATS:
+        raise TypeError(f"dtype must be {' or '.join(map(str, checks.FLOATS))}, got {dtype}")
+    elif dtype is not torch.float32 or input.dtype not in checks.DTYPE_NAMES:  # the kernel widens by itself
+        input = input.to(dtype)
+    if dim % rank == rank - 1:
+        return _softmax.softmax(input, dtype)
+    return _softmax.softmax(input.transpose(dim, -1), dtype).transpose(dim, -1).contiguous()
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`softmax(scale * query @ key.mT + attn_mask) @ value`, without ever storing the scores.
+
+    A boolean mask is True where a query may look. With `is_causal`, query i sees keys 0 to i; given a mask too,
+    both apply. A query that sees no key gets zeros. There is no dropout and no backward pass yet.
+    """
+    attention_call.refuse_dropout(dropout_p)
+    return attention_call.attend(query, key, value, attn_mask, bool(is_causal), scale, enable_gqa)

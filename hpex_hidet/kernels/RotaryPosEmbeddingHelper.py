@@ -1,0 +1,115 @@
+"""Rotary position embedding: `p * cos + R(p) * sin`, where R turns each pair of channels (a, b) into (-b, a).
+
+Gradients flow to `p` alone.
+"""
+
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import rope_call
+from hpex_hidet._ops.op import first_derivative, gradients_for
+from hpex_hidet._ops.rope import Rope, rope, rotate_op
+
+__all__ = [
+    "RotaryPosEmbeddingHelperV1",
+    "RotaryPosEmbeddingHelperV2",
+    "RotaryPosEmbeddingHelperV3",
+    "RotaryPosEmbeddingMode",
+    "apply_rotary_pos_emb",
+    "apply_rotary_pos_emb_bwd",
+]
+
+
+class RotaryPosEmbeddingMode(enum.Enum):
+    BLOCKWISE = 0
+    """Channel i turns with channel i + D/2, as in Llama and GPT-NeoX."""
+    PAIRWISE = 1
+    """Channel 2i turns with channel 2i + 1, as in GPT-J."""
+
+
+def _operands(
+    p: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    offset: int = 0,
+    mode: RotaryPosEmbeddingMode = RotaryPosEmbeddingMode.BLOCKWISE,
+) -> rope_call.Operands:
+    if not isinstance(mode, RotaryPosEmbeddingMode):
+        raise TypeError(f"mode must be a RotaryPosEmbeddingMode, got {mode!r}")
+    if mode is RotaryPosEmbeddingMode.PAIRWISE:
+        return rope_call.from_tables(p, cos, sin, position_ids, 0, "neighbours")
+    return rope_call.from_tables(p, cos, sin, position_ids, offset, "halves")
+
+
+def apply_rotary_pos_emb(p: Tensor, *args: Any) -> Tensor:
+    """Takes `(p, cos, sin[, position_ids[, offset[, mode]]])`, or `(p, rope_cache)` as V3 does.
+
+    `cos` and `sin` are as wide as `p` and broadcast against it. If any of the three is float32, so is the result;
+    otherwise it has the dtype of `p`. See V1 for `offset`, which PAIRWISE ignores, and V2 for `position_ids`.
+    """
+    if not 1 <= len(args) <= 5:
+        raise TypeError(
+            "apply_rotary_pos_emb takes (p, rope_cache) or (p, cos, sin[, position_ids[, offset[, mode]]]), "
+            f"got {len(args) + 1} arguments"
+        )
+    return rope(p, *(rope_call.from_cache(p, *args) if len(args) == 1 else _operands(p, *args)))
+
+
+def apply_rotary_pos_emb_bwd(
+    p_grad_in: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    offset: int = 0,
+    mode: RotaryPosEmbeddingMode = RotaryPosEmbeddingMode.BLOCKWISE,
+) -> Tensor:
+    """The gradient of `p`, from the gradient of `apply_rotary_pos_emb`'s result."""
+    *operands, dtype = _operands(p_grad_in, cos, sin, position_ids, offset, mode)
+    result: Tensor = first_derivative(rotate_op, p_grad_in, *operands, True, dtype)
+    return result
+
+
+class _Helper(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients_for(ctx, Rope.backward(ctx, grad)[0])
+
+
+class RotaryPosEmbeddingHelperV1(_Helper):
+    """`apply(p, cos, sin, offset)`: BLOCKWISE, for `p` of shape `[S, B, H, D]` or `[S, N, D]`.
+
+    Tables at least `offset + D` wide give channels `offset` to `offset + D`, as on Gaudi. Tables of width `D` give
+    rows `offset` to `offset + S`, as in GPT-NeoX.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, offset: int) -> Tensor:
+        return Rope.forward(ctx, p, *_operands(p, cos, sin, None, offset))
+
+
+class RotaryPosEmbeddingHelperV2(_Helper):
+    """`apply(p, cos, sin, position_ids)`: BLOCKWISE, for `p` of shape `[B, H, S, D]`.
+
+    Token (b, s) takes row `position_ids[b, s]` of the `[1, 1, T, D]` tables. With None for the ids, the tables
+    broadcast. An id outside the tables raises on the CPU, and on CUDA gives that token NaN.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None) -> Tensor:
+        return Rope.forward(ctx, p, *_operands(p, cos, sin, position_ids))
+
+
+class RotaryPosEmbeddingHelperV3(_Helper):
+    """`apply(p, rope_cache)`: PAIRWISE, for `p` of shape `[S, B, H, D]`, as in ChatGLM.
+
+    The cache is `[T, r/2, 2]` or `[T, B, r/2, 2]`, with (cos, sin) on its last axis. The first `r` channels turn
+    and the rest are copied. The result has the dtype of `p`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, p: Tensor, rope_cache: Tensor) -> Tensor:
+        return Rope.forward(ctx, p, *rope_call.from_cache(p, rope_cache))

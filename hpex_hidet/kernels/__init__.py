@@ -1,0 +1,21 @@
+"""Gaudi's `hpex.kernels`. Where a class and its module share a name, the attribute is the class, as on Gaudi."""
+
+from hpex_hidet.kernels.CustomSoftmax import CustomSoftmax
+from hpex_hidet.kernels.FusedSDPA import FusedSDPA
+from hpex_hidet.kernels.RotaryPosEmbeddingHelper import (
+    RotaryPosEmbeddingHelperV1,
+    RotaryPosEmbeddingHelperV2,
+    RotaryPosEmbeddingHelperV3,
+    RotaryPosEmbeddingMode,
+    apply_rotary_pos_emb,
+)
+
+__all__ = [
+    "CustomSoftmax",
+    "FusedSDPA",
+    "RotaryPosEmbeddingHelperV1",
+    "RotaryPosEmbeddingHelperV2",
+    "RotaryPosEmbeddingHelperV3",
+    "RotaryPosEmbeddingMode",
+    "apply_rotary_pos_emb",
+]

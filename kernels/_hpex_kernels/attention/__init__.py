@@ -1,0 +1,1 @@
+"""Flash attention: `FORWARD` for many queries, and `DECODE`, which splits the keys, for few."""

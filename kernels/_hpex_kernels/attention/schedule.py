@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from _hpex_kernels.attention import cpu_schedule, cuda_schedule
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.kernel import Kernel, Target
+
+
+class DecodeSchedule(Protocol):
+    def splits(self, heads: int, rows: int, keys: int, processors: int) -> int:
+        """Into how many parts to cut the keys of each of `heads` heads, which serve `rows` query rows each.
+        With one part, `partials` is null."""
+
+
+def _forward_space(problem: Problem, target: Target) -> Sequence[Any]:
+    return (cpu_schedule if target.is_cpu else cuda_schedule).forward_space(problem, target)
+
+
+def _decode_space(problem: Problem, target: Target) -> Sequence[DecodeSchedule]:
+    return (cpu_schedule if target.is_cpu else cuda_schedule).decode_space(problem, target)
+
+
+FORWARD = Kernel("attention", _forward_space, "attention.cpu.forward:build", "attention.cuda.forward:build")
+DECODE = Kernel("attention_decode", _decode_space, "attention.cpu.decode:build", "attention.cuda.decode:build")

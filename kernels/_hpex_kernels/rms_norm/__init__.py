@@ -1,0 +1,1 @@
+"""RMSNorm over the last axis, forward and backward."""

@@ -1,0 +1,123 @@
+"""RMSNorm on the CPU. A worker takes a run of rows and passes over each twice, the second time in its cache."""
+
+from hidet.lang import cast, f32, i64, register_tensor
+
+from _hpex_kernels.kernel import Target
+from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
+from _hpex_kernels.lib.cpu.vector import add, prefetch, reduce_lanes, splat, vec
+from _hpex_kernels.lib.rows import Rows, row_offset
+from _hpex_kernels.lib.script import script, unrolled
+from _hpex_kernels.rms_norm.maths import input_gradient, inverse_rms, projection
+from _hpex_kernels.rms_norm.schedule import Problem
+from _hpex_kernels.row_schedule import CpuRows
+
+
+def _elements(problem: Problem, lanes: int) -> list[Elements]:
+    return [Elements(dtype or "float32", lanes) for dtype in (problem.input, problem.weight, problem.output)]
+
+
+def _weigher(problem: Problem, weights: Elements):
+    weighted = problem.weight is not None
+
+    @script
+    def weigh(values: vec, weight: weights.pointer, count: int) -> vec:
+        if weighted:
+            values = values * weights.load(weight, count)
+        return values
+
+    return weigh
+
+
+def forward(problem: Problem, schedule: CpuRows, target: Target):
+    width, lanes, ways = problem.width, target.lanes, schedule.ways
+    inputs, weights, outputs = _elements(problem, lanes)
+    weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+
+    @script
+    def normalize_row(x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer):
+        squares = register_tensor(vec, [ways])
+        for way in unrolled(ways):
+            squares[way] = splat(0.0)
+        for way, column, count in chunks(width, lanes, ways):
+            values = inputs.load(x + column, count)
+            squares[way] += values * values
+        r = inverse_rms(total(squares), width, eps)
+        for way, column, count in chunks(width, lanes, ways):
+            if way % 2 == 0:
+                prefetch(next_x + column)
+            outputs.store(y + column, weigh(inputs.load(x + column, count) * r, weight + column, count), count)
+
+    @script
+    def rms_norm(
+        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, rows: i64, workers: i64, x_rows: Rows, eps: f32
+    ):
+        for worker in parallel(workers):
+            for row in share_of(rows, workers).on(worker):
+                if row < rows:
+                    this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
+                    normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x)
+
+    return [rms_norm]
+
+
+def backward(problem: Problem, schedule: CpuRows, target: Target):
+    width, lanes, ways, weighted = problem.width, target.lanes, schedule.ways, problem.weight is not None
+    inputs, weights, grads = _elements(problem, lanes)
+    floats, weigh, total = Elements("float32", lanes), _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+
+    @script
+    def differentiate_row(
+        grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, dx: inputs.pointer, partial: ~f32, eps: f32
+    ):
+        squares, products = register_tensor(vec, [ways]), register_tensor(vec, [ways])
+        for way in unrolled(ways):
+            squares[way], products[way] = splat(0.0), splat(0.0)
+        for way, column, count in chunks(width, lanes, ways):
+            values = inputs.load(x + column, count)
+            squares[way] += values * values
+            products[way] += weigh(grads.load(grad + column, count), weight + column, count) * values
+        r = inverse_rms(total(squares), width, eps)
+        projected = projection(total(products), r, width)
+        for column, count in chunks(width, lanes):
+            prefetch(x + width + column)
+            prefetch(grad + width + column)
+            values, incoming = inputs.load(x + column, count), grads.load(grad + column, count)
+            u = weigh(incoming, weight + column, count)
+            inputs.store(dx + column, input_gradient(u, values, r, projected), count)
+            if weighted:
+                floats.store(partial + column, floats.load(partial + column, count) + incoming * (values * r), count)
+
+    @script
+    def rms_norm_backward(
+        grad: grads.pointer,
+        x: inputs.pointer,
+        weight: weights.pointer,
+        dx: inputs.pointer,
+        dweight: weights.pointer,
+        partials: ~f32,
+        rows: i64,
+        workers: i64,
+        grad_rows: Rows,
+        x_rows: Rows,
+        eps: f32,
+    ):
+        for worker in parallel(workers):
+            partial = partials + cast(worker, i64) * width
+            if weighted:
+                for column, count in chunks(width, lanes):
+                    floats.store(partial + column, splat(0.0), count)
+            for row in share_of(rows, workers).on(worker):
+                if row < rows:
+                    this_grad, this_x = grad + row_offset(row, *grad_rows), x + row_offset(row, *x_rows)
+                    differentiate_row(this_grad, this_x, weight, dx + cast(row, i64) * width, partial, eps)
+
+    @script
+    def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):
+        for column, count in chunks(width, lanes):
+            sums = splat(0.0)
+            for worker in range(workers):
+                sums += floats.load(partials + cast(worker, i64) * width + column, count)
+            weights.store(dweight + column, sums, count)
+
+    return [rms_norm_backward, sum_partials] if weighted else [rms_norm_backward]

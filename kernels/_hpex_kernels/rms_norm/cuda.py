@@ -1,0 +1,188 @@
+"""RMSNorm on CUDA. A row is read once, and held in its threads' registers until it is written."""
+
+from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, shared_tensor, spatial
+from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
+
+from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.lib.cuda.reduce import WARP, add
+from _hpex_kernels.lib.cuda.row_tile import RowTile
+from _hpex_kernels.lib.rows import Rows, row_offset
+from _hpex_kernels.lib.script import script, unrolled
+from _hpex_kernels.rms_norm.maths import input_gradient, inverse_rms, projection
+from _hpex_kernels.rms_norm.schedule import Problem
+from _hpex_kernels.row_schedule import CudaRows
+
+
+def _elements(problem: Problem, lanes: int) -> list[Elements]:
+    return [Elements(dtype or "float32", lanes) for dtype in (problem.input, problem.weight, problem.output)]
+
+
+def _gain_loader(problem: Problem, weights: Elements):
+    lanes, weighted = problem.cuda_lanes, problem.weight is not None
+
+    @script
+    def load_gain(gain: ~f32, weight: weights.pointer):
+        if weighted:
+            weights.load(gain, weight)
+        else:
+            for i in unrolled(lanes):
+                gain[i] = 1.0
+
+    return load_gain
+
+
+def forward(problem: Problem, schedule: CudaRows, target: Target):
+    width, lanes = problem.width, problem.cuda_lanes
+    inputs, weights, outputs = _elements(problem, lanes)
+    tile = RowTile(schedule, lanes, width)
+    load_gain, total = _gain_loader(problem, weights), tile.reducer(add)
+
+    @script
+    def rms_norm(
+        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, rows: i64, workers: i64, x_rows: Rows, eps: f32
+    ):
+        attrs.cuda.grid_dim = ceil_div(rows, tile.rows)
+        attrs.cuda.block_dim = tile.block_threads
+        values, gain = register_tensor(f32, tile.registers), register_tensor(f32, [lanes])
+        row = blockIdx.x * tile.rows + tile.row
+        source = x + row_offset(tile.row_to_read(row, rows), *x_rows)
+
+        squares = 0.0
+        for slot, column in tile.chunks(width):
+            inputs.load(~values[slot, 0], source + column)
+            for i in unrolled(lanes):
+                squares += values[slot, i] * values[slot, i]
+        r = inverse_rms(total(squares), width, eps)
+
+        if row < rows:
+            for slot, column in tile.chunks(width):
+                if not tile.held:
+                    inputs.load(~values[slot, 0], source + column)
+                load_gain(gain, weight + column)
+                for i in unrolled(lanes):
+                    values[slot, i] = values[slot, i] * r * gain[i]
+                outputs.store(y + cast(row, i64) * width + column, ~values[slot, 0])
+
+    return [rms_norm]
+
+
+def backward(problem: Problem, schedule: CudaRows, target: Target):
+    """Each of `workers` blocks takes rows in turn and sums the weight's gradient over them, with no atomics."""
+    width, lanes, weighted = problem.width, problem.cuda_lanes, problem.weight is not None
+    inputs, weights, grads = _elements(problem, lanes)
+    floats, tile = Elements("float32", lanes), RowTile(schedule, lanes, width)
+    load_gain, total = _gain_loader(problem, weights), tile.reducer(add)
+    store_partial = _partial_storer(tile, width)
+    sums_in_memory, sums_in_registers = weighted and not tile.held, weighted and tile.held
+
+    @script
+    def rms_norm_backward(
+        grad: grads.pointer,
+        x: inputs.pointer,
+        weight: weights.pointer,
+        dx: inputs.pointer,
+        dweight: weights.pointer,
+        partials: ~f32,
+        rows: i64,
+        workers: i64,
+        grad_rows: Rows,
+        x_rows: Rows,
+        eps: f32,
+    ):
+        attrs.cuda.grid_dim = workers
+        attrs.cuda.block_dim = tile.block_threads
+        values, incoming, sums = [register_tensor(f32, tile.registers) for _ in [0, 1, 2]]
+        gain = register_tensor(f32, [lanes])
+        partial = partials + cast(blockIdx.x, i64) * width
+        for slot, column in tile.chunks(width):
+            for i in unrolled(lanes):
+                sums[slot, i] = 0.0
+            if sums_in_memory:
+                floats.store(partial + column, ~sums[slot, 0])
+
+        first_row = blockIdx.x * tile.rows
+        while first_row < rows:
+            row = first_row + tile.row
+            read_row = tile.row_to_read(row, rows)
+            this_grad, this_x = grad + row_offset(read_row, *grad_rows), x + row_offset(read_row, *x_rows)
+
+            squares, products = 0.0, 0.0
+            for slot, column in tile.chunks(width):
+                inputs.load(~values[slot, 0], this_x + column)
+                grads.load(~incoming[slot, 0], this_grad + column)
+                load_gain(gain, weight + column)
+                for i in unrolled(lanes):
+                    squares += values[slot, i] * values[slot, i]
+                    products += incoming[slot, i] * gain[i] * values[slot, i]
+            r = inverse_rms(total(squares), width, eps)
+            projected = projection(total(products), r, width)
+
+            if row < rows:
+                for slot, column in tile.chunks(width):
+                    if not tile.held:
+                        inputs.load(~values[slot, 0], this_x + column)
+                        grads.load(~incoming[slot, 0], this_grad + column)
+                    if sums_in_memory:
+                        floats.load(~sums[slot, 0], partial + column)
+                    load_gain(gain, weight + column)
+                    for i in unrolled(lanes):
+                        sums[slot, i] += incoming[slot, i] * (values[slot, i] * r)
+                        values[slot, i] = input_gradient(incoming[slot, i] * gain[i], values[slot, i], r, projected)
+                    inputs.store(dx + cast(row, i64) * width + column, ~values[slot, 0])
+                    if sums_in_memory:
+                        floats.store(partial + column, ~sums[slot, 0])
+            first_row += cast(workers, i32) * tile.rows
+
+        if sums_in_registers:
+            store_partial(partial, sums)
+
+    return [rms_norm_backward, _sum_partials(problem)] if weighted else [rms_norm_backward]
+
+
+def _partial_storer(tile: RowTile, width: int):
+    """A function that adds up the sums held by the rows of a block, and stores them as one row."""
+    floats, threads = Elements("float32", tile.lanes), tile.block_threads
+
+    @script
+    def store_partial(partial: ~f32, sums: ~f32):
+        if tile.rows == 1:
+            for slot, column in tile.chunks(width):
+                floats.store(partial + column, sums + slot * tile.lanes)
+        else:
+            of_row = shared_tensor(f32, [tile.rows, width])
+            for slot, column in tile.chunks(width):
+                floats.store(~of_row[tile.row, column], sums + slot * tile.lanes)
+            syncthreads()
+            for column in (repeat(ceil_div(width, threads)) * spatial(threads)).on(threadIdx.x):
+                if column < width:
+                    column_sum = 0.0
+                    for row in range(tile.rows):
+                        column_sum += of_row[row, column]
+                    partial[column] = column_sum
+
+    return store_partial
+
+
+def _sum_partials(problem: Problem):
+    """A block takes 32 columns, and each of its warps a part of the rows."""
+    width, warps, weights = problem.width, 16, Elements(problem.weight or "float32", lanes=1)
+
+    @script
+    def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):
+        attrs.cuda.grid_dim = ceil_div(width, WARP)
+        attrs.cuda.block_dim = warps * WARP
+        of_warp = shared_tensor(f32, [warps, WARP])
+        warp, lane = threadIdx.x // WARP, threadIdx.x % WARP
+        column, column_sum = blockIdx.x * WARP + lane, 0.0
+        for worker in (repeat(ceil_div(cast(workers, i32), warps), attrs="u4") * spatial(warps)).on(warp):
+            if worker < workers and column < width:
+                column_sum += partials[cast(worker, i64) * width + column]
+        of_warp[warp, lane] = column_sum
+        syncthreads()
+        if warp == 0 and column < width:
+            for other in range(warps - 1):
+                column_sum += of_warp[other + 1, lane]
+            weights.store(dweight + column, ~column_sum)
+
+    return sum_partials

@@ -1,0 +1,30 @@
+from typing import NamedTuple
+
+from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes
+from _hpex_kernels.row_schedule import RowSchedule, row_space
+
+
+class Problem(NamedTuple):
+    input: Dtype
+    weight: Dtype | None
+    output: Dtype
+    width: int
+    aligned: bool
+    """Whether every row starts on a 16-byte boundary and is a multiple of 16 bytes long."""
+
+    @property
+    def cuda_lanes(self) -> int:
+        return access_lanes(self.input, self.weight, self.output) if self.aligned else 1
+
+
+def _forward_space(problem: Problem, target: Target) -> list[RowSchedule]:
+    return row_space(target, problem.width, problem.cuda_lanes, values=16, most_values=64)
+
+
+def _backward_space(problem: Problem, target: Target) -> list[RowSchedule]:
+    # A thread holds three values a column: the input, its gradient and the weight's.
+    return row_space(target, problem.width, problem.cuda_lanes, values=16, most_values=16)
+
+
+FORWARD = Kernel("rms_norm", _forward_space, "rms_norm.cpu:forward", "rms_norm.cuda:forward")
+BACKWARD = Kernel("rms_norm_backward", _backward_space, "rms_norm.cpu:backward", "rms_norm.cuda:backward")

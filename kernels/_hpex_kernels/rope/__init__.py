@@ -1,0 +1,1 @@
+"""Rotary position embedding. Backward is the same program with the rotation transposed."""

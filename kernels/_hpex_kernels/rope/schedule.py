@@ -1,0 +1,46 @@
+from typing import Literal, NamedTuple
+
+from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes
+
+Pairing = Literal["halves", "neighbours", "cached"]
+"""Which channels turn together: `i` with `i + rotary / 2`, or `2i` with `2i + 1`. With `cached` they are neighbours
+too, and one table holds each pair's cosine and sine side by side."""
+
+
+class Problem(NamedTuple):
+    input: Dtype
+    cos: Dtype
+    sin: Dtype
+    output: Dtype
+    width: int
+    rotary: int
+    """The channels from here to `width` are copied."""
+    pairing: Pairing
+    indexed: bool
+    """Whether position ids pick the rows of the tables."""
+    backward: bool
+    aligned: bool
+
+    @property
+    def cuda_lanes(self) -> int:
+        return access_lanes(self.input, self.cos, self.sin, self.output) if self.aligned else 1
+
+
+class CudaSchedule(NamedTuple):
+    threads: int
+    tasks: int
+    """How many pairs of chunks each thread turns."""
+
+
+class CpuSchedule(NamedTuple):
+    run: int
+    """Rows of the innermost axis that are taken together, so that their table rows stay cached across heads."""
+
+
+def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
+    if target.is_cpu:
+        return [CpuSchedule(run=64), CpuSchedule(run=256)]
+    return [CudaSchedule(threads=256, tasks=1), CudaSchedule(threads=128, tasks=2)]
+
+
+ROTATE = Kernel("rope", _space, "rope.cpu:rotate", "rope.cuda:rotate")

@@ -1,0 +1,39 @@
+from typing import NamedTuple
+
+from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes, next_power_of_two
+from _hpex_kernels.row_schedule import RowSchedule, row_space
+
+_MIN_CAPACITY, _MAX_CAPACITY = 64, 65536
+
+
+class Problem(NamedTuple):
+    """In backward, `input` is the dtype of the probabilities and their gradient."""
+
+    input: Dtype
+    output: Dtype
+    capacity: int
+    """The bucket of the row width, from `capacity_for`. The width itself is a run-time argument."""
+    aligned: bool
+    fast: bool = False
+
+    @property
+    def cuda_lanes(self) -> int:
+        return access_lanes(self.input, self.output) if self.aligned else 1
+
+
+def capacity_for(width: int, target: Target) -> int:
+    """Widths grow with the sequence, so many share one program. The last bucket is too wide for registers, and
+    takes rows of any width; so does every CPU program."""
+    return _MAX_CAPACITY if target.is_cpu else min(max(next_power_of_two(width), _MIN_CAPACITY), _MAX_CAPACITY)
+
+
+def _forward_space(problem: Problem, target: Target) -> list[RowSchedule]:
+    return row_space(target, problem.capacity, problem.cuda_lanes, values=16, most_values=64)
+
+
+def _backward_space(problem: Problem, target: Target) -> list[RowSchedule]:
+    return row_space(target, problem.capacity, problem.cuda_lanes, values=16, most_values=32)
+
+
+FORWARD = Kernel("softmax", _forward_space, "softmax.cpu:forward", "softmax.cuda:forward")
+BACKWARD = Kernel("softmax_backward", _backward_space, "softmax.cpu:backward", "softmax.cuda:backward")

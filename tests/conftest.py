@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+os.environ["HPEX_HIDET_STRICT"] = "1"
+os.environ.setdefault("HPEX_HIDET_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache"))
+# With a pytest worker on every core, spinning OpenMP threads would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import hypothesis
+import pytest
+import torch
+
+from hpex_hidet._cases.case import Inputs
+from hpex_hidet._runtime import plans
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(2)  # so that work is split the same way on every machine
+
+BACKENDS = ["cpu", "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Runs the test on each target. In the emulator, CPU tensors go to the CUDA programs."""
+    with plans.override(host=plans.emulator("sm_90") if request.param == "emulator" else None):
+        yield request.param
+
+
+@pytest.fixture
+def make(backend):
+    """Makes seeded tensors for `backend`."""
+    return Inputs("cuda" if backend == "cuda" else "cpu")
