@@ -1,0 +1,111 @@
+"""Runs one benchmark: checks every contender's result, then times those that are right."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import ceil_div
+from hpex_hidet._bench import limits
+from hpex_hidet._bench.race import Rules, race
+from hpex_hidet._bench.result import Result
+from hpex_hidet._cases.case import Benchmark, Inputs, Sample
+from hpex_hidet._runtime import events
+from hpex_hidet._runtime.program import CompileError
+
+# Loose enough for a peer that rounds at every step. The tight comparison, in float64, is `hpex-hidet check`.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_MOST_COPIES = 16
+
+TensorCall = Callable[[], Sequence[Tensor]]
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
+def _copies_past_l2(arguments: Sequence[Any], device: torch.device) -> list[Sequence[Any]]:
+    """Enough copies of the arguments that each has left a GPU's cache before it is used again."""
+    if device.type != "cuda":
+        return [arguments]
+    size = sum(value.nbytes for value in arguments if isinstance(value, Tensor))
+    count = min(ceil_div(3 * torch.cuda.get_device_properties(device).L2_cache_size, size), _MOST_COPIES)
+    return [[value.clone() if isinstance(value, Tensor) else value for value in arguments] for _ in range(count)]
+
+
+class _Workload:
+    """A sample's inputs, and the results that any contender must give on them."""
+
+    def __init__(self, sample: Sample, device: torch.device) -> None:
+        self._sample = sample
+        self.copies = _copies_past_l2(sample.arguments(Inputs(device)), device)
+        self._grads: dict[int, Tensor] = {}
+        self.expected = self._call(sample.reference, 0)()
+
+    def _call(self, function: Callable[..., Tensor], copy: int) -> TensorCall:
+        """The forward pass, or the backward pass alone if the sample names gradients."""
+        arguments, gradients = self.copies[copy], self._sample.gradients
+        if not gradients:
+            return lambda: (function(*arguments),)
+        arguments = [value.detach().requires_grad_() if i in gradients else value for i, value in enumerate(arguments)]
+        output = function(*arguments)
+        if copy not in self._grads:
+            self._grads[copy] = torch.randn_like(output)
+        leaves = [arguments[position] for position in gradients]
+        return functools.partial(torch.autograd.grad, output, leaves, self._grads[copy], retain_graph=True)
+
+    def _check(self, result: Tensor, expected: Tensor) -> None:
+        if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+            raise ArithmeticError(f"the result is {result.dtype} {list(result.shape)}")
+        difference, values = result.float() - expected, expected.float()
+        # The largest error shows a few wrong elements, and the mean shows many wrong small ones.
+        for size in (torch.max, torch.mean):
+            error = (size(difference.abs()) / size(values.abs())).item()
+            if not error <= _TOLERANCE[expected.dtype] + self._sample.slack:
+                raise ArithmeticError(f"the result is off by {error:.1e} of its size")
+
+    def checked_calls(self, function: Callable[..., Tensor]) -> list[TensorCall]:
+        calls = [self._call(function, copy) for copy in range(len(self.copies))]
+        for result, expected in zip(calls[0](), self.expected, strict=True):
+            self._check(result, expected)
+        return calls
+
+
+def _refuse_fallback(event: events.Event) -> None:
+    if isinstance(event, events.FellBack):
+        raise RuntimeError(f"{event.op} would run in plain PyTorch, as {event.reason}")
+
+
+def _run(benchmark: Benchmark, device: torch.device, rules: Rules) -> Result:
+    workload = _Workload(benchmark.sample, device)
+    with events.subscribe(_refuse_fallback):
+        ours = workload.checked_calls(benchmark.sample.function)
+
+    peers, left_out = {}, {}
+    with warnings.catch_warnings(action="ignore"):  # an SDPA backend warns at length before it refuses
+        for name, function in benchmark.peers(device).items():
+            try:
+                peers[name] = workload.checked_calls(function)
+            except Exception as error:
+                left_out[name] = one_line(error)
+
+    yardstick = limits.yardstick(benchmark, workload.expected[0].dtype, device, len(workload.copies))
+    timings = race({"ours": ours, **peers, **({"limit": yardstick.calls} if yardstick else {})}, rules, peers)
+    limit = yardstick.limit(timings.pop("limit")) if yardstick else None
+    return Result(benchmark.group, benchmark.sample.label, timings.pop("ours"), timings, limit, left_out)
+
+
+def run(benchmark: Benchmark, device: torch.device, rules: Rules) -> Result:
+    from torch._functorch import config
+
+    try:
+        # A compiled backward may otherwise overwrite what forward saved, and then cannot run twice.
+        with config.patch(donated_buffer=False):
+            return _run(benchmark, device, rules)
+    except CompileError:
+        raise
+    except Exception as error:
+        return Result(benchmark.group, benchmark.sample.label, failure=one_line(error))

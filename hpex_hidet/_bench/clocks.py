@@ -1,0 +1,50 @@
+"""Ways to time a turn, which is one contender's calls in a row. Each returns the seconds that they took in all."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+Clock = Callable[[Sequence[Call]], float]
+
+_HEAD_STARTS = (4_000_000, 16_000_000, 64_000_000, 256_000_000)  # in GPU cycles
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def host_time(calls: Sequence[Call]) -> float:
+    """Until the last call returns, which on a GPU is before its kernel has run."""
+    _wait_for_gpu()
+    if len(calls) > 1:
+        calls[-1]()  # a short call would otherwise pay for what the last contender left in the caches
+    started = time.perf_counter()
+    for call in calls:
+        call()
+    return time.perf_counter() - started
+
+
+def wall_time(calls: Sequence[Call]) -> float:
+    """Until the device has finished too."""
+    seconds, returned = host_time(calls), time.perf_counter()
+    _wait_for_gpu()
+    return seconds + time.perf_counter() - returned
+
+
+def kernel_time(calls: Sequence[Call]) -> float:
+    """The GPU's time alone: it spins while the host queues the whole turn, so it never waits for a launch."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for cycles in _HEAD_STARTS:
+        torch.cuda._sleep(cycles)
+        start.record()
+        outputs = [call() for call in calls]  # held, or each would reuse the last one's memory, which is in L2
+        end.record()
+        queued_in_time = not start.query()
+        end.synchronize()
+        del outputs
+        if queued_in_time:  # never so for a call that synchronises, whose waits then count
+            break
+    return start.elapsed_time(end) / 1000

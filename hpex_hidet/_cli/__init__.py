@@ -1,0 +1,57 @@
+"""The `hpex-hidet` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`. Its docstring is its help.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import hpex_hidet
+from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._runtime import settings
+from hpex_hidet._runtime.program import CompileError
+
+_COMMANDS = ("bench", "cache")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviated flag would stop working as soon as another flag began the same way.
+    parser = argparse.ArgumentParser("hpex-hidet", description=hpex_hidet.__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {hpex_hidet.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        summary = str(module.__doc__).partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _check_variables() -> None:
+    try:
+        settings.strict()
+        settings.emulated_arch()
+    except ValueError as error:
+        raise UsageError(error) from None
+
+
+def main(command_line: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(command_line)
+        _check_variables()
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except (UsageError, CompileError) as error:
+        print(f"hpex-hidet: {str(error).splitlines()[0]}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return 128 + signal.SIGPIPE
