@@ -37,7 +37,7 @@ class Plan(Generic[Schedule]):
         self._run(tensors, scalars)
 
 
-_loaded_plan: Callable[[events.Build, Device], Plan[Any]] = functools.cache(Plan)
+_loaded_plan: Callable[..., Plan[Any]] = functools.cache(Plan)
 
 
 def choose(kernel: Kernel[Problem, Schedule], problem: Problem, device: Device) -> Schedule:

@@ -11,6 +11,9 @@ from hidet.lang.constructs.loops import HidetLoopIterable
 
 from _hpex_kernels.kernel import ceil_div
 
+thread_count = Var(None, i32, name="threads")
+"""How many threads torch allows. A stage can read it; the functions that it calls cannot."""
+
 
 class parallel(HidetLoopIterable):
     """`for worker in parallel(count)`: runs the workers on torch's OpenMP threads.
@@ -29,6 +32,11 @@ class parallel(HidetLoopIterable):
         attribute = ForStmtAttr(parallel=True)
         attribute.schedule = "dynamic" if self.uneven else "static"
         return ForStmt(loop_vars[0], self.count, body, attr=attribute)
+
+
+def in_registers(*shape: int) -> Any:
+    """One worker's loops, unrolled by Hidet, after which g++ reliably keeps a tile that they index in registers."""
+    return repeat(*shape, attrs="u+" * len(shape)).on(0)
 
 
 def share_of(tasks: Expr, workers: Expr) -> Any:
