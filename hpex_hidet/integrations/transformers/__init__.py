@@ -1,0 +1,20 @@
+"""Our kernels in Hugging Face models.
+
+`patch` puts our norm, RoPE and attention into one loaded model. Importing this module also lets other models ask
+for our attention alone, with `attn_implementation="hpex_hidet"`.
+"""
+
+try:
+    from hpex_hidet.integrations.transformers import _attention
+except ModuleNotFoundError as _error:
+    if _error.name != "transformers":
+        raise
+    raise ModuleNotFoundError(
+        "hpex_hidet's Hugging Face integration needs transformers: pip install transformers", name="transformers"
+    ) from None
+
+from hpex_hidet.integrations.transformers._patch import patch, unpatch
+
+__all__ = ["patch", "unpatch"]
+
+_attention.register()
