@@ -20,6 +20,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Given an interpreter that already has torch and Hidet, this installs nothing. See docs/gpu-report.md.
+REPORT_DIR ?= build/gpu-report
+gpu-report: $(if $(REPORT_PYTHON),,$(VENV)/.installed)
+	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(REPORT_PYTHON),$(BIN)/python) -m hpex_hidet._cli.gpu_report "$(REPORT_DIR)"
+
 # Naming torch's version in each install keeps pip from replacing it to suit Hidet's dependencies.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,7 +11,7 @@ from torch import Tensor
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._bench import limits
 from hpex_hidet._bench.race import Rules, race
-from hpex_hidet._bench.result import Result
+from hpex_hidet._bench.result import Result, one_line
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample
 from hpex_hidet._runtime import events
 from hpex_hidet._runtime.program import CompileError
@@ -21,10 +21,6 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _MOST_COPIES = 16
 
 TensorCall = Callable[[], Sequence[Tensor]]
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
 def _copies_past_l2(arguments: Sequence[Any], device: torch.device) -> list[Sequence[Any]]:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,6 @@ class Result:
     def share_of_limit(self) -> float | None:
         return self.limit.work / self.limit.rate / self.ours.median if self.ours and self.limit else None
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        """Undoes `dataclasses.asdict`."""
-        ours, limit = fields["ours"] and Timing(**fields["ours"]), fields["limit"] and Limit(**fields["limit"])
-        peers = {name: Timing(**timing) for name, timing in fields["peers"].items()}
-        return cls(fields["group"], fields["label"], ours, peers, limit, fields["left_out"], fields["failure"])
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

@@ -1,6 +1,6 @@
 """What each name given to `bench` stands for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -10,9 +10,10 @@ from hpex_hidet import functional
 from hpex_hidet._bench import case, clocks
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
-from hpex_hidet._bench.result import Result
+from hpex_hidet._bench.result import Result, one_line
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample
+from hpex_hidet._runtime.program import CompileError
 from hpex_hidet.normalization import FusedRMSNorm
 
 NAMES = (*ALL_CASES, "host", "model")
@@ -23,9 +24,10 @@ _CPU_RULES = Rules(clocks.host_time, seconds=2.0)
 _GPU_RULES = Rules(clocks.kernel_time, seconds=0.3, most_calls=16)
 _HOST_RULES = Rules(clocks.host_time, seconds=1.0, most_calls=100)
 _MODEL_RULES = Rules(clocks.wall_time, seconds=5.0)
+_MODEL_GROUP = "Whole model"
 
 
-def _host_benchmarks() -> list[Benchmark]:
+def host_benchmarks() -> list[Benchmark]:
     """One token of a small model, so that the kernel's own time counts for little."""
     width, eps = 576, 1e-6
 
@@ -45,22 +47,26 @@ def _host_benchmarks() -> list[Benchmark]:
 
 def _time_model(label: str, patched: Call, stock: Call) -> Result:
     timings = race({"ours": [patched], "stock": [stock]}, _MODEL_RULES)
-    return Result("Whole model", label, timings.pop("ours"), timings)
+    return Result(_MODEL_GROUP, label, timings.pop("ours"), timings)
 
 
-def _model_jobs(device: torch.device) -> Iterable[Job]:
-    import transformers  # noqa: F401 - raises now, not when the first job is wanted
-
-    from hpex_hidet._bench.models import model_workloads
-
-    return (partial(_time_model, *workload) for workload in model_workloads(device))
+def _model_jobs(workloads: Iterable[tuple[str, Call, Call]]) -> Iterator[Job]:
+    try:
+        for workload in workloads:
+            yield partial(_time_model, *workload)
+    except CompileError:
+        raise
+    except RuntimeError as error:  # each workload checks its logits as it is made
+        yield partial(Result, _MODEL_GROUP, "patched model", failure=one_line(error))
 
 
 def jobs(name: str, device: torch.device) -> Iterable[Job]:
     """Each job times one case. `model` raises ImportError without transformers."""
     if name == "model":
-        return _model_jobs(device)
+        from hpex_hidet._bench.models import model_workloads
+
+        return _model_jobs(model_workloads(device))
     if name == "host":
-        return [partial(case.run, benchmark, device, _HOST_RULES) for benchmark in _host_benchmarks()]
+        return [partial(case.run, benchmark, device, _HOST_RULES) for benchmark in host_benchmarks()]
     rules = _GPU_RULES if device.type == "cuda" else _CPU_RULES
     return [partial(case.run, benchmark, device, rules) for benchmark in ALL_CASES[name].benchmarks(device)]

@@ -15,7 +15,7 @@ from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.program import CompileError
 
-_COMMANDS = ("bench", "cache")
+_COMMANDS = ("demo", "info", "check", "bench", "cache")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -27,6 +27,12 @@ def _call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(_call(driver.cuDriverGetVersion), 1000)
+    return f"{major}.{rest // 10}"
+
+
 def _torch_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
@@ -77,6 +83,17 @@ class Gpu:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(driver.cuFuncSetAttribute, function, limit, stage.shared_bytes)
         return function
+
+    def parameter_sizes(self, program: Program) -> list[list[int]]:
+        """For each stage, the bytes that the driver expects of each parameter. For diagnosis: it loads a module."""
+
+        def sizes(function: Any) -> list[int]:
+            found: list[int] = []
+            while not (answer := driver.cuFuncGetParamInfo(function, len(found)))[0]:  # until it is past the last
+                found.append(answer[2])
+            return found
+
+        return [self._in_context(sizes, function) for function in self._in_context(self._load_functions, program)]
 
     def load(self, program: Program) -> Launch:
         types = [_C_TYPES[kind] for kind in program.parameters]

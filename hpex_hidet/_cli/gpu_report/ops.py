@@ -1,0 +1,68 @@
+"""What is asked of the ops themselves. Samples hold lambdas, so a child process is given their numbers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import Kernel
+from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.case import Inputs, Sample
+from hpex_hidet._cli.check import check_sample
+from hpex_hidet._cli.isolation import Finding
+from hpex_hidet._runtime import plans
+
+
+def _outputs_as_bytes(sample: Sample, arguments: Sequence[Any], grad: Tensor) -> Tensor:
+    leaves = [value.detach().requires_grad_() if i in sample.gradients else value for i, value in enumerate(arguments)]
+    outputs = [sample.function(*leaves)]
+    if sample.gradients:
+        outputs += torch.autograd.grad(outputs[0], [leaves[i] for i in sample.gradients], grad)
+    return torch.cat([output.detach().contiguous().view(-1).view(torch.uint8) for output in outputs])
+
+
+def _unequal_repeats(sample: Sample, repeats: int, place: torch.device) -> int:
+    """The emulator cannot see a missing fence. On a GPU one shows as bits that change from run to run."""
+    arguments = sample.arguments(Inputs(place))
+    grad = torch.randn_like(sample.function(*arguments))
+    first = _outputs_as_bytes(sample, arguments, grad)
+    return sum(not torch.equal(first, _outputs_as_bytes(sample, arguments, grad)) for _ in range(repeats - 1))
+
+
+def check_schedule(op: str, number: int, rank: int, repeats: int, place: torch.device) -> Finding:
+    """Checks a sample with each kernel's schedule `rank`, or its last. The data is the size of the largest space."""
+    sample, sizes, chosen = ALL_CASES[op].samples[number], [0], []
+
+    def choose(kernel: Kernel[Any, Any], space: Sequence[Any]) -> Any:
+        sizes.append(len(space))
+        chosen.append(space[min(rank, len(space) - 1)])
+        return chosen[-1]
+
+    with plans.override(chooser=choose):
+        finding = check_sample(sample, place)
+        if finding.status == "passed" and (unequal := _unequal_repeats(sample, repeats, place)):
+            finding = Finding("failed", f"{unequal} of {repeats} runs gave other bits than the first")
+    return Finding(finding.status, "; ".join([finding.detail, *dict.fromkeys(map(str, chosen))]), max(sizes))
+
+
+def replays_in_a_graph(op: str, place: torch.device) -> Finding:
+    sample, graph = ALL_CASES[op].samples[0], torch.cuda.CUDAGraph()
+    captured, changed = sample.arguments(Inputs(place)), sample.arguments(Inputs(place, seed=1))
+    expected = sample.function(*changed)
+    with torch.cuda.graph(graph):
+        output = sample.function(*captured)
+    for old, new in zip(captured, changed, strict=True):
+        if isinstance(old, Tensor):
+            old.copy_(new)
+    graph.replay()
+    return Finding("passed") if torch.equal(output, expected) else Finding("failed", "the replay differs from a call")
+
+
+def compiles_whole(backend: str, place: torch.device) -> Finding:
+    """RMSNorm, forward and backward, between ops that the compiler generates."""
+    sample = ALL_CASES["rms_norm"].samples[0]
+    function = torch.compile(lambda x, gamma: -sample.function(2 * x, gamma), backend=backend, fullgraph=True)
+    whole = dataclasses.replace(sample, function=function, reference=lambda x, gamma: -sample.reference(2 * x, gamma))
+    return check_sample(whole, place)

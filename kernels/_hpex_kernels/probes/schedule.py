@@ -1,0 +1,28 @@
+from typing import NamedTuple
+
+from _hpex_kernels.kernel import Dtype, Kernel, Target
+
+VALUES = 256
+"""How many values a probe of a scalar instruction takes."""
+
+
+class Problem(NamedTuple):
+    dtype: Dtype = "float16"
+    transposed: bool = False
+
+
+class Schedule(NamedTuple):
+    shared_bytes: int
+
+
+def _probe(name: str, shared_bytes: int = 0) -> Kernel[Problem, Schedule]:
+    def space(problem: Problem, target: Target) -> list[Schedule]:
+        return [Schedule(min(shared_bytes, target.shared_bytes))]
+
+    builder = f"probes.cuda:{name}"  # there is no program for the CPU
+    return Kernel(f"probe_{name}", space, builder, builder)
+
+
+ECHO = _probe("echo", 200 << 10)
+PACK, WIDEN, EXP2 = _probe("pack"), _probe("widen"), _probe("exp2")
+LDMATRIX, MMA, CP_ASYNC = _probe("ldmatrix", 512), _probe("mma"), _probe("cp_async", 2048)

@@ -1,0 +1,131 @@
+// A libcuda.so.1 that runs nothing: it keeps a real driver's rules of contexts and attributes, and logs each call.
+// It has three devices: sm_90, sm_86 and sm_75. The context of device d has the handle 0x1000 + d.
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace {
+enum { OK = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201 };
+enum { INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900 };
+enum { GLOBAL_MODE = 0, RELAXED_MODE = 2, FIRST_CONTEXT = 0x1000, MAX_DYNAMIC_SHARED = 8 };
+
+struct Device { int major, minor, processors, shared_bytes; };
+struct Module { uintptr_t context; };
+struct Function { std::string name; uintptr_t context; unsigned shared_limit = 48 << 10; };
+
+const Device devices[] = {{9, 0, 132, 227 << 10}, {8, 6, 82, 99 << 10}, {7, 5, 40, 64 << 10}};
+thread_local std::vector<uintptr_t> contexts;
+thread_local int capture_mode = GLOBAL_MODE;
+std::map<std::string, std::vector<int>> parameter_sizes;
+std::map<std::string, int> failures;
+std::mutex log_lock;
+std::string log_text;
+
+uintptr_t current() { return contexts.empty() ? 0 : contexts.back(); }
+int planted(const char *call) { return failures.count(call) ? failures.extract(call).mapped() : OK; }
+
+template <class... Words> int logged(const Words &...words) {
+    std::ostringstream line;
+    ((line << words << ' '), ...);
+    std::lock_guard guard(log_lock);
+    log_text += line.str() + '\n';
+    return OK;
+}
+
+int init(unsigned) { return planted("cuInit"); }
+int device_get(int *device, int index) { return *device = index, index < 3 ? OK : INVALID_DEVICE; }
+int retain(uintptr_t *context, int device) { return *context = FIRST_CONTEXT + device, OK; }
+int get_current(uintptr_t *context) { return *context = current(), OK; }
+int push(uintptr_t context) { return contexts.push_back(context), logged("push", context - FIRST_CONTEXT); }
+int exchange_mode(int *mode) { return std::swap(*mode, capture_mode), OK; }
+
+int pop(uintptr_t *context) {
+    if (contexts.empty()) return INVALID_CONTEXT;
+    return *context = current(), contexts.pop_back(), OK;
+}
+
+int attribute(int *value, int which, int index) {
+    const Device &d = devices[index];
+    std::map<int, int> known = {{16, d.processors}, {75, d.major}, {76, d.minor}, {97, d.shared_bytes}};
+    return known.count(which) ? *value = known[which], OK : INVALID_VALUE;
+}
+
+int load_module(Module **module, const char *image) {
+    if (!current()) return INVALID_CONTEXT;
+    if (capture_mode != RELAXED_MODE) return CAPTURE_UNSUPPORTED;  // as if a capture were always under way
+    if (memcmp(image, "\177ELF", 4)) return INVALID_IMAGE;
+    *module = new Module{current()};
+    return logged("load", current() - FIRST_CONTEXT);
+}
+
+int get_function(Function **function, Module *module, const char *name) {
+    return parameter_sizes.count(name) ? *function = new Function{name, module->context}, OK : NOT_FOUND;
+}
+
+int set_attribute(Function *function, int which, int bytes) {
+    if (which != MAX_DYNAMIC_SHARED || bytes > devices[function->context - FIRST_CONTEXT].shared_bytes)
+        return INVALID_VALUE;
+    return function->shared_limit = bytes, OK;
+}
+
+int parameter_info(Function *function, size_t index, size_t *offset, size_t *size) {
+    auto &sizes = parameter_sizes[function->name];
+    return index < sizes.size() ? *offset = 0, *size = sizes[index], OK : INVALID_VALUE;
+}
+
+int launch(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
+           unsigned threads_z, unsigned shared_bytes, uintptr_t stream, void **parameters, void **extra) {
+    if (int status = planted("cuLaunchKernel")) return status;
+    if (!current()) return INVALID_CONTEXT;
+    if (current() != function->context) return INVALID_HANDLE;
+    if (!x || y * z * threads_y * threads_z != 1 || shared_bytes > function->shared_limit || extra) return INVALID_VALUE;
+    usleep(100);  // the GIL is free now, so another thread would have time to spoil a shared buffer
+    std::string values;
+    for (int size : parameter_sizes.at(function->name)) {
+        uint64_t bits = 0;
+        memcpy(&bits, *parameters++, size);
+        values += std::to_string(bits) + ' ';
+    }
+    return logged("launch", function->name, current() - FIRST_CONTEXT, x, threads_x, shared_bytes, stream, values);
+}
+}  // namespace
+
+extern "C" {
+int cuDriverGetVersion(int *version) { return *version = 13000, OK; }
+
+int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) {
+    static const std::map<std::string, void *> calls = {
+        {"cuInit", (void *)init},
+        {"cuDriverGetVersion", (void *)cuDriverGetVersion},
+        {"cuDeviceGet", (void *)device_get},
+        {"cuDeviceGetAttribute", (void *)attribute},
+        {"cuDevicePrimaryCtxRetain", (void *)retain},
+        {"cuCtxGetCurrent", (void *)get_current},
+        {"cuCtxPushCurrent", (void *)push},
+        {"cuCtxPopCurrent", (void *)pop},
+        {"cuThreadExchangeStreamCaptureMode", (void *)exchange_mode},
+        {"cuModuleLoadData", (void *)load_module},
+        {"cuModuleGetFunction", (void *)get_function},
+        {"cuFuncSetAttribute", (void *)set_attribute},
+        {"cuFuncGetParamInfo", (void *)parameter_info},
+        {"cuLaunchKernel", (void *)launch},
+    };
+    return *address = calls.count(name) ? calls.at(name) : nullptr, OK;
+}
+
+// For the tests.
+void declare(const char *name, int count, const int *sizes) { parameter_sizes[name].assign(sizes, sizes + count); }
+void fail_once(const char *call, int status) { failures[call] = status; }
+int current_capture_mode() { return capture_mode; }
+const char *take_log() {
+    static std::string taken;
+    taken = log_text, log_text.clear();
+    return taken.c_str();
+}
+}

@@ -1,0 +1,190 @@
+"""`make gpu-report`, as far as it can go without a GPU."""
+
+import dataclasses
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from _hpex_kernels.kernel import Target
+from hpex_hidet._bench.result import Result, Timing
+from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.case import Inputs
+from hpex_hidet._cli.gpu_report import instructions, launches, ops, steps
+from hpex_hidet._cli.gpu_report.folder import Folder
+from hpex_hidet._cli.gpu_report.runner import run_phase
+from hpex_hidet._cli.gpu_report.steps import Checklist, Step
+from hpex_hidet._cli.isolation import Finding, Outcome, Task
+from hpex_hidet._runtime import compiler, events, plans
+
+CPU = torch.device("cpu")
+PASSES = partial(Finding, "passed")
+
+
+@pytest.fixture
+def emulated():
+    with plans.override(host=plans.emulator("sm_80")):
+        yield
+
+
+def recorded_checks(folder):
+    return {check["label"]: check for check in json.loads((folder / "checks.json").read_text())["checks"]}
+
+
+def run_steps(path, phase, seconds=300):
+    folder = Folder(path, is_rehearsal=True)
+    with (path / "log.txt").open("a") as log:
+        run_phase(phase, folder, log, processes=2, seconds=seconds)
+    return folder
+
+
+def test_a_crash_and_a_hang_cost_one_task_each(tmp_path):
+    crash, hang = Task("crash", partial(signal.raise_signal, signal.SIGSEGV), 60), Task("hang", signal.pause, 0.5)
+    phase = [Step("A", [crash, Task("after the crash", PASSES, 60)]), Step("B", [hang, Task("after", PASSES, 60)])]
+    folder = run_steps(tmp_path, phase)
+    statuses = {label: check["status"] for label, check in recorded_checks(tmp_path).items()}
+    assert statuses == {"crash": "crashed", "after the crash": "passed", "hang": "hung", "after": "passed"}
+    assert not folder.all_is_well
+    assert "Segmentation fault" in (tmp_path / "report.md").read_text()
+    assert "Timeout" in (tmp_path / "log.txt").read_text()
+
+
+def test_a_phase_ends_at_its_deadline_and_names_what_it_left(tmp_path):
+    folder = run_steps(tmp_path, [Step("A", [Task("endless", signal.pause, 3600), Task("next", PASSES, 60)])], 0.5)
+    assert [check["status"] for check in recorded_checks(tmp_path).values()] == ["not run", "not run"]
+    assert not folder.all_is_well
+
+
+def test_a_lost_benchmark_keeps_its_row_and_voids_the_mean(tmp_path):
+    folder, timing = Folder(tmp_path, is_rehearsal=False), Timing(1.0, 1.0, 1.0, 3)
+    folder.add(steps.BENCHMARKS, Outcome("G: won", "passed", "", [Result("G", "won", timing, {"peer": timing})], 0.0))
+    assert (tmp_path / "report.md").read_text().count("1.00x") == 2
+    folder.add(steps.BENCHMARKS, Outcome("G: lost", "hung", "no result", None, 0.0))
+    assert (tmp_path / "report.md").read_text().count("1.00x") == 1
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [(result["label"], result["failure"]) for result in results] == [("won", None), ("lost", "hung, no result")]
+
+
+def test_the_checklist_for_a_gpu_covers_every_sample_schedule_and_benchmark():
+    gpu = torch.device("cuda", 0)
+    checklist = Checklist(gpu)
+    first = checklist.first_checks()
+    defaults = [task.label for step in first if step.section == steps.DEFAULTS for task in step.tasks]
+    assert len(set(defaults)) == sum(len(cases.samples) for cases in ALL_CASES.values())
+    others = checklist.other_schedules({label: Outcome(label, "passed", "", 4, 0.0) for label in defaults})
+    assert sum(len(step.tasks) for step in others) == 3 * len(defaults)
+    timed = {task.label for step in checklist.benchmarks() for task in step.tasks}
+    assert len(timed) == sum(len(cases.benchmarks(gpu)) for cases in ALL_CASES.values()) + 3  # two of host, and model
+    assert pickle.dumps([first, others, checklist.compile_ahead(), checklist.benchmarks()])
+
+
+@pytest.mark.parametrize("launch", [launches.plainly, launches.from_a_new_thread, launches.first_in_a_backward_pass])
+def test_the_echo_comes_back(launch, emulated):
+    assert launch(CPU) == Finding("passed", "with 163 KiB of dynamic shared memory")
+
+
+def test_a_truncated_integer_is_noticed(emulated, monkeypatch):
+    launch = plans.Plan.launch
+    monkeypatch.setattr(plans.Plan, "launch", lambda plan, tensors, s: launch(plan, tensors, (s[0], s[1] % 2**32)))
+    assert launches.plainly(CPU).status == "failed"
+
+
+def run_probe(name):
+    probe = instructions.PROBES[name]
+    source = probe.source(Inputs("cpu"))
+    return source, probe.run(plans.emulator("sm_80"), source)
+
+
+@pytest.mark.parametrize("name", ["cvt to bf16", "cvt from fp16"])
+def test_conversion_probes_agree_with_torch(name):
+    source, result = run_probe(name)
+    torch.testing.assert_close(result, source.to(result.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_ldmatrix_probe_shows_the_layout():
+    source, result = run_probe("ldmatrix.trans")
+    matrices = source.view(32, 8)[torch.arange(32) * 5 % 32].view(4, 8, 8).mT
+    assert torch.equal(result.view(32, 4, 2), matrices.reshape(4, 32, 2).transpose(0, 1))
+
+
+def test_the_mma_probe_multiplies():
+    source, result = run_probe("mma.sync bf16, whole numbers")
+    words = source.float().view(8, 4, 6, 2)  # [g, t, word, half]
+    a = words[:, :, :4].unflatten(2, (2, 2)).permute(3, 0, 2, 1, 4).reshape(16, 16)
+    b = words[:, :, 4:].permute(2, 1, 3, 0).reshape(16, 8)
+    assert torch.equal(result.view(8, 4, 2, 2).permute(2, 0, 1, 3).reshape(16, 8), 2 * a @ b)
+
+
+def test_the_cp_async_probe_copies_and_fills_with_zeros():
+    source, result = run_probe("cp.async")
+    assert torch.equal(result[result != 0].sort().values, source)
+
+
+def test_a_gpu_that_differs_from_the_emulator_fails_its_probe(emulated, monkeypatch):
+    assert instructions.compare("cp.async", CPU).status == "passed"
+    run, shifts = instructions.Probe.run, iter([1, 0])
+    monkeypatch.setattr(instructions.Probe, "run", lambda *arguments: run(*arguments).roll(next(shifts)))
+    finding = instructions.compare("cp.async", CPU)
+    assert finding.status == "failed"
+    assert finding.data["device"] != finding.data["emulator"]
+
+
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+def test_every_probe_compiles_for_a_gpu(arch):
+    target = Target("cuda", arch, 163 << 10)
+    for probe in instructions.PROBES.values():
+        build = events.Build(probe.kernel, probe.problem, probe.kernel.space(probe.problem, target)[0], target)
+        assert compiler.compiled(build).binary.startswith(b"\x7fELF")
+
+
+def test_a_schedule_is_forced_and_named(emulated):
+    default, second = (ops.check_schedule("softmax", 3, rank, 2, CPU) for rank in (0, 1))
+    assert (default.status, second.status) == ("passed", "passed")
+    assert default.data > 1
+    assert default.detail.partition(";")[2] != second.detail.partition(";")[2]
+
+
+def test_bits_that_change_between_runs_fail(monkeypatch):
+    cases = ALL_CASES["softmax"]
+    sample = cases.samples[0]
+
+    def unsteady(x, flavor):
+        return sample.function(x, flavor) + 1e-9 * torch.rand(x.shape)
+
+    planted = dataclasses.replace(cases, samples=[dataclasses.replace(sample, function=unsteady)])
+    monkeypatch.setitem(ALL_CASES, "softmax", planted)
+    finding = ops.check_schedule("softmax", 0, 0, 3, CPU)
+    assert (finding.status, finding.detail.partition(";")[0]) == (
+        "failed",
+        "2 of 3 runs gave other bits than the first",
+    )
+
+
+@pytest.mark.slow
+def test_make_rehearses_in_the_emulator_and_installs_nothing(tmp_path):
+    report, venv = tmp_path / "report", tmp_path / "venv"
+    command = ["make", "gpu-report", f"REPORT_PYTHON={sys.executable}", f"REPORT_DIR={report}", f"VENV={venv}"]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert not venv.exists()
+    assert {file.name for file in report.iterdir()} == {
+        "report.md",
+        "checks.json",
+        "probes.json",
+        "bench.json",
+        "log.txt",
+    }
+    assert (report / "report.md").read_text() in result.stdout
+    assert "Nothing ran on a GPU" in result.stdout
+    assert "no time here is a measurement" in json.loads((report / "bench.json").read_text())["method"]
+    checks = recorded_checks(report)
+    assert checks["on a side stream"]["status"] == "skipped"
+    assert all(checks[name]["status"] == "passed" for name in [*instructions.PROBES, *ALL_CASES, "host"])
