@@ -166,6 +166,8 @@ def test_what_is_not_computed_is_refused(family, settings, inputs, message):
 
 
 def test_a_model_with_attention_of_its_own_never_loses_its_mask():
+    if not hasattr(transformers.models.bloom.modeling_bloom, "create_causal_mask"):
+        pytest.skip("in this release, Bloom makes its own mask too")
     model = build("bloom", "hpex_hidet", sizes={"vocab_size": 64, "hidden_size": 64, "n_head": 4})
     with pytest.raises(NotImplementedError, match="bloom does not"):
         model(TOKENS)

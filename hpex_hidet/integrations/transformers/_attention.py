@@ -43,7 +43,7 @@ def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | N
     return sdpa_mask(*arguments, config=config, **options)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _needs_eager_masks(config_class: type) -> bool:
     """Transformers lets any model ask for us, even one whose own code takes a missing mask to mean "not causal"."""
     return _lacks_sdpa(config_class)
