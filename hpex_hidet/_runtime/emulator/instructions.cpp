@@ -54,12 +54,19 @@ void load_matrix(int count, bool transposed, uint32_t row_address, uint32_t **re
     });
 }
 
-// Lane 4g + t holds rows g and g + 8 of A and of the result, and column g of B. Sums are plain float32.
+static float toward_zero(double value) {
+    float nearest = value;
+    bool too_far = std::isfinite(nearest) && std::fabs(nearest) > std::fabs(value);
+    return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, nearest) - too_far);
+}
+
+// Lane 4g + t holds rows g and g + 8 of A and of the result, and column g of B.
+// PTX leaves the rounding of the sum open. Tensor cores truncate, so that errors add up along a chain of products.
 static void multiply_fragments(void **operands) {
     auto lanes = (Mma **)operands;
     Format format = lanes[0]->format;
     int depth = lanes[0]->k, per_word = format == tf32 ? 1 : 2;
-    float a[16][16], b[16][8], d[16][8];
+    double a[16][16], b[16][8], d[16][8];
     for (int i = 0; i < WARP; i++) {
         int g = i / 4, t = i % 4;
         for (int part = 0; part < depth / per_word / 4; part++)
@@ -75,7 +82,7 @@ static void multiply_fragments(void **operands) {
         for (int k = 0; k < depth; k++)
             for (int column = 0; column < 8; column++) d[row][column] += a[row][k] * b[k][column];
     for (int i = 0; i < WARP; i++)
-        for (int j = 0; j < 4; j++) *lanes[i]->d[j] = d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2];
+        for (int j = 0; j < 4; j++) *lanes[i]->d[j] = toward_zero(d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2]);
 }
 void mma(const Mma &mine) { meet("mma.sync", &mine, multiply_fragments); }
 

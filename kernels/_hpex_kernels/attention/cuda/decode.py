@@ -1,0 +1,178 @@
+"""Attention for few queries. The rows that share a head of keys share a tile, and the keys are divided instead:
+among `splits` blocks, and within a block among its warps. A second stage merges the blocks' partial results."""
+
+from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.func import Function
+from hidet.ir.type import PointerType
+from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, spatial
+from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
+
+from _hpex_kernels.attention.cuda.parts import MERGED, QUAD, TOP, TOTAL, finisher, floats, merger
+from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
+from _hpex_kernels.attention.cuda_schedule import Tiles
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.lib.cuda.shared_tile import shared_at
+from _hpex_kernels.lib.cuda.tile_copy import gatherer
+from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN
+from _hpex_kernels.lib.rows import Strides, offset_at
+from _hpex_kernels.lib.script import script, smaller, unrolled
+
+_MERGE_THREADS, _MERGE_LANES = 128, 8
+
+Packing = meta.types([i32, i32, i64, i64])
+"""A tile's first row, the number of queries, and a tensor's strides of heads and of tokens."""
+
+
+def _packed_offset(row: Expr, first_row: Expr, queries: Expr, head_stride: Expr, token_stride: Expr) -> Expr:
+    """From the group's first head to a row of the tile. Rows run through the queries of one head after another."""
+    return (first_row + row) // queries * head_stride + (first_row + row) % queries * token_stride
+
+
+def _part_width(problem: Problem) -> int:
+    return problem.partial_floats - QUAD
+
+
+def _part_stager(sweep: Sweep) -> Function:
+    """Puts each warp's result in shared memory, as `[warps, rows, part_floats]`."""
+    tiles, outputs, pairs = sweep.tiles, sweep.outputs, Elements("float32", 2)
+
+    @script
+    def stage_parts(sums: outputs.type, tops: ~f32, totals: ~f32):
+        for r in unrolled(outputs.lane_rows):
+            part = shared_at(0, f32) + (sweep.key_warp * tiles.rows + outputs.row(r)) * tiles.part_floats
+            for pair in unrolled(outputs.lane_columns // 2):
+                pairs.store(part + outputs.column(2 * pair), ~sums[r, 2 * pair])
+            if LANE_COLUMN == 0:
+                part[tiles.values], part[tiles.values + 1] = tops[r], totals[r]
+        syncthreads()
+
+    return stage_parts
+
+
+def _result_writer(sweep: Sweep) -> Function:
+    """Merges the warps' results, into the output if the block saw every key, and otherwise into `partials`."""
+    problem, tiles, width = sweep.problem, sweep.tiles, _part_width(sweep.problem)
+    merge, finish = merger(problem, tiles.values, tiles.rows * tiles.part_floats, lanes=1), finisher(problem)
+    quads = tiles.values // QUAD
+    tasks = repeat(ceil_div(tiles.rows * quads, tiles.threads), attrs="u1") * spatial(tiles.threads)
+
+    @script
+    def write_result(out: sweep.pointer, packing: Packing, partials: ~f32, splits: i64, rows: i32, first_channel: i32):
+        merged = register_tensor(f32, MERGED)
+        for task in tasks.on(threadIdx.x):
+            row, column = task // quads, task % quads * QUAD
+            channel = first_channel + column
+            if row < rows and channel < problem.value_head:
+                merge(merged, shared_at(0, f32) + row * tiles.part_floats, tiles.key_warps, column)
+                if splits == 1:
+                    finish(out + _packed_offset(row, *packing), channel, merged)
+                else:
+                    part = partials + row * splits * problem.partial_floats
+                    floats.store(part + channel, merged)
+                    if channel == 0:
+                        part[width], part[width + 1] = merged[TOP], merged[TOTAL]
+
+    return write_result
+
+
+def _merge_splits(problem: Problem, pointer: PointerType) -> Function:
+    """`partials` is `[batch, heads, queries, splits, partial_floats]`. Eight lanes take each quad of channels."""
+    width, workers = _part_width(problem), spatial(_MERGE_THREADS // _MERGE_LANES, _MERGE_LANES)
+    block_channels = _MERGE_THREADS // _MERGE_LANES * QUAD
+    row_blocks = ceil_div(width, block_channels)
+    merge, finish = merger(problem, width, problem.partial_floats, _MERGE_LANES), finisher(problem)
+
+    @script
+    def merge_splits(
+        out: pointer,
+        partials: ~f32,
+        batch: i64,
+        kv_heads: i64,
+        group: i64,
+        queries: i64,
+        out_strides: Strides,
+        splits: i64,
+    ):
+        attrs.cuda.grid_dim = if_then_else(splits > 1, batch * kv_heads * group * queries * row_blocks, 0)
+        attrs.cuda.block_dim = _MERGE_THREADS
+        quad, lane = workers.map(threadIdx.x)
+        row, channel = blockIdx.x // row_blocks, blockIdx.x % row_blocks * block_channels + quad * QUAD
+        merged = register_tensor(f32, MERGED)
+        # Threads past the last channel must still join the shuffles.
+        merge(merged, partials + row * splits * problem.partial_floats, splits, smaller(channel, width - QUAD))
+        if lane == 0:
+            tokens, heads = cast(queries, i32), cast(kv_heads * group, i32)
+            index = [row // tokens // heads, row // tokens % heads, row % tokens]
+            finish(out + offset_at(index, out_strides), channel, merged)
+
+    return merge_splits
+
+
+def build(problem: Problem, tiles: Tiles, target: Target):
+    sweep, slices = Sweep(problem, tiles), tiles.slices(problem)
+    load_queries = gatherer(sweep.queries, tiles.threads, problem.aligned, _packed_offset, Packing)
+    stage_parts, write_result, lane_rows = _part_stager(sweep), _result_writer(sweep), sweep.outputs.lane_rows
+
+    @script
+    def attention_decode(
+        q: sweep.pointer,
+        k: sweep.pointer,
+        v: sweep.pointer,
+        mask: sweep.mask.pointer,
+        out: sweep.pointer,
+        partials: ~f32,
+        batch: i64,
+        kv_heads: i64,
+        group: i64,
+        queries: i64,
+        keys: i64,
+        q_strides: Strides,
+        k_strides: Strides,
+        v_strides: Strides,
+        mask_strides: Strides,
+        out_strides: Strides,
+        scale: f32,
+        splits: i64,
+    ):
+        attrs.cuda.grid_dim = batch * kv_heads * splits * ceil_div(group * queries, tiles.rows) * slices
+        attrs.cuda.block_dim = tiles.threads
+        attrs.cuda.dynamic_smem_bytes = tiles.decode_bytes(problem)
+        # Blocks that read the same keys are neighbours.
+        tokens, all_rows, parts = cast(queries, i32), cast(group * queries, i32), cast(splits, i32)
+        row_tiles = ceil_div(all_rows, tiles.rows)
+        index, first_channel = blockIdx.x // slices, blockIdx.x % slices * tiles.values
+        source, split, first_row = (
+            index // row_tiles // parts,
+            index // row_tiles % parts,
+            index % row_tiles * tiles.rows,
+        )
+        sequence, kv_head = source // cast(kv_heads, i32), source % cast(kv_heads, i32)
+        rows, channels = smaller(all_rows - first_row, tiles.rows), sweep.channels_from(first_channel)
+
+        steps = ceil_div(cast(keys, i32), tiles.keys)
+        first_key = (split * (steps // parts) + smaller(split, steps % parts)) * tiles.keys
+        my_steps = steps // parts + if_then_else(split < steps % parts, 1, 0)
+        seen = smaller(my_steps * tiles.keys, cast(keys, i32) - first_key)
+        own, shared, packing = [sequence, kv_head * group, 0], [sequence, kv_head, first_key], [first_row, tokens]
+
+        load_queries(QUERY_START, q + offset_at(own, q_strides), rows, problem.head, *packing, *q_strides[1:])
+        mask_rows = register_tensor(i64, [lane_rows])
+        for r in unrolled(lane_rows):  # rows past the last read its mask again
+            mask_rows[r] = _packed_offset(smaller(sweep.scores.row(r), rows - 1), *packing, *mask_strides[1:])
+
+        sums = register_tensor(f32, sweep.outputs.shape)
+        tops, totals = register_tensor(f32, [lane_rows]), register_tensor(f32, [lane_rows])
+        state = [sums, tops, totals]
+        key_rows = [k + offset_at(shared, k_strides), k_strides[2]]
+        value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
+        paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
+        masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
+        sweep.run(*state, *key_rows, *value_rows, seen, 0, scale, *masking)
+
+        stage_parts(*state)
+        part = partials + ((cast(source, i64) * all_rows + first_row) * splits + split) * problem.partial_floats
+        write_result(out + offset_at(own, out_strides), *packing, *out_strides[1:], part, splits, rows, first_channel)
+
+    return [attention_decode, _merge_splits(problem, sweep.pointer)]

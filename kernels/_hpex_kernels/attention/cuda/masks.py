@@ -1,0 +1,85 @@
+"""Hiding keys from a warp's scores: by their position, and by the caller's mask."""
+
+import math
+
+from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.func import Function
+from hidet.ir.type import PointerType
+from hidet.lang import cast, f32, i32, i64, register_tensor, u8, u16
+
+from _hpex_kernels.attention.cuda.softmax import fused, has_bias
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.kernel import ITEM_BYTES
+from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, WarpTile
+from _hpex_kernels.lib.script import script, smaller, unrolled
+
+_HIDDEN = -math.inf
+
+
+def edge_hider(scores: WarpTile, causal: bool) -> Function:
+    """Hides the columns from `keys` on. With `causal`, row i also sees none past column `diagonal + i`."""
+
+    @script
+    def hide_edge(tile: scores.type, keys: i32, diagonal: i32):
+        if keys < scores.columns or (causal and diagonal < scores.columns - 1):
+            for r in unrolled(scores.lane_rows):
+                seen = (smaller(keys, diagonal + scores.row(r) + 1) if causal else keys) - LANE_COLUMN
+                for c in unrolled(scores.lane_columns):
+                    tile[r, c] = tile[r, c] if scores.past_first_column(c) < seen else _HIDDEN
+
+    return hide_edge
+
+
+class Mask:
+    """The caller's mask, which each lane reads from global memory for the scores that it holds.
+
+    `apply(tile, scale, mask, row_offsets, keys, paired)` takes the mask at the tile's first key, and the offset of
+    each of the lane's rows. It reads only the first `keys` columns. With a bias it also scales the scores.
+    """
+
+    def __init__(self, problem: Problem, scores: WarpTile):
+        self.pointer = Elements(problem.mask, 1).pointer if has_bias(problem) else ~u8
+        self._item_bytes = ITEM_BYTES[problem.mask or "bool"]
+        apply_one, apply_two = (_applier(problem, self.pointer, lanes) for lanes in (1, 2))
+
+        @script
+        def apply(tile: scores.type, scale: f32, mask: self.pointer, row_offsets: ~i64, keys: i32, paired: bool):
+            mine = mask + LANE_COLUMN
+            if paired and keys >= scores.columns:
+                for r, pair in scores.pairs():
+                    apply_two(~tile[r, 2 * pair], scale, mine + row_offsets[r] + 8 * pair)
+            else:
+                for c, r in unrolled(scores.lane_columns, scores.lane_rows):
+                    if scores.past_first_column(c) < keys - LANE_COLUMN:
+                        apply_one(~tile[r, c], scale, mine + row_offsets[r] + scores.past_first_column(c))
+
+        self.apply = apply
+
+    def has_aligned_pairs(self, mask: Expr, strides: list[Expr]) -> Expr:
+        """Whether one load can take each even key together with the next."""
+        return ((cast(mask, i64) // self._item_bytes | strides[0] | strides[1] | strides[2]) & 1) == 0
+
+
+def _applier(problem: Problem, pointer: PointerType, lanes: int) -> Function:
+    if has_bias(problem):
+        biases = Elements(problem.mask, lanes)
+
+        @script
+        def add_bias(scores: ~f32, scale: f32, mask: pointer):
+            bias = register_tensor(f32, [lanes])
+            biases.load(bias, mask)
+            for i in unrolled(lanes):
+                scores[i] = fused(scores[i], scale, bias[i])
+
+        return add_bias
+
+    unit = u8 if lanes == 1 else u16
+
+    @script
+    def hide_false(scores: ~f32, scale: f32, mask: pointer):
+        flags = cast(cast(mask, ~unit)[0], i32)
+        for i in unrolled(lanes):
+            scores[i] = if_then_else((flags & (0xFF << 8 * i)) != 0, scores[i], _HIDDEN)
+
+    return hide_false

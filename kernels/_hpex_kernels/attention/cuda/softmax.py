@@ -1,0 +1,97 @@
+"""Softmax over keys that arrive a tile at a time.
+
+A row keeps its `top`, the largest logit so far, and its `total`, the sum of `exp(logit - top)`. The top starts at the
+lowest finite value, so that a hidden key weighs 0 even in a row that has seen no other.
+"""
+
+from hidet.ir.expr import Expr, if_then_else
+from hidet.lang import f32
+
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.lib.cuda.maths import exp2, fast_exp, maximum
+from _hpex_kernels.lib.cuda.reduce import add, reduce_lanes
+from _hpex_kernels.lib.cuda.warp_tile import ROW_LANES, WarpTile
+from _hpex_kernels.lib.script import primitive, script, unrolled
+
+NO_TOP = f32.min_value
+_HUGE = 2.0**20  # up to here a logit's rounding error is at most 1/16
+_SUM_PERIOD = 4
+
+fused = primitive("fused", [f32, f32, f32], f32, "fmaf(a, b, c)")
+_rounded_product = primitive("rounded_product", [f32, f32], f32, "__fmul_rn(a, b)")  # is never fused
+_magnitude = primitive("magnitude", [f32], f32, "fmaxf(a, -a)")
+
+
+def has_bias(problem: Problem) -> bool:
+    return problem.mask not in (None, "bool")
+
+
+def exponential(problem: Problem):
+    """Logits are in base 2, except with a bias: masks hold `finfo.min`, which log2(e) would make infinite."""
+    return fast_exp if has_bias(problem) else exp2
+
+
+def normalizer(total: Expr) -> Expr:
+    """A row that saw nothing gives zeros."""
+    return if_then_else(total == 0.0, 0.0, 1.0 / total)
+
+
+class OnlineSoftmax:
+    """The steps for a warp's `scores`, and for its `outputs`, the sums of values that they weigh."""
+
+    def __init__(self, problem: Problem, scores: WarpTile, outputs: WarpTile):
+        rows, exp = scores.lane_rows, exponential(problem)
+        row_maximum, row_sum = reduce_lanes(maximum, ROW_LANES), reduce_lanes(add, ROW_LANES)
+
+        @script
+        def start(sums: outputs.type, tops: ~f32, totals: ~f32):
+            for r in unrolled(rows):
+                tops[r], totals[r] = NO_TOP, 0.0
+            for r, c in outputs.registers():
+                sums[r, c] = 0.0
+
+        @script
+        def apply_gain(tile: scores.type, gain: f32) -> f32:
+            """Returns the gain that is left to apply."""
+            for r, c in scores.registers():
+                tile[r, c] = _rounded_product(tile[r, c], gain)
+            return 1.0
+
+        @script
+        def raise_tops(tile: scores.type, gain: f32, sums: outputs.type, tops: ~f32, totals: ~f32):
+            """Takes in the logits `tile * gain`, and fades what came before. The gain must be positive."""
+            for r in unrolled(rows):
+                top = tile[r, 0]
+                for c in unrolled(scores.lane_columns - 1):
+                    top = maximum(top, tile[r, c + 1])
+                top = maximum(tops[r], row_maximum(top) * gain)
+                fade = exp(tops[r] - top)
+                tops[r] = top
+                totals[r] *= fade
+                for c in unrolled(outputs.lane_columns):
+                    sums[r, c] *= fade
+
+        @script
+        def weigh(tile: scores.type, gain: f32, tops: ~f32, totals: ~f32):
+            """Turns the scores into weights, with one fused operation and one exponential each."""
+            extreme = 0.0
+            for r in unrolled(rows):
+                extreme = maximum(extreme, _magnitude(tops[r]))
+            # A top is a rounded product and a fused logit is not. The exponential of their difference could overflow.
+            if extreme > _HUGE:
+                gain = apply_gain(tile, gain)
+            for c, r in unrolled(scores.lane_columns, rows):
+                tile[r, c] = exp(fused(tile[r, c], gain, -tops[r]))
+                totals[r] += tile[r, c]
+                # Adds zero. Nothing else awaits the total, so ptxas would sum last and keep every weight in a register.
+                if c % _SUM_PERIOD == _SUM_PERIOD - 1 and c + 1 < scores.lane_columns:
+                    tops[r] = fused(totals[r], 0.0, tops[r])
+
+        @script
+        def finish(totals: ~f32):
+            """Until now each lane has summed only its own columns."""
+            for r in unrolled(rows):
+                totals[r] = row_sum(totals[r])
+
+        self.start, self.apply_gain, self.raise_tops = start, apply_gain, raise_tops
+        self.weigh, self.finish = weigh, finish

@@ -1,0 +1,164 @@
+"""The main loop of both kernels: one block's queries meet a range of keys, a tile at a time.
+
+Shared memory holds the queries, then `stages` tiles of keys, then as many of values. Copies are committed in the order
+of their use, K0 V0 K1 V1 and so on. While one tile is multiplied, all the other places are being filled.
+"""
+
+from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.func import Function
+from hidet.lang import f32, i32, i64, meta, register_tensor, spatial, u32
+from hidet.lang.cuda import syncthreads
+
+from _hpex_kernels.attention.cuda.masks import Mask, edge_hider
+from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax, has_bias
+from _hpex_kernels.attention.cuda_schedule import Tiles, padded
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.lib.cuda.maths import LOG2_E
+from _hpex_kernels.lib.cuda.reduce import WARP
+from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
+from _hpex_kernels.lib.cuda.tile_copy import Loader, commit_copies, wait_for_copies
+from _hpex_kernels.lib.cuda.warp_tile import RowProduct, WarpTile, chained_product
+from _hpex_kernels.lib.script import script, smaller
+
+QUERY_START = 0
+
+
+class _Ring:
+    """The `stages` places through which the tiles of keys, or of values, pass."""
+
+    def __init__(self, tile: SharedTile, start: int, tiles: Tiles, aligned: bool):
+        self._start, self._stages, self._tile_bytes = start, tiles.stages, tile.bytes
+        self.end = start + tiles.stages * tile.bytes
+        loader = Loader(tile, tiles.threads, aligned)
+
+        @script
+        def fetch(step: i32, cursor: tile.pointer, stride: i64, keys: i32, channels: i32) -> tile.pointer:
+            """Starts the load of a step's tile, if there is such a step. Returns the cursor of the next."""
+            left = keys - step * tile.rows
+            if left > 0:
+                loader.load(self.place(step), cursor, left, channels, stride)
+            commit_copies()
+            return cursor + tile.rows * stride
+
+        self.cursor, self.fetch = loader.cursor, fetch
+
+    def place(self, step: Expr) -> Expr:
+        return self._start + step % self._stages * self._tile_bytes
+
+
+class Sweep:
+    """A kernel starts the load of its queries into `queries`, calls `run`, and then owns the shared memory again."""
+
+    def __init__(self, problem: Problem, tiles: Tiles):
+        self.problem, self.tiles = problem, tiles
+        self.queries = SharedTile(problem.dtype, tiles.rows, padded(problem.head))
+        self.keys = SharedTile(problem.dtype, tiles.keys, padded(problem.head))
+        self.values = SharedTile(problem.dtype, tiles.keys, tiles.values)
+        self.pointer = self.queries.pointer
+
+        self.scores = WarpTile(tiles.rows // tiles.row_warps, tiles.keys // tiles.key_warps)
+        self.outputs = WarpTile(self.scores.rows, tiles.values)
+        row_warp, self.key_warp = spatial(tiles.row_warps, tiles.key_warps).map(THREAD // WARP)
+        self.warp_row = row_warp * self.scores.rows if tiles.row_warps > 1 else 0
+        self.warp_key = self.key_warp * self.scores.columns if tiles.key_warps > 1 else 0
+
+        self.mask = Mask(problem, self.scores)
+        self.softmax = OnlineSoftmax(problem, self.scores, self.outputs)
+        self.run = self._runner()
+
+    def channels_from(self, first_channel: Expr) -> Expr | int:
+        """How many output channels a block has. It is a constant unless the last slice is narrower."""
+        width, value_head = self.tiles.values, self.problem.value_head
+        if value_head <= width or value_head % width == 0:
+            return min(width, value_head)
+        return smaller(value_head - first_channel, width)
+
+    def _masker(self) -> Function:
+        problem, mask, softmax = self.problem, self.mask, self.softmax
+        hide_edge, biased, masked = edge_hider(self.scores, problem.causal), has_bias(problem), bool(problem.mask)
+
+        @script
+        def mask_scores(
+            tile: self.scores.type,
+            scale: f32,
+            keys: i32,
+            diagonal: i32,
+            source: mask.pointer,
+            mask_rows: ~i64,
+            paired: bool,
+        ) -> f32:
+            """Returns the positive gain that makes logits of the scores. The exponential takes it for nothing."""
+            gain = if_then_else(biased, 1.0, scale * LOG2_E)
+            if gain <= 0.0:
+                gain = softmax.apply_gain(tile, gain)
+            if masked:
+                mask.apply(tile, scale, source, mask_rows, keys, paired)
+            hide_edge(tile, keys, diagonal)
+            return gain
+
+        return mask_scores
+
+    def _runner(self) -> Function:
+        tiles, head, scores, softmax = self.tiles, self.problem.head, self.scores, self.softmax
+        stages, in_flight, warp_row, warp_key = tiles.stages, 2 * tiles.stages - 2, self.warp_row, self.warp_key
+        key_ring = _Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
+        value_ring = _Ring(self.values, key_ring.end, tiles, self.problem.aligned)
+        scorer = RowProduct(scores, self.queries, self.keys, tiles.held)
+        add_values, mask_scores = chained_product(self.outputs, scores, self.values), self._masker()
+
+        @script
+        def await_next_tile():
+            """The barrier also tells that every warp is done with the tile before, whose place can be refilled."""
+            wait_for_copies(in_flight)
+            syncthreads()
+
+        @script
+        def sweep(
+            sums: self.outputs.type,
+            tops: ~f32,
+            totals: ~f32,
+            k: self.pointer,
+            k_stride: i64,
+            v: self.pointer,
+            v_stride: i64,
+            channels: i32,
+            keys: i32,
+            first_query: i32,
+            scale: f32,
+            mask: self.mask.pointer,
+            mask_rows: ~i64,
+            paired: bool,
+        ):
+            """`k`, `v` and `mask` point at the first of `keys` keys. The sums are left to be divided by the totals."""
+            k, v = key_ring.cursor(k, k_stride), value_ring.cursor(v, v_stride)
+            for stage in meta.range(stages):
+                k = key_ring.fetch(stage, k, k_stride, keys, head)
+                if stage < stages - 1:
+                    v = value_ring.fetch(stage, v, v_stride, keys, channels)
+            softmax.start(sums, tops, totals)
+            tile, query_words = register_tensor(f32, scores.shape), register_tensor(u32, scorer.words_shape)
+            if tiles.held:
+                await_next_tile()
+                scorer.hold(query_words, QUERY_START, warp_row)
+
+            step = 0
+            while step * tiles.keys < keys:
+                await_next_tile()
+                v = value_ring.fetch(step + (stages - 1), v, v_stride, keys, channels)
+                for r, c in scores.registers():
+                    tile[r, c] = 0.0
+                scorer.multiply(tile, query_words, QUERY_START, warp_row, key_ring.place(step), warp_key)
+                key = step * tiles.keys + warp_key
+                gain = mask_scores(tile, scale, keys - key, first_query + warp_row - key, mask + key, mask_rows, paired)
+
+                await_next_tile()
+                k = key_ring.fetch(step + stages, k, k_stride, keys, head)
+                softmax.raise_tops(tile, gain, sums, tops, totals)
+                softmax.weigh(tile, gain, tops, totals)
+                add_values(sums, tile, value_ring.place(step), warp_key)
+                step += 1
+
+            softmax.finish(totals)
+            syncthreads()
+
+        return sweep
