@@ -9,6 +9,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ import torch
 from _hpex_kernels.kernel import Target
 from hpex_hidet._bench.result import Result, Timing
 from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cli.gpu_report import instructions, launches, ops, steps
+from hpex_hidet._cli.gpu_report import instructions, launches, ops, steps, timings
 from hpex_hidet._cli.gpu_report.folder import Folder
 from hpex_hidet._cli.gpu_report.runner import run_phase
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
@@ -188,3 +190,29 @@ def test_make_rehearses_in_the_emulator_and_installs_nothing(tmp_path):
     checks = recorded_checks(report)
     assert checks["on a side stream"]["status"] == "skipped"
     assert all(checks[name]["status"] == "passed" for name in [*instructions.PROBES, *ALL_CASES, "host"])
+
+
+@pytest.mark.parametrize("name", ["host", pytest.param("rms_norm", marks=pytest.mark.slow)])
+def test_a_benchmark_is_compiled_ahead_and_then_timed(name):
+    assert timings.compile_ahead(name, 1, CPU) == Finding("passed")
+    (result,) = timings.time_case(name, 1, CPU).data
+    assert (result.label, result.left_out) == (timings.benchmarks(name, CPU)[1].sample.label, {})
+    assert result.ratio is not None
+
+
+@pytest.mark.parametrize("replays", [True, False])
+def test_the_graph_checks_notice_an_empty_graph(replays, emulated, monkeypatch):
+    captured, launch = [], plans.Plan.launch
+
+    def replay():
+        for arguments in captured if replays else ():
+            launch(*arguments)
+
+    def capture(graph, capture_error_mode="global"):
+        return mock.patch.object(plans.Plan, "launch", lambda *arguments: captured.append(arguments))
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: mock.Mock(replay=replay))
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    with outputs_start_as_nan():
+        findings = launches.first_loaded_in_a_capture("global", CPU), ops.replays_in_a_graph("rope", CPU)
+    assert {finding.status for finding in findings} == {"passed" if replays else "failed"}

@@ -2,7 +2,7 @@
 
 from hidet.ir.func import Function
 from hidet.ir.type import DataType
-from hidet.lang import attrs, cast, f32, i64, register_tensor, repeat, spatial, u16, u32
+from hidet.lang import attrs, cast, f32, i64, meta, register_tensor, repeat, spatial, u16, u32
 from hidet.lang.cuda import syncthreads, threadIdx
 
 from _hpex_kernels.kernel import Target
@@ -11,7 +11,7 @@ from _hpex_kernels.lib.cuda.elements import PACK, WIDEN
 from _hpex_kernels.lib.cuda.mma import MMA, load_matrices, load_transposed
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import CHUNK, SharedTile, shared_at
-from _hpex_kernels.lib.cuda.tile_copy import commit_copies, loader, wait_for_copies
+from _hpex_kernels.lib.cuda.tile_copy import commit_copies, gatherer, wait_for_copies
 from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.probes.schedule import VALUES, Problem, Schedule
 
@@ -115,7 +115,7 @@ def mma(problem: Problem, schedule: Schedule, target: Target):
 def cp_async(problem: Problem, schedule: Schedule, target: Target):
     """Copies 13 x 40 values into a tile of 16 x 64, whose rest must turn from ones to zeros, and writes it all out."""
     tile, count = SharedTile("float16", 16, 64), schedule.shared_bytes // 4
-    load = loader(tile, WARP, aligned=True)
+    load = gatherer(tile, WARP, True, lambda row, stride: row * stride, meta.types([i64]))
 
     @script
     def probe_cp_async(source: ~u16, result: ~u32):
