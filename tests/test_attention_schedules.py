@@ -38,17 +38,17 @@ QUICK = [
     decoding(128, 128, bf16, "padding", rows=(19, 1)),
     decoding(21, 300, fp16, "bias", keys=261),
 ]
-HEADS = [(1, 1), (32, 32), (40, 56), (64, 64), (80, 80), (120, 104), (128, 128), (127, 129), (192, 128), (256, 256)]
-HEADS += [(8, 264), (511, 509), (512, 512)]
+HEADS = [(1, 1), (32, 32), (40, 56), (64, 64), (120, 104), (127, 129), (256, 256), (8, 264), (511, 509)]
 MASKS = ["", "padding", "bias", "scattered", "lowest"]
 THOROUGH = [
-    *(prompt(head, head, bf16, causal=causal) for head in (64, 96, 128, 256) for causal in (False, True)),
+    *(prompt(head, head, bf16, causal=causal) for head in (64, 128) for causal in (False, True)),
+    *(prompt(head, head, dtype) for head, dtype in ((96, fp16), (256, fp16), (32, fp32), (64, fp32))),
     *(
         case
         for (i, heads), (j, dtype) in itertools.product(enumerate(HEADS), enumerate([fp32, None]))
         for case in (
             prompt(*heads, dtype or (bf16, fp16)[i % 2], MASKS[(i + 2 * j) % 5], causal=i % 3 == j, keys=70 + i),
-            decoding(*heads, dtype or (fp16, bf16)[i % 2], MASKS[(i + j + 3) % 5], keys=260 + i),
+            decoding(*heads, dtype or (fp16, bf16)[i % 2], MASKS[(i + j + 3) % 5], keys=400 + i),
         )
     ),
 ]
@@ -128,6 +128,15 @@ def test_float32_keeps_its_infinities_through_the_split_into_tf32(queries):
 
     with plans.override(host=plans.emulator("sm_90")):
         assert_accurate(Sample("special", FusedSDPA.apply, plain, arguments), Inputs("cpu"))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_single_token_may_have_any_stride(causal):
+    def arguments(make):
+        return *(make.normal(1, 1, 1, 129, dtype=bf16)[..., :128] for _ in "qkv"), None, 0.0, causal
+
+    with plans.override(host=plans.emulator("sm_90")):
+        assert_accurate(Sample("one token", FusedSDPA.apply, plain, arguments), Inputs("cpu"))
 
 
 def test_causal_heads_in_uneven_sections():

@@ -71,6 +71,8 @@ def _run(
     checks.fits_kernels("query", q)
     checks.fits_kernels("key", k)
     q, k, v = layout.with_dense_rows(q), layout.with_dense_rows(k), layout.with_dense_rows(v)
+    if keys == 1 or (causal and queries == 1):  # a lone token's stride is arbitrary, but tiles step by it
+        q, k, v = (tensor.squeeze(2).unsqueeze(2) if tensor.shape[2] == 1 else tensor for tensor in (q, k, v))
     mask, mask_strides = _readable_mask(mask, keys)
     group = heads // kv_heads
     strides = *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides, *out.stride()[:3]

@@ -40,6 +40,11 @@ class Tiles(NamedTuple):
     def threads(self) -> int:
         return 32 * self.row_warps * self.key_warps
 
+    @property
+    def blocks_by_registers(self) -> int:
+        """How many blocks fit a multiprocessor when each thread has all 255 registers. It is the launch bound."""
+        return 256 // self.threads
+
     def slices(self, problem: Problem) -> int:
         return ceil_div(problem.value_head, self.values)
 
@@ -78,8 +83,6 @@ def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, in
     """
     width = max(padded(problem.head), _slice_width(problem))
     if problem.dtype == "float32":
-        if width <= 64:
-            return [(128, 32, 4, False), (64, 64, 4, False)]
         return [(64, 32, 4, False), (64, 16, 4, False)]
     lean = problem.aligned and problem.mask is None  # the others need registers for addresses and loaded values
     if width <= 64:
@@ -106,12 +109,13 @@ def forward_space(problem: Problem, target: Target) -> list[Tiles]:
 def decode_space(problem: Problem, target: Target) -> list[Tiles]:
     """Decoding waits on memory, so it wants many bytes in flight: two stages, and at least two blocks if they fit."""
     held = problem.dtype != "float32" and padded(problem.head) <= 128
-    most_resident = 3 if _slice_width(problem) <= 128 else 2  # by their registers
+    key_bytes = (padded(problem.head) + _slice_width(problem)) * ITEM_BYTES[problem.dtype]
+    warp_keys = 32 if key_bytes <= 256 else 16
 
     def shaped(warps: int, stages: int) -> Tiles:
-        tiles = Tiles(_MMA_ROWS, 16 * warps, _slice_width(problem), 1, warps, stages, held)
+        tiles = Tiles(_MMA_ROWS, warp_keys * warps, _slice_width(problem), 1, warps, stages, held)
         resident = (target.shared_bytes + _RESERVED_SHARED) // (tiles.decode_bytes(problem) + _RESERVED_SHARED)
-        return tiles._replace(resident=min(resident, most_resident))
+        return tiles._replace(resident=min(resident, tiles.blocks_by_registers))
 
     space = [shaped(warps, stages) for warps in (4, 2, 1) for stages in (2, 1)]
     return _first(sorted((tiles for tiles in space if tiles.resident), key=lambda tiles: tiles.resident < 2), 3)

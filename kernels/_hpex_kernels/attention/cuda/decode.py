@@ -138,6 +138,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
     ):
         attrs.cuda.grid_dim = batch * kv_heads * splits * ceil_div(group * queries, tiles.rows) * slices
         attrs.cuda.block_dim = tiles.threads
+        attrs.cuda.min_blocks = tiles.blocks_by_registers
         attrs.cuda.dynamic_smem_bytes = tiles.decode_bytes(problem)
         # Blocks that read the same keys are neighbours.
         tokens, all_rows, parts = cast(queries, i32), cast(group * queries, i32), cast(splits, i32)

@@ -16,7 +16,6 @@ from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import larger, script, smaller, unrolled
 
 _SECTION_BYTES = 16 << 20  # keys and values that stay in L2 together
-_FULL_REGISTER_THREADS = 256  # a multiprocessor can give so many threads 255 registers each
 
 
 def _work_finder(problem: Problem) -> Function:
@@ -93,7 +92,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
     ):
         attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices
         attrs.cuda.block_dim = tiles.threads
-        attrs.cuda.min_blocks = _FULL_REGISTER_THREADS // tiles.threads
+        attrs.cuda.min_blocks = tiles.blocks_by_registers
         attrs.cuda.dynamic_smem_bytes = tiles.forward_bytes(problem)
         index, first_channel = blockIdx.x // slices, blockIdx.x % slices * tiles.values
         members, source, tile = cast(group, i32), 0, 0

@@ -20,7 +20,8 @@ from _hpex_kernels.lib.script import primitive, script, unrolled
 as_word = primitive("as_word", [f32], u32, "__float_as_uint(a)")
 
 _TF32_BITS = u32(0xFFFFE000)
-_NUDGE = 1 + 3 * 2.0**-13  # adds 3/8 to 3/4 of tf32's last place
+_SIGN_AND_EXPONENT = u32(0xFF800000)
+_HALF_PLACE = 2.0**-11
 
 
 def _matrix_loader(modifier: str) -> Function:
@@ -58,35 +59,47 @@ _mma_tf32 = _multiplier(8, "tf32")
 
 @script
 def _split(high: ~u32, low: ~u32, word: u32):
-    """Nudging before the cut nearly rounds, and unlike an integer addition it keeps every NaN a NaN."""
-    high[0] = as_word(as_float(word) * _NUDGE) & _TF32_BITS
+    """Rounds to tf32 by adding half of its last place. As an integer addition that would turn some NaNs into 0."""
+    high[0] = as_word(as_float(word) + as_float(word & _SIGN_AND_EXPONENT) * _HALF_PLACE) & _TF32_BITS
     low[0] = as_word(as_float(word) - as_float(high[0]))
 
 
-@script
-def _mma_f32(upper: ~f32, lower: ~f32, a: ~u32, b: ~u32):
+def _float_multiplier(precise: bool) -> Function:
     """Three tf32 products of high and low parts. The tensor core truncates its sums, so the running one stays out."""
-    a_high, a_low = register_tensor(u32, [4]), register_tensor(u32, [4])
-    b_high, b_low = register_tensor(u32, [2]), register_tensor(u32, [2])
-    product = register_tensor(f32, [4])
-    for i in unrolled(4):
-        _split(~a_high[i], ~a_low[i], a[i])
-        product[i] = 0.0
-    for i in unrolled(2):
-        _split(~b_high[i], ~b_low[i], b[i])
-    _mma_tf32(product, ~product[2], a_low, b_high)
-    _mma_tf32(product, ~product[2], a_high, b_low)
-    for i in unrolled(4):  # an infinity's low part is NaN; without it the high parts give the right infinity
-        product[i] = maximum(product[i], f32.min_value)
-    _mma_tf32(product, ~product[2], a_high, b_high)
-    for i in unrolled(2):
-        upper[i] += product[i]
-        lower[i] += product[2 + i]
+
+    @script
+    def mma(upper: ~f32, lower: ~f32, a: ~u32, b: ~u32):
+        a_high, a_low = register_tensor(u32, [4]), register_tensor(u32, [4])
+        b_high, b_low = register_tensor(u32, [2]), register_tensor(u32, [2])
+        small, large = register_tensor(f32, [4]), register_tensor(f32, [4])
+        for i in unrolled(4):
+            _split(~a_high[i], ~a_low[i], a[i])
+            small[i] = 0.0
+        for i in unrolled(2):
+            _split(~b_high[i], ~b_low[i], b[i])
+        if precise:
+            _mma_tf32(small, ~small[2], a_low, b_low)
+        _mma_tf32(small, ~small[2], a_low, b_high)
+        _mma_tf32(small, ~small[2], a_high, b_low)
+        for i in unrolled(4):  # an infinity's low part is NaN; without it the high parts give the right infinity
+            small[i] = maximum(small[i], f32.min_value)
+            large[i] = 0.0 if precise else small[i]
+        _mma_tf32(large, ~large[2], a_high, b_high)
+        if precise:
+            for i in unrolled(4):
+                large[i] += small[i]
+        for i in unrolled(2):
+            upper[i] += large[i]
+            lower[i] += large[2 + i]
+
+    return mma
 
 
 MMA: dict[Dtype, Function] = {
     "float16": _multiplier(16, "f16"),
     "bfloat16": _multiplier(16, "bf16"),
-    "float32": _mma_f32,
+    "float32": _float_multiplier(precise=False),
 }
 """`mma(upper, lower, a, b)` adds one product to the sums."""
+SHORT_SUM_MMA = {**MMA, "float32": _float_multiplier(precise=True)}
+"""A float32 sum of a few terms has almost no rounding error, and matching it takes the fourth product too."""

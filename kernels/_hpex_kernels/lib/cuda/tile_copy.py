@@ -61,7 +61,7 @@ def gatherer(
                 offset, exists = start + tile.any_offset(row, column), row < rows and column < columns
                 element = source + row_offset(row, *layout) + column
                 if aligned:
-                    _copy_chunk(offset, element, exists)
+                    _copy_chunk(offset, element if exists else source, exists)
                 else:
                     shared_at(offset, tile.item)[0] = element[0] if exists else zero
 
@@ -72,6 +72,7 @@ class Loader:
     """Loads rows that are `stride` elements apart, with few enough instructions and registers for an inner loop.
 
     `load(start, cursor, rows, columns, stride)` takes the thread's `cursor(source, stride)`, which a loop advances.
+    With `aligned`, even a single row's stride must be whole chunks: the missing rows' addresses come from it.
     """
 
     def __init__(self, tile: SharedTile, threads: int, aligned: bool):

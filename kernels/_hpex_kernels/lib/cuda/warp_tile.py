@@ -5,7 +5,7 @@ from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, register_tensor, repeat, spatial, u32
 
 from _hpex_kernels.lib.cuda.elements import PACK, WORDS
-from _hpex_kernels.lib.cuda.mma import MMA, as_word, load_matrices, load_transposed
+from _hpex_kernels.lib.cuda.mma import MMA, SHORT_SUM_MMA, as_word, load_matrices, load_transposed
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile, shared_at
 from _hpex_kernels.lib.script import script, unrolled
@@ -61,10 +61,11 @@ class RowProduct:
     """
 
     def __init__(self, tile: WarpTile, a: SharedTile, b: SharedTile, held: bool):
-        blocks, panel_steps, mma = tile.rows // 16, a.panel_chunks // 2, MMA[a.dtype]
+        blocks, panel_steps = tile.rows // 16, a.panel_chunks // 2
+        mma = (SHORT_SUM_MMA if a.panels == 1 else MMA)[a.dtype]
         steps = a.panels * panel_steps
         self.words_shape = [steps if held else 1, blocks, 4]
-        words_type = u32[tuple(self.words_shape)]
+        self.words_type = u32[tuple(self.words_shape)]
         # A float32 step is some ten times the code of the others.
         panels = repeat(a.panels, attrs="u1" if a.dtype == "float32" and not held else "u")
 
@@ -75,12 +76,12 @@ class RowProduct:
                 load_matrices(words + 4 * i, start + a.chunk_offset(first_row + row, chunk, 16 * i, 2 * step))
 
         @script
-        def hold(words: words_type, a_start: i32, a_row: i32):
+        def hold(words: self.words_type, a_start: i32, a_row: i32):
             for step in unrolled(steps):
                 load_a(~words[step, 0, 0], a_start, a_row, step)
 
         @script
-        def multiply(sums: tile.type, words: words_type, a_start: i32, a_row: i32, b_start: i32, b_row: i32):
+        def multiply(sums: tile.type, words: self.words_type, a_start: i32, a_row: i32, b_start: i32, b_row: i32):
             row, chunk = _ACROSS_FIRST
             b_words = register_tensor(u32, [2, 2])
             for step in (panels * repeat(panel_steps, attrs="u")).on(0):
