@@ -9,7 +9,7 @@ from torch import Tensor
 from hpex_hidet._ops import attention_call, checks
 from hpex_hidet._ops import rms_norm as _rms_norm
 from hpex_hidet._ops import softmax as _softmax
-from hpex_hidet._ops.op import reduction_dtype
+from hpex_hidet._ops.autocast import reduction_dtype
 
 __all__ = ["rms_norm", "scaled_dot_product_attention", "softmax"]
 
@@ -27,7 +27,7 @@ def rms_norm(
     checks.is_tensor("input", input)
     if weight is not None:
         checks.is_tensor("weight", weight)
-    if not isinstance(normalized_shape, tuple | list):
+    if not isinstance(normalized_shape, (tuple, list)):
         raise TypeError(f"normalized_shape must be a tuple or list of sizes, got {normalized_shape!r}")
     shape, axes = tuple(normalized_shape), len(normalized_shape)
     if axes == 0 or input.shape[-axes:] != shape:
@@ -51,7 +51,7 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     checks.is_tensor("input", input)
     if dim is None:  # torch's deprecated guess, with its warning
         dim = torch.nn.functional._get_softmax_dim("softmax", input.dim(), _stacklevel)  # type: ignore[attr-defined]
-    if not isinstance(dim, int | numbers.Integral):
+    if not isinstance(dim, (int, numbers.Integral)):
         raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
     dim, rank = int(dim), max(input.dim(), 1)
     if not -rank <= dim < rank:

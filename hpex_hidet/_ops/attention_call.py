@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import attention, checks
-from hpex_hidet._ops.op import autocast_dtype, tracks_gradient
+from hpex_hidet._ops.autocast import autocast_dtype
+from hpex_hidet._ops.autograd import Function, gradients_for, tracks_gradient
 
 
 def _check_types(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -27,10 +28,10 @@ def _leading_shape(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list
     """The result's leading axes, of which the last is its heads, and the number of heads of keys."""
     rank = max(q.dim(), k.dim(), v.dim(), 3)
     q_axes, k_axes, v_axes = ([1] * (rank - tensor.dim()) + list(tensor.shape[:-2]) for tensor in (q, k, v))
-    leading, kv_heads = list(q_axes), v_axes[-1] if k_axes[-1] == 1 else k_axes[-1]
+    leading = list(q_axes)
     for name, tensor, axes in (("key", k, k_axes), ("value", v, v_axes)):
         for axis, size in enumerate(axes):
-            is_group = grouped and axis == rank - 3 and q_axes[-1] != 1 and size == kv_heads
+            is_group = grouped and axis == rank - 3 and q_axes[-1] != 1
             if size == 1 or size == leading[axis] or is_group:
                 continue
             if leading[axis] != 1:
@@ -39,10 +40,12 @@ def _leading_shape(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list
                 )
                 raise ValueError(f"{name} must broadcast against {leading} + 2 axes, got {list(tensor.shape)}{hint}")
             leading[axis] = size
-    return leading, kv_heads
+    return leading, math.lcm(k_axes[-1], v_axes[-1])
 
 
 def _as_rank_4(tensor: Tensor, outer: list[int], heads: int) -> Tensor:
+    if tensor.dim() > 2 and 1 < tensor.shape[-3] < heads:  # torch lets keys and values differ in their heads
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
     tail = heads, *tensor.shape[-2:]
     return tensor.expand(*outer, *tail).reshape(math.prod(outer), *tail)
 
@@ -85,7 +88,7 @@ def refuse_dropout(dropout_p: float) -> None:
         raise NotImplementedError(f"dropout_p must be 0, as hpex_hidet's attention has no dropout yet, got {dropout_p}")
 
 
-class Attention(torch.autograd.Function):
+class Attention(Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, grouped: bool
@@ -95,10 +98,14 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(attention.backward_op(grad, input) for input in ctx.saved_tensors), None, None, None, None
+        return gradients_for(ctx, *[attention.backward_op(grad, input) for input in ctx.saved_tensors])
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, grouped: bool
 ) -> Tensor:
-    return (Attention.apply if tracks_gradient(q, k, v, mask) else forward)(q, k, v, mask, causal, scale, grouped)
+    if not tracks_gradient(q, k, v, mask):
+        return forward(q, k, v, mask, causal, scale, grouped)
+    if torch.compiler.is_compiling():  # Dynamo cannot trace a Function that is given one tensor twice
+        k, v = k.view_as(k), v.view_as(v)
+    return Attention.apply(q, k, v, mask, causal, scale, grouped)

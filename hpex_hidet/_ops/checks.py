@@ -59,7 +59,7 @@ def fits_kernels(name: str, tensor: Tensor) -> None:
 
 def real_number(name: str, value: object) -> float:
     """A Python number that fits float32. Infinity and NaN pass, as they do in torch."""
-    if not isinstance(value, float | numbers.Real | torch.SymFloat):
+    if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number: float = value  # type: ignore[assignment]
     if not torch.compiler.is_compiling() and _FLOAT32_MAX < abs(number) < math.inf:

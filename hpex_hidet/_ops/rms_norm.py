@@ -8,8 +8,9 @@ from torch import Tensor
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.rms_norm.schedule import BACKWARD, FORWARD, Problem
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import define, first_derivative, tracks_gradient
+from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import rms_norm as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -37,15 +38,17 @@ def _allocate(input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dty
     return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _run(device: Device, y: Tensor, input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> None:
+def _run(
+    device: Device, y: Tensor, input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype
+) -> Launch | None:
     if not (size := y.numel()):
-        return
+        return None
     checks.fits_kernels(INPUT, input)
     width = y.shape[-1]
     x, x_rows = layout.as_rows(input, size // width, width)
     weight = None if weight is None else weight.contiguous()
     scalars = size // width, layout.cpu_workers(device, y), *x_rows, eps
-    plan(FORWARD, _problem(device, x, weight, y), device).launch((x, weight, y), scalars)
+    return Launch(plan(FORWARD, _problem(device, x, weight, y), device), (x, weight, y), scalars)
 
 
 def _allocate_backward(grad: Tensor, input: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
@@ -88,7 +91,7 @@ backward_op = define(
 )
 
 
-class RmsNorm(torch.autograd.Function):
+class RmsNorm(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(input, weight)
@@ -99,7 +102,7 @@ class RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         dx, dweight = first_derivative(backward_op, grad, input, weight, ctx.eps)
-        return dx, None if weight is None else dweight, None, None
+        return gradients_for(ctx, dx, None if weight is None else dweight)
 
 
 def rms_norm(input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:

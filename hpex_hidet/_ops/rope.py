@@ -13,8 +13,9 @@ from torch import Tensor
 from _hpex_kernels.kernel import access_lanes
 from _hpex_kernels.rope.schedule import ROTATE, Pairing, Problem
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import define, first_derivative, tracks_gradient
+from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import rope as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -91,9 +92,9 @@ def _run(
     pairing: Pairing,
     backward: bool,
     dtype: torch.dtype,
-) -> None:
+) -> Launch | None:
     if not y.numel():
-        return
+        return None
     checks.fits_kernels("p", p)
     if ids is not None:
         ids = ids.long()
@@ -109,7 +110,11 @@ def _run(
     rotary = cos.shape[-1]
     aligned = layout.aligned(device, x, cos, sin, y) and rotary // 2 % access_lanes(*dtypes) == 0
     problem = Problem(*dtypes, y.shape[-1], rotary, pairing, ids is not None, backward, aligned)
-    plan(ROTATE, problem, device).launch((x, cos, sin, ids, y), (*walk, cos.shape[0], layout.cpu_workers(device, y)))
+    chosen, scalars = plan(ROTATE, problem, device), (*walk, cos.shape[0], layout.cpu_workers(device, y))
+    if ids is None:
+        return Launch(chosen, (x, cos, sin, ids, y), scalars)
+    chosen.launch((x, cos, sin, ids, y), scalars)  # no shortcut may skip the check of their values
+    return None
 
 
 def _laid_out_like(
@@ -134,7 +139,7 @@ rotate_op = define(
 )
 
 
-class Rope(torch.autograd.Function):
+class Rope(Function):
     """The tables are constants: no gradient flows to them."""
 
     @staticmethod
@@ -148,7 +153,7 @@ class Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dp = first_derivative(rotate_op, grad, *ctx.saved_tensors, ctx.pairing, True, ctx.input_dtype)
-        return dp, None, None, None, None, None
+        return gradients_for(ctx, dp)
 
 
 def rope(p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, pairing: Pairing, dtype: torch.dtype) -> Tensor:

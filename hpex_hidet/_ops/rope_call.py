@@ -51,7 +51,7 @@ def from_tables(p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, offset:
         if dtype is None or tensor.itemsize > dtype.itemsize:
             dtype = tensor.dtype
     assert dtype
-    if not isinstance(offset, numbers.Integral | torch.SymInt) or offset < 0:
+    if not isinstance(offset, (int, numbers.Integral, torch.SymInt)) or offset < 0:
         raise ValueError(f"offset must be an integer of at least 0, got {offset!r}")
     if pairing == "halves":
         cos, sin = _window("cos", cos, p, offset, ids is not None), _window("sin", sin, p, offset, ids is not None)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, capacity_for
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import define, first_derivative, tracks_gradient
+from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import softmax as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -21,9 +22,11 @@ def _allocate(input: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
     return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _launch(kernel: Any, device: Device, output: Tensor, inputs: tuple[Tensor, ...], fast: bool = False) -> None:
+def _launch(
+    kernel: Any, device: Device, output: Tensor, inputs: tuple[Tensor, ...], fast: bool = False
+) -> Launch | None:
     if not (size := output.numel()):
-        return
+        return None
     checks.fits_kernels(INPUT, output)
     width = output.shape[-1] if output.dim() else 1
     tensors, scalars = [], [size // width, width, layout.cpu_workers(device, output)]
@@ -34,11 +37,11 @@ def _launch(kernel: Any, device: Device, output: Tensor, inputs: tuple[Tensor, .
     aligned = layout.aligned(device, *tensors, output)
     dtypes = DTYPE_NAMES[inputs[0].dtype], DTYPE_NAMES[output.dtype]
     problem = Problem(*dtypes, capacity_for(width, device.target), aligned, fast)
-    plan(kernel, problem, device).launch((*tensors, output), scalars)
+    return Launch(plan(kernel, problem, device), (*tensors, output), scalars)
 
 
-def _run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> None:
-    _launch(FORWARD, device, y, (input,), fast)
+def _run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> Launch | None:
+    return _launch(FORWARD, device, y, (input,), fast)
 
 
 def _allocate_backward(grad: Tensor, output: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,8 +51,8 @@ def _allocate_backward(grad: Tensor, output: Tensor, dtype: torch.dtype) -> Tens
     return _allocate(output, dtype)
 
 
-def _run_backward(device: Device, dx: Tensor, grad: Tensor, output: Tensor, dtype: torch.dtype) -> None:
-    _launch(BACKWARD, device, dx, (grad, output))
+def _run_backward(device: Device, dx: Tensor, grad: Tensor, output: Tensor, dtype: torch.dtype) -> Launch | None:
+    return _launch(BACKWARD, device, dx, (grad, output))
 
 
 forward_op = define("softmax(Tensor input, ScalarType dtype, bool fast) -> Tensor", _allocate, _run, reference.forward)
@@ -61,7 +64,7 @@ backward_op = define(
 )
 
 
-class Softmax(torch.autograd.Function):
+class Softmax(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
         output = forward_op(input, dtype, fast)
@@ -71,7 +74,7 @@ class Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return first_derivative(backward_op, grad, ctx.saved_tensors[0], ctx.input_dtype), None, None
+        return gradients_for(ctx, first_derivative(backward_op, grad, ctx.saved_tensors[0], ctx.input_dtype))
 
 
 def softmax(input: Tensor, dtype: torch.dtype) -> Tensor:

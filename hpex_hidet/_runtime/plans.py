@@ -1,7 +1,7 @@
 """The runtime's way in: find a tensor's device, choose a schedule, and launch."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic
 
@@ -21,6 +21,8 @@ _forced_host: Device | None = None
 _forced_chooser: Chooser | None = None
 _devices: dict[torch.device, Device | str] = {}
 _plans: dict[tuple[Any, Any, Device], "Plan[Any]"] = {}
+shortcuts: dict[Hashable, Callable[..., Any]] = {}
+"""For the ops to keep whatever holds a plan. It is emptied whenever a plan would be chosen differently."""
 
 
 class Plan(Generic[Schedule]):
@@ -83,6 +85,7 @@ def _force(host: Device | None, chooser: Chooser | None) -> None:
     _forced_host, _forced_chooser = host, chooser
     _devices.clear()
     _plans.clear()
+    shortcuts.clear()
 
 
 @contextmanager

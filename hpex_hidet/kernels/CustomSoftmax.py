@@ -1,16 +1,15 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.op import gradients_for, reduction_dtype
+from hpex_hidet._ops.autocast import reduction_dtype
 from hpex_hidet._ops.softmax import Softmax
 
 __all__ = ["CustomSoftmax"]
 
 
-class CustomSoftmax(torch.autograd.Function):
+class CustomSoftmax(Softmax):
     """`CustomSoftmax.apply(inp, flavor)` is softmax over the last axis.
 
     Flavor 0 is exact. Flavors 1 and 2 take a cheaper exponential and stay within 1% of it. Gaudi's flavor 2 skips
@@ -23,7 +22,3 @@ class CustomSoftmax(torch.autograd.Function):
         if flavor not in (0, 1, 2):
             raise ValueError(f"flavor must be 0, 1 or 2, got {flavor!r}")
         return Softmax.forward(ctx, inp, reduction_dtype(inp), bool(flavor))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients_for(ctx, Softmax.backward(ctx, grad)[0])

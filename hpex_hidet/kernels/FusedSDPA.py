@@ -1,16 +1,14 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.attention_call import Attention, refuse_dropout
-from hpex_hidet._ops.op import gradients_for
 
 __all__ = ["FusedSDPA"]
 
 
-class FusedSDPA(torch.autograd.Function):
+class FusedSDPA(Attention):
     """`FusedSDPA.apply(q, k, v, ...)` is `softmax(scale * q @ k.mT + attn_mask) @ v`.
 
     At rank 4, k and v may have fewer heads than q: query head h then uses head `h // (q_heads // k_heads)`.
@@ -42,7 +40,3 @@ class FusedSDPA(torch.autograd.Function):
         if return_dropout_mask or return_attn_probs:
             raise NotImplementedError("return_dropout_mask and return_attn_probs are not supported yet: pass False")
         return Attention.forward(ctx, q, k, v, attn_mask, bool(is_causal), scale, q.dim() == 4)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients_for(ctx, *Attention.backward(ctx, grad)[:3])

@@ -6,11 +6,10 @@ Gradients flow to `p` alone.
 import enum
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hpex_hidet._ops import rope_call
-from hpex_hidet._ops.op import first_derivative, gradients_for
+from hpex_hidet._ops.autograd import first_derivative
 from hpex_hidet._ops.rope import Rope, rope, rotate_op
 
 __all__ = [
@@ -73,13 +72,7 @@ def apply_rotary_pos_emb_bwd(
     return result
 
 
-class _Helper(torch.autograd.Function):
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients_for(ctx, Rope.backward(ctx, grad)[0])
-
-
-class RotaryPosEmbeddingHelperV1(_Helper):
+class RotaryPosEmbeddingHelperV1(Rope):
     """`apply(p, cos, sin, offset)`: BLOCKWISE, for `p` of shape `[S, B, H, D]` or `[S, N, D]`.
 
     Tables at least `offset + D` wide give channels `offset` to `offset + D`, as on Gaudi. Tables of width `D` give
@@ -91,7 +84,7 @@ class RotaryPosEmbeddingHelperV1(_Helper):
         return Rope.forward(ctx, p, *_operands(p, cos, sin, None, offset))
 
 
-class RotaryPosEmbeddingHelperV2(_Helper):
+class RotaryPosEmbeddingHelperV2(Rope):
     """`apply(p, cos, sin, position_ids)`: BLOCKWISE, for `p` of shape `[B, H, S, D]`.
 
     Token (b, s) takes row `position_ids[b, s]` of the `[1, 1, T, D]` tables. With None for the ids, the tables
@@ -103,7 +96,7 @@ class RotaryPosEmbeddingHelperV2(_Helper):
         return Rope.forward(ctx, p, *_operands(p, cos, sin, position_ids))
 
 
-class RotaryPosEmbeddingHelperV3(_Helper):
+class RotaryPosEmbeddingHelperV3(Rope):
     """`apply(p, rope_cache)`: PAIRWISE, for `p` of shape `[S, B, H, D]`, as in ChatGLM.
 
     The cache is `[T, r/2, 2]` or `[T, B, r/2, 2]`, with (cos, sin) on its last axis. The first `r` channels turn

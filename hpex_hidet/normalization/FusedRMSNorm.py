@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.op import gradients_for, reduction_dtype
+from hpex_hidet._ops.autocast import reduction_dtype
 from hpex_hidet._ops.rms_norm import RmsNorm
 
 __all__ = ["FusedRMSNorm", "RmsNormBwdMode"]
@@ -18,7 +18,7 @@ class RmsNormBwdMode(enum.Enum):
     STATIC_CASE_WIDTH_PARTITIONING = 1
 
 
-class FusedRMSNorm(torch.autograd.Function):
+class FusedRMSNorm(RmsNorm):
     """`FusedRMSNorm.apply(data_in, gamma, eps)` is `data_in / sqrt(mean(data_in**2) + eps) * gamma` on the last axis.
 
     Unequal dtypes give float32. `use_stages`, `bwd_mode` and `fast_math` choose among Gaudi's kernels, and have no
@@ -40,7 +40,3 @@ class FusedRMSNorm(torch.autograd.Function):
         checks.has_dtype("gamma", gamma)
         dtype = torch.promote_types(reduction_dtype(data_in), gamma.dtype)
         return RmsNorm.forward(ctx, data_in, gamma, checks.real_number("eps", eps), dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients_for(ctx, *RmsNorm.backward(ctx, grad)[:2])

@@ -15,6 +15,7 @@ _UNUSED = (
     "hip",
     "hip.hip",
     "hidet.cuda.cudnn",
+    "hidet.cuda.nccl",
     "hidet.graph.frontend",
     "hidet.graph.frontend.torch",
     "hidet.graph.frontend.torch.utils",

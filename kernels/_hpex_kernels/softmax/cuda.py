@@ -85,6 +85,11 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
     total = tile.reducer(add)
 
     @script
+    def load(incoming: ~f32, values: ~f32, grad: inputs.pointer, y: inputs.pointer):
+        inputs.load(incoming, grad)
+        inputs.load(values, y)
+
+    @script
     def softmax_backward(
         grad: inputs.pointer,
         y: inputs.pointer,
@@ -102,10 +107,13 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
         read_row = tile.row_to_read(row, rows)
         this_grad, this_y = grad + row_offset(read_row, *grad_rows), y + row_offset(read_row, *y_rows)
 
+        if tile.held:  # each chunk has its own guard, so a sum between the loads would make them wait in turn
+            for slot, column in tile.chunks(width):
+                load(~incoming[slot, 0], ~values[slot, 0], this_grad + column, this_y + column)
         products = 0.0
         for slot, column in tile.chunks(width):
-            inputs.load(~incoming[slot, 0], this_grad + column)
-            inputs.load(~values[slot, 0], this_y + column)
+            if not tile.held:
+                load(~incoming[slot, 0], ~values[slot, 0], this_grad + column, this_y + column)
             for i in unrolled(lanes):
                 products += incoming[slot, i] * values[slot, i]
         mean = total(products)
@@ -113,8 +121,7 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
         if row < rows:
             for slot, column in tile.chunks(width):
                 if not tile.held:
-                    inputs.load(~incoming[slot, 0], this_grad + column)
-                    inputs.load(~values[slot, 0], this_y + column)
+                    load(~incoming[slot, 0], ~values[slot, 0], this_grad + column, this_y + column)
                 for i in unrolled(lanes):
                     values[slot, i] *= incoming[slot, i] - mean
                 outputs.store(dx + cast(row, i64) * width + column, ~values[slot, 0])

@@ -136,7 +136,7 @@ class _Strip:
 
 
 def build(problem: Problem, schedule: Forward, target: Target):
-    lanes, rows, block_rows, block_keys = target.lanes, schedule.tile_rows, schedule.block_rows, schedule.block_keys
+    rows, block_rows, block_keys = schedule.tile_rows, schedule.block_rows, schedule.block_keys
     strip = _Strip(problem, schedule, target)
     words, masks, softmax, tile_keys = strip.words, strip.mask, strip.softmax, strip.tile_keys
     head_vectors, out_vectors, pointer = strip.head_vectors, strip.out_vectors, words.elements.pointer

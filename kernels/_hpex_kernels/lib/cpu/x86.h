@@ -21,8 +21,9 @@ static constexpr integers LANE = {0, 1, 2, 3, 4, 5, 6, 7};
 static constexpr integers LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 #endif
 
-// The tests define X86_MODELS and supply each instruction in plain C++, to run AVX-512 programs on any machine.
-#ifndef X86_MODELS
+#ifdef X86_MODELS  // the tests supply each instruction in plain C++, to run AVX-512 programs on any machine
+#include X86_MODELS
+#else
 #define UNARY(instruction, Result, Operand, operands, constraint)               \
     INLINE Result instruction(Operand a) {                                      \
         Result result;                                                          \

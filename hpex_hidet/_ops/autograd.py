@@ -1,0 +1,56 @@
+"""What the ops' autograd Functions share."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def tracks_gradient(*arguments: object) -> bool:
+    """Whether a call must go through its Function. One that need not is several microseconds quicker."""
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if getattr(argument, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0  # the Function refuses forward mode, which the bare op would ignore
+
+
+class _UnusedContext:
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        pass
+
+
+class Function(torch.autograd.Function):
+    """Stays out of autograd when no gradient can flow, as that would take longer than a small kernel."""
+
+    @classmethod
+    def apply(cls, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or tracks_gradient(*arguments):
+            return super().apply(*arguments, **keywords)
+        return cls.forward(_UnusedContext(), *arguments)
+
+
+class _FirstDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Callable[..., Any], *arguments: Any) -> Any:
+        ctx.op = op
+        return op(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(f"hpex_hidet has no second derivatives: {ctx.op} cannot be differentiated")
+
+
+def first_derivative(op: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a backward op. Under `create_graph`, its results raise if they are differentiated in turn."""
+    return _FirstDerivative.apply(op, *arguments) if torch.is_grad_enabled() else op(*arguments)
+
+
+def gradients_for(ctx: Any, *leading: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The given gradients, and None for each further argument that the caller passed.
+
+    So Gaudi's classes can inherit a `backward`, and replace only `forward` with their own arguments.
+    """
+    return *leading, *[None] * (len(ctx.needs_input_grad) - len(leading))
