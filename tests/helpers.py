@@ -4,6 +4,9 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import hypothesis
+from hypothesis import strategies as st
+
 from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._runtime import events
 
@@ -28,3 +31,34 @@ def run_python(code, *, check=True, **variables):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def far_apart(rows, dim=-2):
+    """A copy of `rows` in which one axis has a stride of 2**30 elements. Only the pages that it touches take memory."""
+    rows = rows.movedim(dim, 0).contiguous()
+    storage = rows.new_empty((len(rows) - 1) * 2**30 + rows[0].numel())
+    return storage.as_strided(rows.shape, (2**30, *rows.stride()[1:])).copy_(rows).movedim(0, dim)
+
+
+@st.composite
+def views(draw, leading_axes):
+    """Draws a function of `(make, width, dtype)` that gives a tensor with permuted, sliced or broadcast axes."""
+    sizes = draw(leading_axes)
+    order = draw(st.permutations(range(len(sizes))))
+    steps = [draw(st.sampled_from([1, 1, 2, 0])) for _ in sizes]
+    margin, last_step = draw(st.sampled_from([(0, 1), (0, 1), (8, 1), (0, 2)]))
+
+    def view(make, width, dtype):
+        stored = [max(sizes[axis] * steps[axis], 1) for axis in order]
+        tensor = make.normal(*stored, width * last_step + margin, dtype=dtype, scale=3)
+        tensor = tensor.permute(*(order.index(axis) for axis in range(len(sizes))), -1)
+        tensor = tensor[(*(slice(None, None, step or 1) for step in steps), slice(margin, None, last_step))]
+        return tensor.expand(*sizes, width)
+
+    return view
+
+
+def property_test(**strategies):
+    """Hypothesis's `given`, for a test that takes fixtures too. Its examples may share them."""
+    tolerate_fixtures = hypothesis.settings(suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
+    return lambda test: tolerate_fixtures(hypothesis.given(**strategies)(test))

@@ -1,0 +1,36 @@
+// The instructions of x86.h in plain C++, after Intel's manual, so that a CPU with only AVX2 can run the AVX-512
+// programs. It is included just where x86.h would define them.
+#define EACH_LANE(Result, value)                     \
+    Result result;                                   \
+    for (int i = 0; i < LANES; i++) result[i] = (value); \
+    return result
+
+typedef float four_floats __attribute__((vector_size(16)));
+typedef short eight_shorts __attribute__((vector_size(16)));
+
+static float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+// Rounds to nearest even, takes a subnormal as zero, and makes a NaN quiet.
+static uint16_t to_bfloat16(float x) {
+    uint32_t bits = __builtin_bit_cast(uint32_t, x);
+    if (x != x) return bits >> 16 | 0x40;
+    if (!(bits & 0x7f800000)) return bits >> 16 & 0x8000;
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// The high halves first, with a rounding after each product is added.
+static float add_pair_products(float sum, uint32_t a, uint32_t b) {
+    sum = __builtin_fmaf(from_bits(a & 0xffff0000), from_bits(b & 0xffff0000), sum);
+    return __builtin_fmaf(from_bits(a << 16), from_bits(b << 16), sum);
+}
+
+#define MODEL static __attribute__((noinline))
+MODEL words vpmovzxwd(halves a) { EACH_LANE(words, a[i]); }
+MODEL words vpmovzxbd(const octets *a) { EACH_LANE(words, (*a)[i]); }
+MODEL halves vpmovdw(words a) { EACH_LANE(halves, a[i]); }
+MODEL vec vcvtph2ps(halves a) { EACH_LANE(vec, __builtin_ia32_vcvtph2ps(eight_shorts{short(a[i])})[0]); }
+MODEL halves vcvtps2ph(vec a) { EACH_LANE(halves, __builtin_ia32_vcvtps2ph(four_floats{a[i]}, 0)[0]); }
+MODEL halves vcvtneps2bf16(vec a) { EACH_LANE(halves, to_bfloat16(a[i])); }
+MODEL vec vmaxps(vec a, vec b) { EACH_LANE(vec, a[i] > b[i] ? a[i] : b[i]); }
+MODEL vec vdpbf16ps(vec sum, vec a, vec b) { EACH_LANE(vec, add_pair_products(sum[i], words(a)[i], words(b)[i])); }
+MODEL vec in_register(vec a) { return a; }

@@ -1,0 +1,86 @@
+"""The CPU programs for every instruction set, whatever this machine has.
+
+Each is compiled for real. To run one that needs AVX-512, it is compiled again for AVX2 with models of the
+instructions, which tests all but the instructions themselves. Their encodings are compared with g++'s intrinsics.
+"""
+
+import dataclasses
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import _hpex_kernels
+from _hpex_kernels.kernel import Target
+from helpers import assert_accurate
+from hpex_hidet._cases import ALL_CASES, attention, rms_norm, rope, softmax
+from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._runtime import compiler, cxx, plans
+from hpex_hidet._runtime.cpu import Cpu
+
+fp32, bf16, fp16 = DTYPES
+MODELS = Path(__file__).with_name("avx512_models.h")
+
+
+class Modelled(Cpu):
+    def load(self, program):
+        if self.target.arch != "avx2":
+            flags = [*compiler.flags(Target("cpu", "avx2")), "-O0", f'-DX86_MODELS="{MODELS}"']
+            program = dataclasses.replace(program, binary=cxx.compile_library(program.source, flags)[0])
+        return super().load(program)
+
+
+QUICK = [
+    ("avx2", rms_norm.sample((9, 111), bf16)),
+    ("avx2", attention.sample(attention.Shape(2, 3, 1, 40, 130, 64), bf16, "padding")),
+    ("avx512", rms_norm.sample((9, 111), bf16)),
+    ("avx512", softmax.sample((3, 203), fp16)),
+    ("avx512", attention.sample(attention.Shape(1, 2, 1, 45, 300, 80, 40), fp32, "bias")),
+    ("avx512_bf16", next(sample for sample in rope.SAMPLES if sample.label == "V3, half rotated")),
+    ("avx512_bf16", attention.sample(attention.Shape(2, 2, 1, 70, 301, 67, 80), bf16, "padding", causal=True)),
+    ("avx512_bf16", attention.sample(attention.Shape(1, 7, 1, 1, 531, 72), bf16, "scattered")),
+]
+THOROUGH = [
+    (arch, sample)
+    for cases in ALL_CASES.values()
+    for sample in cases.samples
+    for arch in (["avx512", "avx512_bf16"] if "bf16" in sample.label else ["avx512_bf16"])
+]
+
+
+@pytest.mark.parametrize(
+    ("arch", "sample"),
+    [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in THOROUGH)],
+    ids=lambda value: getattr(value, "label", value),
+)
+def test_programs_for_each_instruction_set(arch, sample):
+    with plans.override(host=Modelled(arch)):
+        assert_accurate(sample, Inputs("cpu"))
+
+
+# Each wrapper of x86.h, and the intrinsic that should give the same instruction with the same operands.
+INTRINSICS = {
+    "words f(halves a)": ("vpmovzxwd(a)", "(words)_mm512_cvtepu16_epi32((__m256i)a)"),
+    "words f(octets *a)": ("vpmovzxbd(a)", "(words)_mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i *)a))"),
+    "halves f(words a)": ("vpmovdw(a)", "(halves)_mm512_cvtepi32_epi16((__m512i)a)"),
+    "vec f(halves a, int)": ("vcvtph2ps(a)", "_mm512_cvtph_ps((__m256i)a)"),
+    "halves f(vec a)": ("vcvtps2ph(a)", "(halves)_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)"),
+    "halves f(vec a, int)": ("vcvtneps2bf16(a)", "(halves)_mm512_cvtneps_pbh(a)"),
+    "vec f(vec a, vec b)": ("vmaxps(a, b)", "_mm512_max_ps(a, b)"),
+    "vec f(vec a, vec b, vec c)": ("vdpbf16ps(a, b, c)", "_mm512_dpbf16_ps(a, (__m512bh)b, (__m512bh)c)"),
+}
+
+
+def test_wrappers_assemble_as_the_intrinsics_do():
+    header = (Path(_hpex_kernels.__file__).parent / "lib" / "cpu" / "x86.h").read_text()
+
+    def instructions(form):
+        functions = "\n".join(f"{signature} {{ return {forms[form]}; }}" for signature, forms in INTRINSICS.items())
+        command = [*cxx.command(), *compiler.flags(Target("cpu", "avx512_bf16")), "-S", "-xc++", "-", "-o", "-"]
+        source = f"#include <immintrin.h>\n#define LANES 16\n{header}\n{functions}"
+        assembly = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+        return [line.split() for line in re.findall(r"^\tv.*", assembly, re.MULTILINE)]
+
+    assert len(instructions(0)) == len(INTRINSICS)
+    assert instructions(0) == instructions(1)

@@ -1,0 +1,93 @@
+"""Plants bugs in real kernels, to show that the emulator catches them."""
+
+import dataclasses
+import re
+
+import pytest
+
+from helpers import assert_accurate, run_python
+from hpex_hidet._cases import attention, rms_norm
+from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._runtime import compiler, cxx, plans
+from hpex_hidet._runtime.emulator.launcher import Emulator, KernelFault
+from hpex_hidet._runtime.lowering.ptx import ptx_to_cpp
+
+fp32, bf16, fp16 = DTYPES
+NORM = dataclasses.replace(rms_norm.sample((5, 3584), fp16), gradients=())
+ATTENTION = attention.sample(attention.Shape(2, 4, 2, 150, 150, 64), bf16, causal=True)
+
+
+class Saboteur(Emulator):
+    """Edits each program's C++ before running it."""
+
+    def __init__(self, pattern, replacement, count, order):
+        super().__init__("sm_90", order)
+        self.edit = pattern, replacement, count
+
+    def load(self, program):
+        pattern, replacement, count = self.edit
+        prelude, marker, body = program.source.partition("static void hidet_")
+        body, edits = re.subn(pattern, replacement, marker + body, count=count)
+        if not edits:
+            raise LookupError(f"nothing matches {pattern}")
+        binary, _ = cxx.compile_library(prelude + body, compiler.flags(self.target))
+        return super().load(dataclasses.replace(program, binary=binary))
+
+
+def run_with_bug(sample, pattern, replacement="", count=0, order=0):
+    with plans.override(host=Saboteur(pattern, replacement, count, order)):
+        assert_accurate(sample, Inputs("cpu"))
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_a_harmless_edit_passes_in_every_order(order):
+    run_with_bug(NORM, r"__syncthreads\(\);", "__syncthreads(); __syncthreads();", order=order)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_a_missing_barrier_gives_a_wrong_result(order):
+    with pytest.raises(AssertionError, match="output: error inf"):
+        run_with_bug(NORM, r"__syncthreads\(\);", count=1, order=order)
+
+
+def test_a_missing_wait_for_cp_async_gives_a_wrong_result():
+    with pytest.raises(AssertionError, match="output: error inf"):
+        run_with_bug(ATTENTION, r"simt::wait_for_copies\(.*?\);")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "order", "message"),
+    [
+        (r"< 3584\)", "< 3592)", 0, r"out-of-bounds access: byte \d+ of argument \d"),
+        (r"\(weight \+", "(weight - 8 +", 1, "out-of-bounds access: byte -(8|16) of argument 1"),
+        (r"\(y \+", "(y - 8 +", 0, "out-of-bounds access: byte -16 of argument 2"),
+        (r"\(weight \+", "(weight + 1 +", 0, "misaligned access"),
+        (r"of_warp\[", "of_warp[1 + ", 0, "index out of range"),
+        (r"__syncthreads\(\);", "if (threadIdx.x % 2) __syncthreads();", 0, "deadlock"),
+    ],
+    ids=["past the end", "before the start", "write into the slack", "misaligned", "shared index", "divergent barrier"],
+)
+def test_a_fault_is_reported_and_the_next_launch_works(pattern, replacement, order, message):
+    with pytest.raises(KernelFault, match=message):
+        run_with_bug(NORM, pattern, replacement, order=order)
+    with plans.override(host=plans.emulator("sm_90")):
+        assert_accurate(NORM, Inputs("cpu"))
+
+
+def test_an_instruction_without_a_model_is_refused():
+    with pytest.raises(NotImplementedError, match=r"tanh\.approx\.f32"):
+        ptx_to_cpp("tanh.approx.f32 %0, %1;", ["y", "x"])
+
+
+def test_the_environment_turns_it_on():
+    code = """
+        import torch
+        from hpex_hidet._runtime import events
+        from hpex_hidet.functional import softmax
+        with events.subscribe(lambda event: print(event.build.target)):
+            softmax(torch.randn(3, 200), -1)
+    """
+    output = run_python(code, HPEX_HIDET_BACKEND="Emulator", HPEX_HIDET_ARCH="SM_80").stdout
+    assert set(output.splitlines()) == {"emulator sm_80"}
+    refused = run_python(code, check=False, HPEX_HIDET_BACKEND="emulator", HPEX_HIDET_ARCH="sm_75")
+    assert "HPEX_HIDET_ARCH must be one of sm_80, sm_90, got 'sm_75'" in refused.stderr

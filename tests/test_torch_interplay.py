@@ -1,0 +1,206 @@
+"""What every op owes to the rest of torch: its dispatcher, compiler, autograd, autocast and graphs."""
+
+import threading
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from helpers import recorded, run_python
+from hpex_hidet import functional, kernels
+from hpex_hidet._cases.case import Inputs
+from hpex_hidet._runtime import events
+from hpex_hidet.normalization import FusedRMSNorm
+
+ops = torch.ops.hpex_hidet
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+# Each is a function of x, [2, 3, n, 64], and of a constant of the same shape.
+DIFFERENTIABLE = {
+    "FusedRMSNorm": lambda x, c: FusedRMSNorm.apply(x, c[0, 0, 0], 1e-6),
+    "FusedRMSNorm, all arguments": lambda x, c: FusedRMSNorm.apply(x, c[0, 0, 0], 1e-6, False, 1, True),
+    "rms_norm": lambda x, c: functional.rms_norm(x, (64,), c[0, 0, 0]),
+    "CustomSoftmax": lambda x, c: kernels.CustomSoftmax.apply(x, 0),
+    "softmax": lambda x, c: functional.softmax(x, -1),
+    "V1": lambda x, c: kernels.RotaryPosEmbeddingHelperV1.apply(x, c[:, :1], c[:, 1:2], 0),
+    "V2": lambda x, c: kernels.RotaryPosEmbeddingHelperV2.apply(x, c[:1, :1], c[1:, :1], (c[:, 0, :, 0] > 0).long()),
+    "V3": lambda x, c: kernels.RotaryPosEmbeddingHelperV3.apply(x, c[:, 0, 0].view(2, 32, 2)),
+    "apply_rotary_pos_emb": lambda x, c: kernels.apply_rotary_pos_emb(x, c[:, :1], c[:, 1:2]),
+}
+FORWARD_ONLY = {
+    "FusedSDPA": lambda x, c: kernels.FusedSDPA.apply(x, c, -c, None, 0.0, True),
+    "scaled_dot_product_attention": lambda x, c: functional.scaled_dot_product_attention(x, c, c, is_causal=True),
+}
+CALLS = DIFFERENTIABLE | FORWARD_ONLY
+
+
+def operands(make, tokens=5, dtype=torch.float32):
+    return make.normal(2, 3, tokens, 64, dtype=dtype).requires_grad_(), make.normal(2, 3, tokens, 64, dtype=dtype)
+
+
+def test_every_op_passes_opcheck(make):
+    x, c = (tensor.detach() for tensor in operands(make))
+    transposed = make.normal(2, 5, 3, 64).transpose(1, 2)
+    calls = [
+        (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
+        (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
+        (ops.softmax, (transposed, torch.float32, False)),
+        (ops.softmax_backward, (c, x, torch.float32)),
+        (ops.rope, (transposed, c[:, :1], c[:, 1:2], None, "halves", False, torch.float32)),
+        (ops.rope, (x, c[0, 0], c[0, 1], make.integers(2, 1, 5, below=5), "halves", True, torch.float32)),
+        (ops.attention, (transposed, c, c, None, True, 0.1)),
+    ]
+    for op, arguments in calls:
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("hpex_hidet::")}
+    assert registered - {op._qualified_op_name for op, _ in calls} == {"hpex_hidet::attention_backward"}  # only raises
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_traces_as_one_graph_for_any_length(name):
+    make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
+    torch.compiler.reset()
+    compiled = torch.compile(CALLS[name], backend="aot_eager", fullgraph=True)
+    for tokens in (5, 7):  # the second is traced with a symbolic length
+        x, c = operands(make, tokens)
+        traced, eager = compiled(x, c), CALLS[name](x, c)
+        assert torch.equal(traced, eager)
+        if name in DIFFERENTIABLE:
+            assert torch.equal(*(torch.autograd.grad(y, x, c)[0] for y in (traced, eager)))
+    with torch.no_grad():
+        assert torch.equal(compiled(x, c), eager)
+
+
+def test_inductor_compiles_around_the_ops():
+    def layer(x, c):
+        for name in ("FusedRMSNorm", "apply_rotary_pos_emb", "FusedSDPA", "CustomSoftmax"):
+            x = CALLS[name](x, c) + 1
+        return x
+
+    x, c = operands(Inputs("cuda" if torch.cuda.is_available() else "cpu"))
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer, fullgraph=True)(x, c), layer(x, c))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_second_derivative_raises(name):
+    x, c = operands(Inputs("cpu"))
+    (gradient,) = torch.autograd.grad(CALLS[name](x, c).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_forward_mode_is_refused_not_ignored(name):
+    x, c = operands(Inputs("cpu"))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        CALLS[name](forward_ad.make_dual(x.detach(), c), c)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("layout", ["expanded", "every other element"])
+def test_backward_takes_any_gradient_layout(name, layout, make):
+    x, c = operands(make)
+    grad = make.normal().expand(x.shape) if layout == "expanded" else make.normal(2, 3, 5, 128)[..., ::2]
+    strided, dense = (torch.autograd.grad(CALLS[name](x, c), x, g)[0] for g in (grad, grad.contiguous()))
+    assert torch.equal(strided, dense)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_inputs_are_left_alone_and_results_repeat(name, make):
+    x, c = operands(make)
+    before = x.clone(), c.clone()
+    with torch.inference_mode():
+        first = CALLS[name](x, c)
+    assert torch.equal(first, CALLS[name](x, c))
+    assert torch.equal(x, before[0]) and torch.equal(c, before[1])
+    assert x._version == c._version == 0
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeated_shape_may_come_with_other_strides_or_alignment(name, make):
+    x, c = (tensor.detach() for tensor in operands(make))
+    expected = CALLS[name](x, c)
+    transposed = x.transpose(1, 2).contiguous().transpose(1, 2)
+    strided = x.repeat_interleave(2, -1)[..., ::2]
+    for same_values in 2 * [x.clone(), transposed, strided, make.misaligned(*x.shape).copy_(x)]:
+        torch.testing.assert_close(CALLS[name](same_values, c), expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_meta_tensors_give_the_shape(name):
+    result = CALLS[name](*operands(Inputs("meta")))
+    assert (result.shape, result.device.type) == ((2, 3, 5, 64), "meta")
+
+
+def test_threads_may_call_at_once(make):
+    inputs = [operands(make) for _ in range(4)]
+    expected, results = [CALLS["rms_norm"](*pair) for pair in inputs], {}
+
+    def work(i):
+        results[i] = all(torch.equal(CALLS["rms_norm"](*inputs[i]), expected[i]) for _ in range(20))
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == dict.fromkeys(range(4), True)
+
+
+def test_autocast_gives_the_dtypes_of_torch(make):
+    x, c = operands(make, dtype=torch.bfloat16)
+    torch_functional = torch.nn.functional
+    with torch.autocast(make.device.type, torch.bfloat16):
+        assert functional.softmax(x, -1).dtype == torch_functional.softmax(x, -1).dtype
+        assert functional.rms_norm(x, (64,), c[0, 0, 0]).dtype == torch_functional.rms_norm(x, (64,), c[0, 0, 0]).dtype
+        mixed = functional.scaled_dot_product_attention(x.float(), c.float(), c, is_causal=True)
+    assert torch.equal(mixed, functional.scaled_dot_product_attention(x, c, c, is_causal=True))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_float64_raises_in_strict_mode(name):
+    with pytest.raises(RuntimeError, match=r"no float64 kernels.*HPEX_HIDET_STRICT"):
+        CALLS[name](*operands(Inputs("cpu"), dtype=torch.float64))
+
+
+@pytest.mark.filterwarnings("ignore:hpex_hidet runs")
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_float64_falls_back_with_true_gradients(name, monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
+    x, c = operands(Inputs("cpu"), dtype=torch.float64)
+    with recorded(events.FellBack) as fallbacks:
+        assert torch.autograd.gradcheck(CALLS[name], (x, c), fast_mode=True)
+    assert fallbacks
+
+
+def test_a_cpu_without_avx2_falls_back_with_one_warning():
+    code = """
+        import torch, warnings
+        from hpex_hidet.functional import softmax
+        warnings.simplefilter("always")
+        x = torch.randn(3, 8)
+        assert all(torch.equal(softmax(x, -1), x.softmax(-1)) for _ in range(3))
+    """
+    result = run_python(code, ATEN_CPU_CAPABILITY="default", HPEX_HIDET_STRICT=0)
+    assert result.stderr.count("runs softmax in plain PyTorch, as this CPU is not an x86-64 with AVX2") == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", CALLS)
+def test_a_captured_graph_replays_on_new_input(name):
+    x, c = (tensor.detach() for tensor in operands(Inputs("cuda")))
+    CALLS[name](x, c)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = CALLS[name](x, c)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(replayed, CALLS[name](x, c))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("name", CALLS)
+def test_a_launch_goes_to_the_tensors_gpu(name):
+    on_first, on_second = (CALLS[name](*operands(Inputs(f"cuda:{index}"))) for index in (0, 1))
+    assert torch.equal(on_first.cpu(), on_second.cpu())
