@@ -1,14 +1,16 @@
 """Our kernels under the names and signatures of `torch.nn.functional`."""
 
+import math
 import numbers
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import attention_call, checks
+from hpex_hidet._ops import checks
 from hpex_hidet._ops import rms_norm as _rms_norm
 from hpex_hidet._ops import softmax as _softmax
+from hpex_hidet._ops.attention import call, spans
 from hpex_hidet._ops.autocast import reduction_dtype
 
 __all__ = ["rms_norm", "scaled_dot_product_attention", "softmax"]
@@ -76,11 +78,31 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    sliding_window: int | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(scale * query @ key.mT + attn_mask) @ value`, without ever storing the scores.
+    """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`, without ever storing the scores.
 
-    A boolean mask is True where a query may look. With `is_causal`, query i sees keys 0 to i; given a mask too,
-    both apply. A query that sees no key gets zeros. There is no dropout and no backward pass yet.
+    A boolean mask is True where a query may look. With `is_causal`, query i sees keys 0 to i. With `sliding_window`,
+    it sees the keys j for which `abs(i - j) < sliding_window`. `cu_seqlens`, of shape `[N]` or `[batch, N]`, holds the
+    boundaries of sequences that are packed along the axis of tokens, and each sees only itself. All that are given
+    apply, and a query that sees no key gets zeros.
     """
-    attention_call.refuse_dropout(dropout_p)
-    return attention_call.attend(query, key, value, attn_mask, bool(is_causal), scale, enable_gqa)
+    call.check_tensors(query, key, value, attn_mask)
+    visible, causal = None if sliding_window is None else spans.of_window(sliding_window, query), bool(is_causal)
+    if cu_seqlens is not None:
+        visible = spans.intersection(visible, spans.of_boundaries(cu_seqlens, query, key))
+    if causal and visible is not None:
+        visible, causal = spans.up_to_itself(visible, query), False
+    if enable_gqa:
+        key, value = _with_equal_heads(key, value)
+    return call.attend(query, key, value, attn_mask, visible, causal, scale, dropout_p, enable_gqa)
+
+
+def _with_equal_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Torch lets each have its own divisor of the query's heads."""
+    if min(key.dim(), value.dim()) < 3 or key.shape[-3] == value.shape[-3] or min(key.shape[-3], value.shape[-3]) < 2:
+        return key, value
+    heads = math.lcm(key.shape[-3], value.shape[-3])
+    return key.repeat_interleave(heads // key.shape[-3], -3), value.repeat_interleave(heads // value.shape[-3], -3)

@@ -70,7 +70,9 @@ def plain(
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    return reference.forward(q, k, v, mask, causal, q.shape[-1] ** -0.5 if scale is None else scale)
+    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    return reference.forward(q, k, v, mask, None, seed, causal, scale, dropout_p)
 
 
 def sample(shape: Shape, dtype: torch.dtype, mask: str = "", causal: bool = False, name: str = "") -> Sample:

@@ -18,8 +18,12 @@ def tracks_gradient(*arguments: object) -> bool:
 
 
 class _UnusedContext:
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
+    needs_input_grad = ()
+
+    def _ignore(self, *arguments: object) -> None:
         pass
+
+    save_for_backward = mark_non_differentiable = set_materialize_grads = _ignore
 
 
 class Function(torch.autograd.Function):

@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +18,19 @@ _warned: set[events.FellBack] = set()
 
 
 class Launch(NamedTuple):
-    """What `run` may return, in place of making it, when one launch is all that an op with one output does.
+    """What `run` may return, in place of making it, when one launch is all that the op does.
 
-    If it takes the op's own tensors and then its output, a later call with the same shapes, strides and other
-    arguments skips `allocate` and `run`, which take longer than a small kernel.
+    If it takes only the op's own tensors, its one output and `scratch`, a later call with the same shapes, strides and
+    other arguments skips `allocate` and `run`, which take longer than a small kernel.
     """
 
     plan: Plan[Any]
     tensors: Sequence[Tensor | None]
     scalars: Sequence[float]
+    scratch: Tensor | None = None
+
+    def start(self) -> None:
+        self.plan.launch(self.tensors, self.scalars)
 
 
 def define(
@@ -51,9 +57,8 @@ def define(
             report(events.FellBack(name, device))
             _copy_results(outputs, reference(*arguments))
         elif launch := run(device, outputs, *arguments):
-            launch.plan.launch(launch.tensors, launch.scalars)
-            if [*map(id, launch.tensors)] == [*map(id, (*tensors, outputs))]:
-                _remember(key, launch, outputs)
+            launch.start()
+            _remember(key, launch, tensors, outputs)
         return outputs
 
     _LIBRARY.define(schema)
@@ -69,13 +74,22 @@ def _geometry(tensor: Tensor | None) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
 
 
-def _remember(key: Hashable, launch: Launch, output: Tensor) -> None:
-    plan, scalars = launch.plan, launch.scalars
-    shape, strides, dtype, device = tuple(output.shape), output.stride(), output.dtype, output.device
+def _allocator(tensor: Tensor) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, tuple(tensor.shape), tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _remember(key: Hashable, launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> None:
+    known = [id(tensor) for tensor in (*tensors, output, launch.scratch, None)]
+    # Where one tensor came twice, there is no telling which argument the launch meant.
+    if not all(tensor is None or known.count(id(tensor)) == 1 for tensor in launch.tensors):
+        return
+    pick = itemgetter(*(known.index(id(tensor)) for tensor in launch.tensors))
+    plan, scalars, new_output = launch.plan, launch.scalars, _allocator(output)
+    new_scratch = None if launch.scratch is None else _allocator(launch.scratch)
 
     def shortcut(tensors: Sequence[Tensor | None]) -> Tensor:
-        output = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        plan.launch((*tensors, output), scalars)
+        output = new_output()
+        plan.launch(pick((*tensors, output, new_scratch and new_scratch(), None)), scalars)
         return output
 
     if len(plans.shortcuts) >= _MOST_SHORTCUTS:

@@ -40,7 +40,7 @@ def _launch(
     return Launch(plan(kernel, problem, device), (*tensors, output), scalars)
 
 
-def _run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> Launch | None:
+def run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> Launch | None:
     return _launch(FORWARD, device, y, (input,), fast)
 
 
@@ -55,7 +55,7 @@ def _run_backward(device: Device, dx: Tensor, grad: Tensor, output: Tensor, dtyp
     return _launch(BACKWARD, device, dx, (grad, output))
 
 
-forward_op = define("softmax(Tensor input, ScalarType dtype, bool fast) -> Tensor", _allocate, _run, reference.forward)
+forward_op = define("softmax(Tensor input, ScalarType dtype, bool fast) -> Tensor", _allocate, run, reference.forward)
 backward_op = define(
     "softmax_backward(Tensor grad, Tensor output, ScalarType dtype) -> Tensor",
     _allocate_backward,

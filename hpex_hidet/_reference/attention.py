@@ -1,21 +1,77 @@
+"""Leading axes broadcast, and k and v may have any divisor of q's heads."""
+
 import math
 
 import torch
 from torch import Tensor
 
-from hpex_hidet._reference import widened
+from hpex_hidet._reference import dropout, widened
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """Leading axes broadcast, and k and v may have any divisor of q's heads."""
-    if min(q.dim(), k.dim()) > 2 and 1 < k.shape[-3] < q.shape[-3]:
-        k, v = (tensor.repeat_interleave(q.shape[-3] // tensor.shape[-3], -3) for tensor in (k, v))
-    scores = widened(q) @ widened(k).mT * scale
+def _for_every_head(tensor: Tensor, q: Tensor) -> Tensor:
+    if min(q.dim(), tensor.dim()) > 2 and 1 < tensor.shape[-3] < q.shape[-3]:
+        tensor = tensor.repeat_interleave(q.shape[-3] // tensor.shape[-3], -3)
+    return widened(tensor)
+
+
+def probabilities(
+    q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    scores = widened(q) @ _for_every_head(k, q).mT * scale
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask.to(scores.dtype)
+    if spans is not None:
+        key = torch.arange(scores.shape[-1], device=scores.device)
+        scores = scores.masked_fill((key < spans[..., :1]) | (key >= spans[..., 1:]), -math.inf)
     if causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(future, -math.inf)
     sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return (weights @ widened(v)).to(q.dtype)
+    return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+
+
+def _dropped(weights: Tensor, seed: Tensor | None, p: float) -> Tensor:
+    if seed is None:
+        return weights
+    *outer, heads, queries, keys = (1, *weights.shape)
+    kept = dropout.mask(seed, math.prod(outer), heads, queries, keys, p).reshape(weights.shape)
+    return weights * kept * dropout.boost(p)
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    seed: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+) -> Tensor:
+    weights = _dropped(probabilities(q, k, mask, spans, causal, scale), seed, dropout_p)
+    return (weights @ _for_every_head(v, q)).to(q.dtype)
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    seed: Tensor | None,
+    out: Tensor,
+    statistics: Tensor,
+    grad: Tensor,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+    keeps_scores: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """At rank 4: the gradients of q, k, v and the scores."""
+    weights, grad = probabilities(q, k, mask, spans, causal, scale), widened(grad)
+    dweights = _dropped(grad @ _for_every_head(v, q).mT, seed, dropout_p)
+    dscores = weights * (dweights - (weights * dweights).sum(-1, keepdim=True))
+    dq, dk, dv = dscores @ _for_every_head(k, q), dscores.mT @ widened(q), _dropped(weights, seed, dropout_p).mT @ grad
+    dk, dv = (tensor.unflatten(1, (k.shape[1], q.shape[1] // max(k.shape[1], 1))).sum(2) for tensor in (dk, dv))
+    return dq * scale, dk * scale, dv, dscores if keeps_scores else dscores.new_empty(0)

@@ -1,19 +1,29 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.attention_call import Attention, refuse_dropout
+from hpex_hidet._ops.attention import call, spans
 
 __all__ = ["FusedSDPA"]
 
 
-class FusedSDPA(Attention):
-    """`FusedSDPA.apply(q, k, v, ...)` is `softmax(scale * q @ k.mT + attn_mask) @ v`.
+def _is_left(seq_padding_type: str) -> bool:
+    if not isinstance(seq_padding_type, str) or seq_padding_type.lower() not in ("left", "right"):
+        raise ValueError(f'with valid_seq_len, seq_padding_type must be "left" or "right", got {seq_padding_type!r}')
+    return seq_padding_type.lower() == "left"
+
+
+class FusedSDPA(call.Attention):
+    """`FusedSDPA.apply(q, k, v, ...)` is `dropout(softmax(scale * q @ k.mT + attn_mask)) @ v`.
 
     At rank 4, k and v may have fewer heads than q: query head h then uses head `h // (q_heads // k_heads)`.
-    The softmax is always exact and the scores are never stored, so `softmax_mode` and `recompute_mode` change nothing.
-    Backward, dropout, `valid_seq_len` and the two `return_*` flags raise NotImplementedError for now.
+    `valid_seq_len` gives each sequence's number of real tokens; the padding is not seen, and its own rows are zeros.
+
+    The result is `out`, or a tuple of `out`, the probabilities before dropout if asked for, and dropout's int8 mask
+    if asked for. Gradients flow from `out` to q, k and v alone.
+
+    The softmax is always exact and backward always recomputes, so `softmax_mode` and `recompute_mode` change nothing.
     """
 
     @staticmethod
@@ -32,11 +42,20 @@ class FusedSDPA(Attention):
         seq_padding_type: str = "left",
         return_dropout_mask: bool = False,
         return_attn_probs: bool = False,
-    ) -> Tensor:
-        checks.is_tensor("q", q)
-        refuse_dropout(dropout_p)
+    ) -> Tensor | tuple[Tensor, ...]:
+        call.check_tensors(q, k, v, attn_mask)
+        visible, causal = None, bool(is_causal)
         if valid_seq_len is not None:
-            raise NotImplementedError("valid_seq_len is not supported yet: pass None, and the padding in attn_mask")
-        if return_dropout_mask or return_attn_probs:
-            raise NotImplementedError("return_dropout_mask and return_attn_probs are not supported yet: pass False")
-        return Attention.forward(ctx, q, k, v, attn_mask, bool(is_causal), scale, q.dim() == 4)
+            visible = spans.of_lengths(valid_seq_len, _is_left(seq_padding_type), q, k)
+            visible, causal = spans.up_to_itself(visible, q) if causal else visible, False
+        prepared = call.prepare(q, k, v, attn_mask, visible, causal, scale, dropout_p, q.dim() == 4)
+        out = call.differentiable_output(ctx, prepared, q, k, v)
+
+        extras = [prepared.probabilities()] if return_attn_probs else []
+        if return_dropout_mask:
+            extras.append(prepared.dropout_mask() if dropout_p else q.new_ones(1, dtype=torch.int8))
+        if not extras:
+            return out
+        ctx.mark_non_differentiable(*extras)
+        ctx.set_materialize_grads(False)  # or backward would be handed zeros of their size
+        return out, *extras

@@ -2,6 +2,7 @@
 
 from hpex_hidet.kernels.CustomSoftmax import CustomSoftmax
 from hpex_hidet.kernels.FusedSDPA import FusedSDPA
+from hpex_hidet.kernels.PySDPA import PySDPA, PySDPAHinted
 from hpex_hidet.kernels.RotaryPosEmbeddingHelper import (
     RotaryPosEmbeddingHelperV1,
     RotaryPosEmbeddingHelperV2,
@@ -13,6 +14,8 @@ from hpex_hidet.kernels.RotaryPosEmbeddingHelper import (
 __all__ = [
     "CustomSoftmax",
     "FusedSDPA",
+    "PySDPA",
+    "PySDPAHinted",
     "RotaryPosEmbeddingHelperV1",
     "RotaryPosEmbeddingHelperV2",
     "RotaryPosEmbeddingHelperV3",

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
-from hpex_hidet._ops import attention_call
+from hpex_hidet._ops.attention import call
 
 NAME = "hpex_hidet"
 
@@ -84,7 +84,7 @@ def attend(
         mask = _restricted(mask, _same_sequence(cu_seq_lens_q, query, key))
     if position_bias is not None:
         mask = _biased(mask, position_bias)
-    out = attention_call.attend(query, key, value, mask, causal, scaling, True)
+    out = call.attend(query, key, value, mask, None, causal, scaling, 0.0, True)
     return out.transpose(1, 2).contiguous(), None  # no copy: the result is laid out as the query's projection was
 
 

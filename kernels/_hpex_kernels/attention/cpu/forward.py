@@ -187,6 +187,9 @@ def build(problem: Problem, schedule: Forward, target: Target):
         v: pointer,
         mask: masks.pointer,
         out: pointer,
+        spans: ~i32,
+        seed: ~i64,
+        kept: ~f32,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -197,7 +200,10 @@ def build(problem: Problem, schedule: Forward, target: Target):
         v_strides: Strides,
         mask_strides: Strides,
         out_strides: Strides,
+        span_strides: Strides,
         scale: f32,
+        threshold: i64,
+        boost: f32,
     ):
         heads, head_rows = cast(batch * kv_heads, i32), cast(group * queries, i32)
         all_strips = ceil_div(head_rows, rows)

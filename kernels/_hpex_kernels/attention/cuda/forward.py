@@ -78,6 +78,9 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         v: sweep.pointer,
         mask: sweep.mask.pointer,
         out: sweep.pointer,
+        spans: ~i32,
+        seed: ~i64,
+        kept: ~f32,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -88,7 +91,10 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         v_strides: Strides,
         mask_strides: Strides,
         out_strides: Strides,
+        span_strides: Strides,
         scale: f32,
+        threshold: i64,
+        boost: f32,
     ):
         attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices
         attrs.cuda.block_dim = tiles.threads

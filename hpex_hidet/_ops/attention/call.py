@@ -1,0 +1,184 @@
+"""Brings a caller's attention arguments, of any rank and with broadcasting, to the ops, and differentiates them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.attention.backward import gradients_op
+from hpex_hidet._ops.attention.forward import dropout_mask_op, output_op, probabilities_op, statistics_op
+from hpex_hidet._ops.autocast import autocast_dtype
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
+
+
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    for name, tensor in (("query", q), ("key", k), ("value", v)):
+        checks.is_tensor(name, tensor)
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must have axes of tokens and of channels, got shape {list(tensor.shape)}")
+    if mask is not None:
+        checks.is_tensor("attn_mask", mask)
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+
+
+def _needs_no_broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    if not q.dim() == k.dim() == v.dim() == 4:
+        return False
+    (batch, heads), kv_axes = q.shape[:2], k.shape[:2]
+    return kv_axes == v.shape[:2] and kv_axes[0] == batch and (kv_axes[1] == heads or (grouped and heads > 1))
+
+
+def _leading_shape(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list[int], int]:
+    """The result's leading axes, of which the last is its heads, and the number of heads of keys."""
+    rank = max(q.dim(), k.dim(), v.dim(), 3)
+    q_axes, k_axes, v_axes = ([1] * (rank - tensor.dim()) + list(tensor.shape[:-2]) for tensor in (q, k, v))
+    leading, kv_heads = list(q_axes), v_axes[-1] if k_axes[-1] == 1 else k_axes[-1]
+    for name, tensor, axes in (("key", k, k_axes), ("value", v, v_axes)):
+        for axis, size in enumerate(axes):
+            is_heads = axis == rank - 3
+            if size in (1, leading[axis]) or (grouped and is_heads and q_axes[-1] != 1 and size == kv_heads):
+                continue
+            if leading[axis] != 1:
+                hint = " (fewer heads than the query's need enable_gqa=True)" if is_heads and not grouped else ""
+                raise ValueError(f"{name} must broadcast against {leading} + 2 axes, got {list(tensor.shape)}{hint}")
+            leading[axis] = size
+    return leading, kv_heads
+
+
+def _as_rank_4(tensor: Tensor, outer: list[int], heads: int) -> Tensor:
+    tail = heads, *tensor.shape[-2:]
+    return tensor.expand(*outer, *tail).reshape(math.prod(outer), *tail)
+
+
+def _with_one_batch_axis(tensor: Tensor | None, outer: list[int]) -> Tensor | None:
+    """For a mask or spans, which go on broadcasting where they can."""
+    if tensor is None or len(outer) < 2 or tensor.dim() < 4:
+        return tensor
+    return _as_rank_4(tensor, outer, tensor.shape[-3])
+
+
+class Call(NamedTuple):
+    """The first nine fields are the forward ops' arguments."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    spans: Tensor | None
+    seed: Tensor | None
+    causal: bool
+    scale: float
+    dropout_p: float
+    leading: list[int] | None
+    """The result's leading axes, unless they are the op's."""
+
+    def for_caller(self, result: Tensor) -> Tensor:
+        return result if self.leading is None else result.view(*self.leading, *result.shape[2:])
+
+    def output(self) -> Tensor:
+        return self.for_caller(output_op(*self[:9]))
+
+    def probabilities(self) -> Tensor:
+        return self.for_caller(probabilities_op(self.q, self.k, self.mask, self.spans, self.causal, self.scale))
+
+    def dropout_mask(self) -> Tensor:
+        return self.for_caller(dropout_mask_op(self.seed, *self.q.shape[:3], self.k.shape[2], self.dropout_p))
+
+
+def prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout_p: float,
+    grouped: bool,
+) -> Call:
+    """With `grouped`, the heads of k and v may be any divisor of q's. Otherwise they only broadcast."""
+    if not 0 <= checks.real_number("dropout_p", dropout_p) <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else checks.real_number("scale", scale)
+    if dtype := autocast_dtype(q):
+        # The mask stays as it is: the kernels read any dtype, and float32's lowest value is infinite in float16.
+        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+    leading = None
+    if not _needs_no_broadcast(q, k, v, grouped):
+        (*outer, heads), kv_heads = _leading_shape(q, k, v, grouped)
+        leading = [*outer, heads] if max(q.dim(), k.dim(), v.dim()) > 2 else []
+        if mask is not None:
+            checks.broadcasts_to("attn_mask", mask.shape, (*leading, q.shape[-2], k.shape[-2]))
+        q, k, v = _as_rank_4(q, outer, heads), _as_rank_4(k, outer, kv_heads), _as_rank_4(v, outer, kv_heads)
+        mask, spans = _with_one_batch_axis(mask, outer), _with_one_batch_axis(spans, outer)
+    # Drawn on the device by torch, so that `manual_seed`, checkpointing and graph replay treat it as their own.
+    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+    return Call(q, k, v, mask, spans, seed, causal, scale, dropout_p, leading)
+
+
+def differentiable_output(ctx: Any, call: Call, *inputs: Tensor) -> Tensor:
+    """For a Function whose first arguments are `inputs`: q, k, v, and the mask if that is to get a gradient."""
+    if not any(ctx.needs_input_grad):
+        return call.output()
+    out, statistics = statistics_op(*call[:9])
+    ctx.save_for_backward(*call[:6], out, statistics)
+    ctx.options, ctx.leading = call[6:9], call.leading
+    ctx.inputs = [(input.shape, input.dtype) for input in inputs]
+    return call.for_caller(out)
+
+
+def _summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """From the op's rank 4 to an input's own shape and dtype."""
+    if leading is not None:
+        gradient = gradient.reshape(*leading[:-1], *gradient.shape[1:])
+    return gradient.sum_to_size(shape).to(dtype)
+
+
+class Attention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        spans: Tensor | None,
+        causal: bool,
+        scale: float | None,
+        dropout_p: float,
+        grouped: bool,
+    ) -> Any:
+        inputs = [q, k, v, mask] if mask is not None and mask.requires_grad else [q, k, v]
+        return differentiable_output(ctx, prepare(q, k, v, mask, spans, causal, scale, dropout_p, grouped), *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        saved, has_mask_gradient = ctx.saved_tensors, len(ctx.inputs) == 4
+        grad = grad.reshape(saved[6].shape)
+        gradients = first_derivative(gradients_op, *saved, grad, *ctx.options, has_mask_gradient)
+        summed = [_summed_for(gradients[i], ctx.leading, shape, dtype) for i, (shape, dtype) in enumerate(ctx.inputs)]
+        return gradients_for(ctx, *summed)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout_p: float,
+    grouped: bool,
+) -> Tensor:
+    """Differentiable. The tensors have passed `check_tensors`."""
+    if not tracks_gradient(q, k, v, mask):
+        return prepare(q, k, v, mask, spans, causal, scale, dropout_p, grouped).output()
+    if torch.compiler.is_compiling():  # Dynamo cannot trace a Function that is given one tensor twice
+        k, v = k.view_as(k), v.view_as(v)
+    return Attention.apply(q, k, v, mask, spans, causal, scale, dropout_p, grouped)

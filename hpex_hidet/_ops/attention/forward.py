@@ -1,0 +1,134 @@
+"""The forward ops: the output alone, the output with what backward needs, the probabilities, and dropout's mask."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD
+from hpex_hidet._ops import checks, softmax
+from hpex_hidet._ops.attention.operands import SCHEMA, Operands, empty_like_heads, strides
+from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._reference import attention as reference
+from hpex_hidet._reference import dropout
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import plan
+
+_DECODE_ROWS = 16  # with more rows to a head of keys, and more than one query, the forward kernel's tiles fill up
+_ARGUMENTS = f"{SCHEMA}, bool causal, float scale, float dropout_p"
+
+
+def _allocate(*arguments: Any) -> Tensor:
+    operands = Operands(*arguments[:6])
+    operands.check(causal=arguments[6])
+    return empty_like_heads(operands.q, operands.v.shape[3])
+
+
+def _forward(
+    device: Device,
+    operands: Operands,
+    out: Tensor,
+    options: tuple[bool, float, float],
+    keeps: Literal["statistics", "scores"] | None = None,
+    kept: Tensor | None = None,
+) -> Launch:
+    causal, scale, dropout_p = options
+    chosen = plan(FORWARD, operands.problem(device, causal, out)._replace(keeps=keeps), device)
+    return Launch(chosen, (*operands[:4], out, *operands[4:], kept), operands.scalars(out, scale, dropout_p))
+
+
+def _decode(device: Device, operands: Operands, out: Tensor, scale: float) -> Launch:
+    batch, kv_heads, group, queries, keys = sizes = operands.sizes
+    problem, rows = operands.problem(device, False, out), group * queries
+    chosen = plan(DECODE, problem._replace(rows=min(rows, _DECODE_ROWS)) if device.target.is_cpu else problem, device)
+    splits = chosen.schedule.splits(batch * kv_heads, rows, keys, device.processors())
+    partial_floats = batch * kv_heads * rows * splits * problem.partial_floats
+    partials = out.new_empty(partial_floats, dtype=torch.float32) if splits > 1 else None
+    scalars = *sizes, *strides(*operands[:4], out), scale, splits
+    return Launch(chosen, (*operands[:4], out, partials), scalars, scratch=partials)
+
+
+def _run(device: Device, out: Tensor, *arguments: Any) -> Launch | None:
+    operands, (causal, scale, _) = Operands(*arguments[:6]), arguments[6:]
+    if not (out.numel() and operands.k.shape[2]):
+        out.zero_()
+        return None
+    operands = operands.readable()
+    _, _, group, queries, _ = operands.sizes
+    is_plain = not causal and operands.spans is None and operands.seed is None
+    if is_plain and (queries == 1 or group * queries <= _DECODE_ROWS):
+        return _decode(device, operands, out, scale)
+    return _forward(device, operands, out, arguments[6:])
+
+
+def _allocate_with_statistics(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    return _allocate(q, *arguments), q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
+
+
+def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], *arguments: Any) -> Launch | None:
+    (out, statistics), operands = outputs, Operands(*arguments[:6])
+    if not (out.numel() and operands.k.shape[2]):
+        out.zero_()
+        statistics.zero_()
+        return None
+    return _forward(device, operands.readable(), out, arguments[6:], "statistics", statistics)
+
+
+def _allocate_probabilities(
+    q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    operands = Operands(q, k, k, mask, spans, None)
+    operands.check(causal)
+    return q.new_empty(operands.scores_shape)
+
+
+def _run_probabilities(
+    device: Device, out: Tensor, q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, *options: Any
+) -> None:
+    """The forward kernel, given the narrowest values that keep its alignment, leaves the scores for softmax."""
+    if not out.numel():
+        return
+    values, unused = k.new_zeros(8).expand(*k.shape[:3], 8), q.new_empty((*q.shape[:3], 8))
+    scores, operands = torch.full_like(out, -math.inf, dtype=torch.float32), Operands(q, k, values, mask, spans, None)
+    _forward(device, operands.readable(), unused, (*options, 0.0), "scores", scores).start()
+    if launch := softmax.run(device, out, scores, out.dtype, False):
+        launch.start()
+    out.masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
+
+
+def _allocate_dropout_mask(seed: Tensor, batch: int, heads: int, queries: int, keys: int, dropout_p: float) -> Tensor:
+    checks.has_dtype("seed", seed, (torch.int64,))
+    checks.has_shape("seed", seed, (1,))
+    return seed.new_empty((batch, heads, queries, keys), dtype=torch.int8)
+
+
+def _run_dropout_mask(device: Device, kept: Tensor, seed: Tensor, *arguments: Any) -> None:
+    if kept.numel():
+        checks.fits_kernels("the dropout mask", kept)
+        batch, heads, queries, keys, dropout_p = arguments
+        scalars = batch * heads * queries, heads, queries, keys, dropout.threshold(dropout_p)
+        plan(DROPOUT_MASK, None, device).launch((seed, kept), scalars)
+
+
+output_op = define(f"attention({_ARGUMENTS}) -> Tensor", _allocate, _run, reference.forward)
+statistics_op = define(
+    f"attention_with_statistics({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _allocate_with_statistics,
+    _run_with_statistics,
+    lambda q, *arguments: (reference.forward(q, *arguments), q.new_zeros(())),  # the reference's backward needs none
+)
+probabilities_op = define(
+    "attention_probabilities(Tensor query, Tensor key, Tensor? attn_mask, Tensor? spans, bool causal, float scale)"
+    " -> Tensor",
+    _allocate_probabilities,
+    _run_probabilities,
+    reference.probabilities,
+)
+dropout_mask_op = define(
+    "attention_dropout_mask(Tensor seed, SymInt batch, SymInt heads, SymInt queries, SymInt keys, float dropout_p)"
+    " -> Tensor",
+    _allocate_dropout_mask,
+    _run_dropout_mask,
+    dropout.mask,
+)

@@ -1,0 +1,111 @@
+"""The tensors that attention's ops share: checking them, and describing them to the kernels.
+
+q, k and v are `[batch, heads, tokens, channels]`. Query head h uses head `h // group` of the keys and values.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.attention.problem import MAX_HEAD, Problem, Sizes
+from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._reference import dropout
+from hpex_hidet._runtime.device import Device
+
+SCHEMA = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? spans, Tensor? seed"
+
+_MASK_NAMES: dict[torch.dtype, Any] = {torch.bool: "bool", **DTYPE_NAMES}
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    spans: Tensor | None
+    seed: Tensor | None
+
+    @property
+    def scores_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:3], self.k.shape[2]
+
+    @property
+    def sizes(self) -> Sizes:
+        (batch, heads, queries, _), (_, kv_heads, keys, _) = self.q.shape, self.k.shape
+        return Sizes(batch, kv_heads, heads // kv_heads, queries, keys)
+
+    def check(self, causal: bool) -> None:
+        q, k, v, mask, spans, seed = self
+        checks.has_dtype("query", q)
+        (batch, heads, queries, head), (kv_heads, keys) = q.shape, k.shape[1:3]
+        for name, tensor, channels in (("key", k, head), ("value", v, v.shape[3])):
+            _check_beside(name, tensor, q, (q.dtype,))
+            checks.has_shape(name, tensor, (batch, kv_heads, keys, channels))
+            if channels > MAX_HEAD:
+                raise ValueError(f"{name} may have at most {MAX_HEAD} channels a head, got {channels}")
+        if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+            raise RuntimeError(f"query must have a multiple of key's {kv_heads} heads, got {heads}")
+        if mask is not None:
+            _check_beside("attn_mask", mask, q, (torch.bool, *checks.FLOATS))
+            checks.broadcasts_to("attn_mask", mask.shape, (batch, heads, queries, keys))
+        if spans is not None:
+            assert not causal, "spans include causality"
+            _check_beside("spans", spans, q, (torch.int32,))
+            checks.broadcasts_to("spans", spans.shape, (batch, heads, queries, 2))
+        if seed is not None:
+            _check_beside("seed", seed, q, (torch.int64,))
+            checks.has_shape("seed", seed, (1,))
+
+    def readable(self) -> "Operands":
+        """Copies whatever the kernels cannot read in place."""
+        q, k, v, mask, spans, seed = self
+        if q.shape[3] == 0:  # every score is 0
+            q, k = q.new_zeros((*q.shape[:3], 1)), k.new_zeros((*k.shape[:3], 1))
+        checks.fits_kernels("query", q)
+        checks.fits_kernels("key", k)
+        q, k, v = layout.with_dense_rows(q), layout.with_dense_rows(k), layout.with_dense_rows(v)
+        return Operands(q, k, v, _with_dense_axis(mask, k.shape[2]), _with_dense_axis(spans, 2), seed)
+
+    def problem(self, device: Device, causal: bool, *others: Tensor) -> Problem:
+        q, k, v, mask, spans, seed = self
+        mask_name, aligned = None if mask is None else _MASK_NAMES[mask.dtype], layout.aligned(device, q, k, v, *others)
+        extras = spans is not None, seed is not None
+        return Problem(DTYPE_NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, *extras)
+
+    def scalars(self, out: Tensor, scale: float, dropout_p: float) -> tuple[float, ...]:
+        """Those of the forward kernel."""
+        steps = strides(self.q, self.k, self.v, self.mask, out, self.spans)
+        return *self.sizes, *steps, scale, dropout.threshold(dropout_p), dropout.boost(dropout_p)
+
+
+def _check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    checks.has_dtype(name, tensor, dtypes)
+    checks.is_beside(name, tensor, q)
+
+
+def _with_dense_axis(tensor: Tensor | None, size: int) -> Tensor | None:
+    """The last axis gets `size` neighbouring elements, and the others still broadcast."""
+    if tensor is None or size == 1 or (tensor.dim() and tensor.shape[-1] == size and tensor.stride(-1) == 1):
+        return tensor
+    unexpanded = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return unexpanded.expand(*unexpanded.shape[:-1], size).contiguous()
+
+
+def strides(*tensors: Tensor | None) -> list[int]:
+    """Three for each tensor. They are 0 where it broadcasts, and where a lone item's stride could be anything."""
+    found = []
+    for tensor in tensors:
+        axes = () if tensor is None else zip(tensor.shape[:-1], tensor.stride(), strict=False)
+        found += [0, 0, 0, *[stride if size > 1 else 0 for size, stride in axes]][-3:]
+    return found
+
+
+def empty_like_heads(tensor: Tensor, channels: int) -> Tensor:
+    """Models transpose heads and tokens on the way in and back on the way out, which this order makes free."""
+    batch, heads, tokens, _ = tensor.shape
+    if tensor.stride(1) < tensor.stride(2):
+        steps = tokens * heads * channels, channels, heads * channels, 1
+        return tensor.new_empty_strided((batch, heads, tokens, channels), steps)
+    return tensor.new_empty((batch, heads, tokens, channels))

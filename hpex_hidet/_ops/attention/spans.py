@@ -1,0 +1,86 @@
+"""Rules of position as spans: for each query, its first key and the one after its last, in int32 `[..., queries, 2]`.
+
+They take memory in proportion to the tokens, and let the kernels skip every tile that lies outside them.
+"""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import checks
+
+
+def between(first: Tensor, end: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(first, end), -1).int()
+
+
+def intersection(spans: Tensor | None, others: Tensor) -> Tensor:
+    if spans is None:
+        return others
+    return between(torch.maximum(spans[..., 0], others[..., 0]), torch.minimum(spans[..., 1], others[..., 1]))
+
+
+def _positions(q: Tensor) -> Tensor:
+    return torch.arange(q.shape[-2], device=q.device)
+
+
+def up_to_itself(spans: Tensor, q: Tensor) -> Tensor:
+    """Adds causality."""
+    return between(spans[..., 0], torch.minimum(spans[..., 1], _positions(q) + 1))
+
+
+def of_window(sliding_window: int, q: Tensor) -> Tensor:
+    if not isinstance(sliding_window, (int, numbers.Integral, torch.SymInt)) or isinstance(sliding_window, bool):
+        raise TypeError(f"sliding_window must be an integer, got {type(sliding_window).__name__}")
+    if sliding_window < 1:
+        raise ValueError(f"sliding_window must be at least 1, got {sliding_window}")
+    reach, positions = min(sliding_window, checks.MAX_EXTENT), _positions(q)
+    return between(positions - (reach - 1), positions + reach)
+
+
+def _integers(name: str, tensor: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Positions in a sequence that attends to itself. Those that only a GPU can see are clamped to it."""
+    checks.is_tensor(name, tensor)
+    checks.has_dtype(name, tensor, (torch.int32, torch.int64))
+    tokens = q.shape[-2]
+    if k.shape[-2] != tokens:
+        raise ValueError(f"with {name}, key must have the query's {tokens} tokens, got {k.shape[-2]}")
+    if _is_on_host(tensor) and len(outside := tensor[(tensor < 0) | (tensor > tokens)]):
+        raise ValueError(f"{name} must hold values from 0 to {tokens}, got {int(outside[0])}")
+    return tensor.to(q.device, torch.int64).clamp(0, tokens)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and tensor.is_cpu
+
+
+def _by_sequence(name: str, spans: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """From `[batch, queries, 2]` to the rank of the scores."""
+    rank = max(q.dim(), k.dim())
+    batch = max(tensor.shape[0] for tensor in (q, k) if tensor.dim() == rank) if rank > 2 else 1
+    if len(spans) not in (1, batch):
+        raise ValueError(f"{name} must have an entry for each of {batch} sequences, got {len(spans)}")
+    return spans.view(len(spans), *[1] * (rank - 3), *spans.shape[1:])
+
+
+def of_lengths(valid_seq_len: Tensor, left_padded: bool, q: Tensor, k: Tensor) -> Tensor:
+    """Real tokens see each other, and padding sees nothing."""
+    lengths = _integers("valid_seq_len", valid_seq_len, q, k).reshape(-1, 1)
+    first, positions = q.shape[-2] - lengths if left_padded else torch.zeros_like(lengths), _positions(q)
+    is_real = (first <= positions) & (positions < first + lengths)
+    return _by_sequence("valid_seq_len", between(first, first + lengths * is_real), q, k)
+
+
+def of_boundaries(cu_seqlens: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Each token sees those between the same two boundaries. The row's own ends are boundaries too."""
+    boundaries = _integers("cu_seqlens", cu_seqlens, q, k)
+    if cu_seqlens.dim() not in (1, 2):
+        raise ValueError(f"cu_seqlens must have shape [N] or [batch, N], got {list(cu_seqlens.shape)}")
+    if _is_on_host(cu_seqlens) and (cu_seqlens.diff() < 0).any():
+        raise ValueError(f"cu_seqlens must not decrease, got a step of {int(cu_seqlens.diff().min())}")
+    boundaries = torch.atleast_2d(boundaries).contiguous()
+    rows = len(boundaries)
+    sequence = torch.searchsorted(boundaries, _positions(q).repeat(rows, 1), right=True)
+    ends = torch.cat([boundaries.new_zeros(rows, 1), boundaries, boundaries.new_full((rows, 1), q.shape[-2])], 1)
+    return _by_sequence("cu_seqlens", between(ends.gather(1, sequence), ends.gather(1, sequence + 1)), q, k)
