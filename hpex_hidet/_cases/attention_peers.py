@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 Peers = dict[str, Callable[..., Tensor]]
 
@@ -60,3 +60,18 @@ def for_prompts(device: torch.device) -> Peers:
 
 def for_decoding(device: torch.device) -> Peers:
     return {**for_prompts(device), "SDPA, heads folded": functools.partial(_folded, _sdpa), "unfused": _unfused}
+
+
+def for_padded(lengths: list[int], device: torch.device) -> Peers:
+    """Causal attention, padded on the right. Each takes the lengths once more, as a last argument that it ignores."""
+    real = torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+    visible = (real[:, :, None] & real[:, None]).tril()[:, None]
+
+    def one_by_one(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        outputs = []
+        for length, *sequence in zip(lengths, q.split(1), k.split(1), v.split(1), strict=True):
+            own_q, own_k, own_v = (tensor[:, :, :length] for tensor in sequence)
+            outputs.append(pad(_sdpa(own_q, own_k, own_v, None, 0.0, True), (0, 0, 0, q.shape[2] - length)))
+        return torch.cat(outputs)
+
+    return {"SDPA": lambda q, k, v, *rest: _sdpa(q, k, v, visible, 0.0, False), "SDPA on each sequence": one_by_one}

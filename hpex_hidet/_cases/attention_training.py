@@ -11,6 +11,7 @@ from torch import Tensor
 from hpex_hidet import functional
 from hpex_hidet._cases import attention, attention_peers
 from hpex_hidet._cases.attention import Shape, plain
+from hpex_hidet._cases.attention_peers import Peers
 from hpex_hidet._cases.case import DTYPES, SHORT_NAMES, BadCall, Benchmark, Cases, Inputs, Sample
 from hpex_hidet._reference import attention as reference
 from hpex_hidet.kernels import FusedSDPA, PySDPA
@@ -78,7 +79,11 @@ def sample(
     return Sample(label, ours, exact, lambda make: (*base.arguments(make)[:4], dropout_p, causal), gradients)
 
 
-def real_tokens(lengths: Tensor, tokens: int, side: str) -> Tensor:
+def _falling(shape: Shape) -> list[int]:
+    return [shape.keys - sequence * shape.keys // shape.batch for sequence in range(shape.batch)]
+
+
+def _real_tokens(lengths: Tensor, tokens: int, side: str) -> Tensor:
     real = torch.arange(tokens, device=lengths.device) < lengths[:, None]
     return real.flip(-1) if side == "left" else real
 
@@ -88,14 +93,13 @@ def padded_sample(shape: Shape, dtype: torch.dtype, side: str, causal: bool = Tr
     base = attention.sample(shape, dtype, "", causal, name)
 
     def arguments(make: Inputs) -> tuple[Any, ...]:
-        lengths = shape.keys - torch.arange(shape.batch, device=make.device) * shape.keys // shape.batch
-        return *base.arguments(make), lengths.int()
+        return *base.arguments(make), torch.tensor(_falling(shape), dtype=torch.int32, device=make.device)
 
     def ours(*arguments: Any) -> Tensor:
         return FusedSDPA.apply(*arguments[:-1], None, "None", None, arguments[-1], side)
 
     def exact(q: Tensor, k: Tensor, v: Tensor, mask: None, dropout_p: float, causal: bool, lengths: Tensor) -> Tensor:
-        real = real_tokens(lengths, shape.keys, side)[:, None]
+        real = _real_tokens(lengths, shape.keys, side)[:, None]
         return plain(q, k, v, real[..., None] & real[..., None, :], dropout_p, causal)
 
     return Sample(f"{base.label} padded on the {side}", ours, exact, arguments, QKV)
@@ -168,8 +172,45 @@ BAD_CALLS = [
 ]
 
 
+def _both_passes(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Computes all three gradients, and returns the first. The queries serve as the output's gradient too."""
+
+    def call(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+        return torch.autograd.grad(attend(*leaves, *rest), leaves, q)[0]
+
+    return call
+
+
+def _benchmark(case: Sample, peers_for: Callable[[torch.device], Peers], dtype: torch.dtype, flops: int) -> Benchmark:
+    def peers(device: torch.device) -> Peers:
+        return {name: _both_passes(peer) for name, peer in peers_for(device).items()}
+
+    timed = replace(case, function=_both_passes(case.function), reference=_both_passes(case.reference), gradients=())
+    return Benchmark(f"Attention forward and backward, {SHORT_NAMES[dtype]}", timed, peers, flops=flops)
+
+
+def _flops(shape: Shape, lengths: list[int], causal: bool) -> int:
+    """Of seven products: forward's two, and backward's five."""
+    return sum(7 * shape.heads * length**2 * shape.head * (1 if causal else 2) for length in lengths)
+
+
 def _benchmarks(device: torch.device) -> list[Benchmark]:
-    return []
+    batch, tokens = (4, 2048) if device.type == "cuda" else (1, 1024)
+    dense = [
+        ("BERT", Shape(2 * batch, 12, 12, 512, 512, 64), False),
+        ("SmolLM2", Shape(batch, 9, 3, tokens, tokens, 64), True),
+        ("Llama-3-8B", Shape(batch, 32, 8, tokens, tokens, 128), True),
+    ]
+    padded = Shape(4 * batch, 9, 3, tokens, tokens, 64)
+    benchmarks = []
+    for dtype in (bf16, fp32):
+        for name, shape, causal in dense:
+            case, lengths = attention.sample(shape, dtype, "", causal, name), [shape.keys] * shape.batch
+            benchmarks.append(_benchmark(case, attention_peers.for_prompts, dtype, _flops(shape, lengths, causal)))
+        case, flops = padded_sample(padded, dtype, "right", name="SmolLM2"), _flops(padded, _falling(padded), True)
+        benchmarks.append(_benchmark(case, partial(attention_peers.for_padded, _falling(padded)), dtype, flops))
+    return benchmarks
 
 
 CASES = Cases("attention_training", SAMPLES, BAD_CALLS, _benchmarks)

@@ -71,6 +71,12 @@ def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def panel_shape(width: int, most_vectors: int, lanes: int) -> tuple[int, int]:
+    """How many equal panels cover a row on the CPU, and how many vectors wide each is."""
+    panels = ceil_div(width, most_vectors * lanes)
+    return panels, ceil_div(width, panels * lanes)
+
+
 def access_lanes(*dtypes: str | None) -> int:
     """How many values a CUDA thread moves at once, so that its widest access has 16 bytes."""
     return 16 // max(ITEM_BYTES[dtype] for dtype in dtypes if dtype)

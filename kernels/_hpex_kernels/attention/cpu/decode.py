@@ -207,7 +207,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
                 key, end = split * split_keys, smaller((split + 1) * split_keys, cast(keys, i32))
                 while key < end:
                     count = smaller(end - key, i32(block_keys))
-                    if not (masks.given and masks.hides(mask + key, mask_rows, rows, count)):
+                    if not (masks.given and masks.hides(mask + key, mask_rows, 1, rows, count)):
                         block = [
                             k + offset_at([b, kv_head, key], k_strides),
                             v + offset_at([b, kv_head, key], v_strides),
@@ -229,7 +229,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
 
                 for r in range(smaller(head_rows - first_row, i32(rows))):
                     if splits == 1:
-                        softmax.store_output(out + out_rows[r], ~sums[r, 0], softmax.sum(~total[r]))
+                        softmax.store_output(out + out_rows[r], ~sums[r, 0], softmax.sum(~total[r]), 1.0)
                     else:
                         partial = (
                             partials
@@ -264,6 +264,6 @@ def build(problem: Problem, schedule: Decode, target: Target):
                     total += weight * partial[record - 3]
                     for column, count in chunks(value_head, lanes):
                         sums[column // lanes] += weight * floats.load(partial + column, count)
-                softmax.store_output(out + offset_at([b, head, query], out_strides), sums, first_lane(total))
+                softmax.store_output(out + offset_at([b, head, query], out_strides), sums, first_lane(total), 1.0)
 
     return [attention_decode, merge_splits]

@@ -16,7 +16,8 @@ _count_visible = primitive("count_visible", [vec], vec, "a == -__builtin_inff() 
 class Mask:
     """`apply(scores, mask, count)` reads `count` entries of one row, and leaves the lanes after them undefined.
 
-    `hides(mask, offsets, rows, count)` tells whether `count` keys are hidden from every one of `rows` rows.
+    `hides(mask, offsets, step, rows, count)` tells whether `count` keys are hidden from every one of `rows` rows,
+    whose offsets lie `step` apart.
     """
 
     def __init__(self, problem: Problem, lanes: int):
@@ -32,11 +33,11 @@ class Mask:
             return scores + load(mask, count)
 
         @script
-        def hides(mask: self.pointer, offsets: ~i64, rows: i32, keys: i32) -> bool:
+        def hides(mask: self.pointer, offsets: ~i64, step: i32, rows: i32, keys: i32) -> bool:
             visible = splat(0.0)
             for row in range(rows):
                 for key, count in chunks(keys, lanes):
-                    visible += _count_visible(apply(splat(0.0), mask + offsets[row] + key, count))
+                    visible += _count_visible(apply(splat(0.0), mask + offsets[row * step] + key, count))
             return total(~visible) == 0.0
 
         self.apply, self.hides = apply, hides

@@ -39,8 +39,8 @@ class OnlineSoftmax:
             return sums
 
         @script
-        def store_output(out: outputs.pointer, sums: ~vec, total: f32):
-            scale = 1.0 / total
+        def store_output(out: outputs.pointer, sums: ~vec, total: f32, boost: f32):
+            scale = boost / total
             for column, count in chunks(problem.value_head, lanes):
                 values = sums[column // lanes] * scale
                 if total == 0.0:  # the row saw no key, and its zero weights may have met a NaN value

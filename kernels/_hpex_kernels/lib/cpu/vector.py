@@ -31,6 +31,8 @@ maximum = primitive("maximum", [vec, vec], vec, "vmaxps(a, b)")
 """Where either operand is NaN, the result is the second."""
 keep_first = primitive("keep_first", [vec, i32, f32], vec, "LANE < b ? a : c - vec{}")
 """`keep_first(values, count, fill)`: the lanes from `count` on become `fill`."""
+keep_between = primitive("keep_between", [vec, i32, i32, f32], vec, "(LANE >= b) & (LANE < c) ? a : d - vec{}")
+"""`keep_between(values, first, end, fill)`."""
 swap_lanes = primitive("swap_lanes", [vec, i32], vec, "__builtin_shuffle(a, LANE ^ b)")
 """`swap_lanes(values, distance)`: exchanges the lanes whose numbers differ in the bit `distance`."""
 pin = primitive("pin", [vec], vec, "in_register(a)")

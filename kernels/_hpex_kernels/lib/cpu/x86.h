@@ -13,6 +13,7 @@ VECTOR(wide_halves, uint16_t, 2 * LANES);
 VECTOR(wide_octets, uint8_t, 4 * LANES);
 
 #define INLINE static inline __attribute__((always_inline))
+#define expm1f __builtin_expm1f
 #define sqrtf __builtin_sqrtf
 
 #if LANES == 8
@@ -35,6 +36,7 @@ UNARY(vpmovdw, halves, words, "%1, %0", "v")
 UNARY(vcvtph2ps, vec, halves, "%1, %0", "vm")
 UNARY(vcvtps2ph, halves, vec, "$0, %1, %0", "v")  // $0: round to nearest even
 UNARY(vcvtneps2bf16, halves, vec, "%1, %0", "v")
+UNARY(vsqrtps, vec, vec, "%1, %0", "v")
 
 INLINE words vpmovzxbd(const octets *a) {
     words result;
@@ -46,6 +48,13 @@ INLINE words vpmovzxbd(const octets *a) {
 INLINE vec vmaxps(vec a, vec b) {
     vec result;
     asm("vmaxps %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
+    return result;
+}
+
+// The 64-bit products of the even lanes.
+INLINE words vpmuludq(words a, words b) {
+    words result;
+    asm("vpmuludq %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
     return result;
 }
 
@@ -81,4 +90,12 @@ INLINE halves gather_high_halves(words a) {
     asm("vpermq $8, %1, %t0" : "=x"(result) : "x"(a));
     return result;
 }
+
+INLINE octets gather_low_octets(words a) {
+    constexpr wide_octets order = {0, 4, 8, 12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 8, 12};
+    asm("vpshufb %2, %1, %0" : "=x"(a) : "x"(a), "xm"(order));
+    return (octets)(a[0] | (uint64_t)a[4] << 32);
+}
+#else
+INLINE octets gather_low_octets(words a) { return __builtin_convertvector(a, octets); }
 #endif
