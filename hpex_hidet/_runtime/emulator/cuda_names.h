@@ -6,8 +6,11 @@
 #define dynamic_shared simt::dynamic_shared_start()
 #define __syncthreads simt::block_barrier
 #define __cvta_generic_to_shared simt::shared_address
+#define __cvta_global_to_generic (void *)
 #define __ballot_sync simt::ballot
+#define __ffs __builtin_ffs
 #define expf __builtin_expf
+#define expm1f __builtin_expm1f
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define sqrtf __builtin_sqrtf

@@ -86,6 +86,14 @@ static void multiply_fragments(void **operands) {
 }
 void mma(const Mma &mine) { meet("mma.sync", &mine, multiply_fragments); }
 
+static float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0f, value) : value; }
+
+// One thread runs at a time, so a plain sum is atomic. `red` takes subnormal terms and results for zero.
+void add_to_global(float *target, const float *terms, size_t count) {
+    if ((uintptr_t)target % (4 * count)) fail("misaligned %zu-byte red", 4 * count);
+    for (size_t i = 0; i < count; i++) target[i] = flushed(flushed(target[i]) + flushed(terms[i]));
+}
+
 // The target holds poison from the issue until the wait that covers it.
 void copy_async(uint32_t target, const void *source, size_t bytes, size_t source_bytes) {
     if (source_bytes > bytes) fail("cp.async reads %zd bytes to fill %zu", source_bytes, bytes);

@@ -31,6 +31,8 @@ struct Mma {  // one thread's operands of an m16n8 product
 };
 void mma(const Mma &);
 
+void add_to_global(float *target, const float *terms, size_t count);
+
 void copy_async(uint32_t target, const void *source, size_t bytes, size_t source_bytes);
 void commit_copies();
 void wait_for_copies(size_t groups_left);

@@ -54,6 +54,12 @@ def _multiply(match: re.Match[str], operands: Operands) -> str:
     return "".join(_array(*array) for array in arrays) + f"simt::mma({{{match[1]}, simt::{match[2]}, d_, a_, b_, c_}});"
 
 
+@_models(r"red\.global\.add(\.v4)?\.f32")
+def _add_to_global(match: re.Match[str], operands: Operands) -> str:
+    (target,), terms = operands
+    return _array("float", "t_", terms) + f"simt::add_to_global({target}, t_, {len(terms)});"
+
+
 @_models(r"cp\.async\.c[ag]\.shared\.global(\.L2::\d+B)?")
 def _copy_async(match: re.Match[str], operands: Operands) -> str:
     (target,), (source,), (size,) = operands[:3]

@@ -1,16 +1,21 @@
 """Tile shapes for attention on CUDA."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.kernel import ITEM_BYTES, Target, ceil_div
 
-NOTE_BYTES = 16
-"""At the end of the forward kernel's shared memory, for where its output goes."""
+NOTE_BYTES = 32
+"""At the end of the forward kernel's shared memory, for where its results go."""
+SPAN_BYTES = 8
+ROW_NOTE_BYTES = 16
+"""What the backward pass notes of a query: its top, the reciprocal of its total, and its delta, padded."""
 _MMA_ROWS = 16
 _RESERVED_SHARED = 1 << 10  # what the driver adds to each block
 _LEAST_SPLIT_TILES = 2  # a shorter split would spend more on its partial result than it saves
+_LEAST_SPLIT_STEPS = 4  # the same for the backward pass
+_BACKWARD_WAVES = 3
 
 
 def padded(channels: int) -> int:
@@ -52,9 +57,12 @@ class Tiles(NamedTuple):
         head = padded(problem.head)
         return (self.rows * head + self.stages * self.keys * (head + self.values)) * ITEM_BYTES[problem.dtype]
 
+    def span_start(self, problem: Problem) -> int:
+        """The output takes over the shared memory before it when the sweep ends."""
+        return max(self.sweep_bytes(problem), self.rows * self.values * ITEM_BYTES[problem.dtype])
+
     def forward_bytes(self, problem: Problem) -> int:
-        """The output takes over the shared memory when the sweep ends."""
-        return max(self.sweep_bytes(problem), self.rows * self.values * ITEM_BYTES[problem.dtype]) + NOTE_BYTES
+        return self.span_start(problem) + self.rows * SPAN_BYTES * problem.spans + NOTE_BYTES
 
     @property
     def part_floats(self) -> int:
@@ -93,6 +101,11 @@ def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, in
     return [(128, keys, 8, False), (64, keys, 4, False)]
 
 
+def _resident(shared_bytes: int, target: Target) -> int:
+    """How many blocks a multiprocessor's shared memory holds."""
+    return (target.shared_bytes + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+
+
 def _first(fitting: Iterable[Tiles], count: int) -> list[Tiles]:
     return list(dict.fromkeys(fitting))[:count]
 
@@ -114,8 +127,124 @@ def decode_space(problem: Problem, target: Target) -> list[Tiles]:
 
     def shaped(warps: int, stages: int) -> Tiles:
         tiles = Tiles(_MMA_ROWS, warp_keys * warps, _slice_width(problem), 1, warps, stages, held)
-        resident = (target.shared_bytes + _RESERVED_SHARED) // (tiles.decode_bytes(problem) + _RESERVED_SHARED)
+        resident = _resident(tiles.decode_bytes(problem), target)
         return tiles._replace(resident=min(resident, tiles.blocks_by_registers))
 
     space = [shaped(warps, stages) for warps in (4, 2, 1) for stages in (2, 1)]
     return _first(sorted((tiles for tiles in space if tiles.resident), key=lambda tiles: tiles.resident < 2), 3)
+
+
+def _backward_width(channels: int) -> int:
+    """Wider heads leave room for fewer keys, so more warps must divide their channels."""
+    unit = 32 if channels <= 128 else 64 if channels <= 256 else 128
+    return ceil_div(channels, unit) * unit
+
+
+class Scratch(NamedTuple):
+    """Where each part of the backward pass's scratch starts, in floats. The sums of dq, if any, come first."""
+
+    notes: Any
+    hulls: Any
+    partials: Any
+
+
+class BackwardTiles(NamedTuple):
+    """One step takes `rows` queries and `keys` keys. A block keeps a tile of the one, and sweeps over the other."""
+
+    rows: int
+    keys: int
+    head: int
+    value_head: int
+    """The widths of the shared tiles."""
+    warps: int
+    stages: int
+    """Tiles of what is swept, in shared memory at once."""
+    cramped: bool = False
+    """Whether keys and values take turns in one place, because not even the smallest tiles fit otherwise."""
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def blocks_by_registers(self) -> int:
+        return 256 // self.threads
+
+    def note_bytes(self, problem: Problem) -> int:
+        return self.rows * (ROW_NOTE_BYTES + SPAN_BYTES * problem.spans)
+
+    def query_bytes(self, problem: Problem) -> int:
+        """A tile of queries, the gradients of their outputs, and their notes."""
+        return self.rows * (self.head + self.value_head) * ITEM_BYTES[problem.dtype] + self.note_bytes(problem)
+
+    def key_bytes(self, problem: Problem) -> int:
+        width = max(self.head, self.value_head) if self.cramped else self.head + self.value_head
+        return self.keys * width * ITEM_BYTES[problem.dtype]
+
+    def score_bytes(self, problem: Problem) -> int:
+        return self.rows * self.keys * ITEM_BYTES[problem.dtype]
+
+    def prepare_bytes(self, problem: Problem) -> int:
+        return 2 * self.rows * self.value_head * ITEM_BYTES[problem.dtype]
+
+    def key_sweep_bytes(self, problem: Problem) -> int:
+        return 2 * self.score_bytes(problem) + self.key_bytes(problem) + self.stages * self.query_bytes(problem)
+
+    def query_sweep_bytes(self, problem: Problem) -> int:
+        return self.score_bytes(problem) + self.stages * self.key_bytes(problem) + self.query_bytes(problem)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        second_sweep = self.query_sweep_bytes(problem) if problem.deterministic else 0
+        return max(self.prepare_bytes(problem), self.key_sweep_bytes(problem), second_sweep)
+
+    def query_tiles(self, sizes: Sizes) -> Any:
+        """In all heads. This and the next two also take Hidet's expressions."""
+        return sizes.batch * sizes.kv_heads * sizes.group * ceil_div(sizes.queries, self.rows)
+
+    def key_tiles(self, sizes: Sizes) -> Any:
+        return sizes.batch * sizes.kv_heads * ceil_div(sizes.keys, self.keys)
+
+    def scratch(self, problem: Problem, sizes: Sizes) -> Scratch:
+        tiles = self.query_tiles(sizes)
+        notes = tiles * (0 if problem.deterministic else self.rows * self.head)
+        hulls = notes + tiles * (self.note_bytes(problem) // 4)
+        return Scratch(notes, hulls, hulls + ceil_div(tiles, 2) * (4 * problem.spans))
+
+    @property
+    def partial_floats(self) -> int:
+        """One split's share of a tile's dk and dv."""
+        return self.keys * (self.head + self.value_head)
+
+    def splits(self, sizes: Sizes, processors: int) -> int:
+        """Enough for a few waves of blocks, so that short ones can fill in behind the long."""
+        room = _BACKWARD_WAVES * processors * self.blocks_by_registers // self.key_tiles(sizes)
+        return max(min(room, sizes.group * ceil_div(sizes.queries, self.rows) // _LEAST_SPLIT_STEPS), 1)
+
+    def scratch_floats(self, problem: Problem, sizes: Sizes, splits: int) -> int:
+        partials = self.key_tiles(sizes) * splits * self.partial_floats if splits > 1 else 0
+        return self.scratch(problem, sizes).partials + partials
+
+
+def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
+    """A thread holds its sums of dk and dv throughout, and beside them first two tiles of scores and then dq."""
+    passing = max(2 * tiles.rows * tiles.keys, tiles.rows * tiles.head)
+    sums = (tiles.partial_floats + passing) // tiles.threads
+    return sums <= (128 if problem.dtype == "float32" else 192)
+
+
+def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
+    """The largest tiles first. More keys also mean fewer atomic additions to dq."""
+    widths = _backward_width(problem.head), _backward_width(problem.value_head)
+    shapes = [(128, 128, 8), (64, 128, 8), (64, 64, 4), (64, 64, 8), (32, 64, 8), (32, 32, 8), (16, 32, 8)]
+    if problem.dtype == "float32":
+        shapes = [(64, 64, 8), (32, 64, 8), (32, 32, 8), (16, 32, 8), (16, 16, 8)]
+
+    def best_fit(rows: int, keys: int, warps: int) -> BackwardTiles | None:
+        """The most stages with which shared memory holds as many blocks as the registers do, or else one."""
+        space = [BackwardTiles(rows, keys, *widths, warps, stages) for stages in (2, 1)]
+        space = [tiles for tiles in space if _resident(tiles.shared_bytes(problem), target)]
+        space.sort(key=lambda tiles: _resident(tiles.shared_bytes(problem), target) < tiles.blocks_by_registers)
+        return space[0] if space and _fits_registers(problem, space[0]) else None
+
+    fitting = [tiles for shape in shapes if (tiles := best_fit(*shape))]
+    return fitting[:2] or [BackwardTiles(16, 16, *widths, warps=8, stages=1, cramped=True)]

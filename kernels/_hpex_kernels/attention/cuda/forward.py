@@ -4,72 +4,64 @@ from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
+from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda.softmax import normalizer
+from _hpex_kernels.attention.cuda.spans import span_reader
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES, Tiles
+from _hpex_kernels.attention.dropout import RUN_KEYS
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, Target, ceil_div
+from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader, storer
-from _hpex_kernels.lib.cuda.warp_tile import stager
+from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, stager
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import larger, script, smaller, unrolled
-
-_SECTION_BYTES = 16 << 20  # keys and values that stay in L2 together
+from _hpex_kernels.lib.script import script, smaller, unrolled
 
 
-def _work_finder(problem: Problem) -> Function:
-    """Which head of keys, counted through the batch, and which tile of queries block `index` takes.
-
-    Neighbouring blocks share their keys. Causal tiles differ in length, and a long one that starts late would run on
-    alone, so there a section of several heads goes through its tiles together, longest first.
-    """
-    section_keys = _SECTION_BYTES // ((problem.head + problem.value_head) * ITEM_BYTES[problem.dtype])
-
-    @script
-    def find_work(source: ~i32, tile: ~i32, index: i32, sources: i32, tiles: i32, keys: i32):
-        if problem.causal:
-            sections = (sources - 1) // larger(section_keys // keys, 1) + 1
-            size = (sources - 1) // sections + 1
-            first, within = index // (size * tiles) * size, index % (size * tiles)
-            size = smaller(size, sources - first)
-            source[0], tile[0] = first + within % size, tiles - 1 - within // size
-        else:
-            source[0], tile[0] = index // tiles, index % tiles
-
-    return find_work
-
-
-def _output_steps(sweep: Sweep) -> tuple[Function, Function]:
-    """The largest tiles leave no register free during the sweep, so the output's place waits in shared memory."""
+def _output_steps(sweep: Sweep) -> tuple[Function, Function, Function]:
+    """The largest tiles leave no register free during the sweep, so the results' places wait in shared memory."""
     problem, tiles, outputs = sweep.problem, sweep.tiles, sweep.outputs
     staged = SharedTile(problem.dtype, tiles.rows, tiles.values)
     stage, store = stager(outputs, staged), storer(staged, tiles.threads, problem.aligned)
-    note = shared_at(tiles.forward_bytes(problem) - NOTE_BYTES, i64)
+    note, pairs = shared_at(tiles.forward_bytes(problem) - NOTE_BYTES, i64), Elements("float32", 2)
 
     @script
-    def note_output(offset: i64, rows: i32):
+    def note_output(offset: i64, rows: i32, first_row: i64, kept_rows: i32):
         if threadIdx.x == 0:
             note[0], note[1] = offset, rows
+            if problem.keeps == "statistics":
+                note[2], note[3] = first_row, kept_rows
 
     @script
-    def write_output(out: sweep.pointer, stride: i64, channels: i32, sums: outputs.type, totals: ~f32):
+    def write_statistics(statistics: ~f32, tops: ~f32, totals: ~f32):
+        pair = register_tensor(f32, [2])
         for r in unrolled(outputs.lane_rows):
-            factor = normalizer(totals[r])
+            row = sweep.warp_row + outputs.row(r)
+            if LANE_COLUMN == 0 and row < note[3]:
+                pair[0], pair[1] = tops[r], normalizer(totals[r])
+                pairs.store(statistics + 2 * (note[2] + row), pair)
+
+    @script
+    def write_output(out: sweep.pointer, stride: i64, channels: i32, sums: outputs.type, totals: ~f32, boost: f32):
+        for r in unrolled(outputs.lane_rows):
+            factor = normalizer(totals[r]) * (boost if problem.dropout else 1.0)
             for c in unrolled(outputs.lane_columns):
                 sums[r, c] *= factor
         stage(0, sweep.warp_row, sums)
         syncthreads()
         store(out + note[0], 0, note[1], channels, stride)
 
-    return note_output, write_output
+    return note_output, write_statistics, write_output
 
 
 def build(problem: Problem, tiles: Tiles, target: Target):
     sweep, slices = Sweep(problem, tiles), tiles.slices(problem)
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
-    find_work, lane_rows = _work_finder(problem), sweep.outputs.lane_rows
-    note_output, write_output = _output_steps(sweep)
+    find_work = work_finder(problem.causal, (problem.head + problem.value_head) * ITEM_BYTES[problem.dtype])
+    read_spans, lane_rows = span_reader(tiles.rows), sweep.outputs.lane_rows
+    note_output, write_statistics, write_output = _output_steps(sweep)
 
     @script
     def attention(
@@ -106,25 +98,36 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         sequence, kv_head = source // cast(kv_heads, i32), source % cast(kv_heads, i32)
         head, first_query = kv_head * members + index % members, tile * tiles.rows
         rows, channels = cast(queries, i32) - first_query, sweep.channels_from(first_channel)
-        own, shared = [sequence, head, first_query], [sequence, kv_head, 0]
+        own = [sequence, head, first_query]
 
         cursor = query_loader.cursor(q + offset_at(own, q_strides), q_strides[2])
         query_loader.load(QUERY_START, cursor, rows, problem.head, q_strides[2])
-        note_output(offset_at(own, out_strides) + first_channel, rows)
+        first_row = (sequence * kv_heads * group + head) * queries + first_query
+        kept_rows = rows if first_channel == 0 else 0  # the blocks of a wide head would all keep the same
+        note_output(offset_at(own, out_strides) + first_channel, rows, first_row, kept_rows)
         mask_rows = register_tensor(i64, [lane_rows])
         for r in unrolled(lane_rows):  # rows past the last read its mask again
             mask_rows[r] = smaller(sweep.warp_row + sweep.scores.row(r), rows - 1) * mask_strides[2]
-        seen = cast(keys, i32)
+        first_key, end = 0, cast(keys, i32)
         if problem.causal:
-            seen = smaller(seen, first_query + smaller(rows, tiles.rows))
+            end = smaller(end, first_query + smaller(rows, tiles.rows))
+        if problem.spans:
+            clamped = shared_at(tiles.span_start(problem), i32)
+            read_spans(clamped, ~first_key, ~end, spans + offset_at(own, span_strides), span_strides[2], rows, keys)
+            first_key -= first_key % RUN_KEYS
+        shared = [sequence, kv_head, first_key]
 
         sums = register_tensor(f32, sweep.outputs.shape)
         tops, totals = register_tensor(f32, [lane_rows]), register_tensor(f32, [lane_rows])
         state = [sums, tops, totals]
         key_rows = [k + offset_at(shared, k_strides), k_strides[2]]
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
-        masking = [mask + offset_at(own, mask_strides), mask_rows, sweep.mask.has_aligned_pairs(mask, mask_strides)]
-        sweep.run(*state, *key_rows, *value_rows, seen, first_query, scale, *masking)
-        write_output(out, out_strides[2], channels, sums, totals)
+        paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
+        masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
+        context = sweep.extras.context(*own, first_key, seed, threshold, kept + first_row * keys, kept_rows, keys)
+        sweep.run(*state, *key_rows, *value_rows, end - first_key, first_query, scale, *masking, *context)
+        if problem.keeps == "statistics":
+            write_statistics(kept, tops, totals)
+        write_output(out, out_strides[2], channels, sums, totals, boost)
 
     return [attention]

@@ -7,17 +7,18 @@ from hidet.ir.func import Function
 from hidet.ir.type import PointerType
 from hidet.lang import cast, f32, i32, i64, register_tensor, u8, u16
 
-from _hpex_kernels.attention.cuda.softmax import fused, has_bias
+from _hpex_kernels.attention.cuda.softmax import fused, gain_applier, has_bias
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES
 from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.lib.cuda.maths import LOG2_E
 from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, WarpTile
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
-_HIDDEN = -math.inf
+HIDDEN = -math.inf
 
 
-def edge_hider(scores: WarpTile, causal: bool) -> Function:
+def _edge_hider(scores: WarpTile, causal: bool) -> Function:
     """Hides the columns from `keys` on. With `causal`, row i also sees none past column `diagonal + i`."""
 
     @script
@@ -26,7 +27,7 @@ def edge_hider(scores: WarpTile, causal: bool) -> Function:
             for r in unrolled(scores.lane_rows):
                 seen = (smaller(keys, diagonal + scores.row(r) + 1) if causal else keys) - LANE_COLUMN
                 for c in unrolled(scores.lane_columns):
-                    tile[r, c] = tile[r, c] if scores.past_first_column(c) < seen else _HIDDEN
+                    tile[r, c] = tile[r, c] if scores.past_first_column(c) < seen else HIDDEN
 
     return hide_edge
 
@@ -61,6 +62,28 @@ class Mask:
         return ((cast(mask, i64) // self._item_bytes | strides[0] | strides[1] | strides[2]) & 1) == 0
 
 
+def masker(problem: Problem, scores: WarpTile, mask: Mask) -> Function:
+    """Applies all but the spans, which also hide the columns past the last key."""
+    hide_edge, apply_gain = _edge_hider(scores, problem.causal), gain_applier(scores)
+    biased, masked = has_bias(problem), bool(problem.mask)
+
+    @script
+    def mask_scores(
+        tile: scores.type, scale: f32, keys: i32, diagonal: i32, source: mask.pointer, mask_rows: ~i64, paired: bool
+    ) -> f32:
+        """Returns the positive gain that makes logits of the scores. The exponential takes it for nothing."""
+        gain = if_then_else(biased, 1.0, scale * LOG2_E)
+        if gain <= 0.0:
+            gain = apply_gain(tile, gain)
+        if masked:
+            mask.apply(tile, scale, source, mask_rows, keys, paired)
+        if not problem.spans:
+            hide_edge(tile, keys, diagonal)
+        return gain
+
+    return mask_scores
+
+
 def _applier(problem: Problem, pointer: PointerType, lanes: int) -> Function:
     if has_bias(problem):
         biases = Elements(problem.mask, lanes)
@@ -80,6 +103,6 @@ def _applier(problem: Problem, pointer: PointerType, lanes: int) -> Function:
     def hide_false(scores: ~f32, scale: f32, mask: pointer):
         flags = cast(cast(mask, ~unit)[0], i32)
         for i in unrolled(lanes):
-            scores[i] = if_then_else((flags & (0xFF << 8 * i)) != 0, scores[i], _HIDDEN)
+            scores[i] = if_then_else((flags & (0xFF << 8 * i)) != 0, scores[i], HIDDEN)
 
     return hide_false

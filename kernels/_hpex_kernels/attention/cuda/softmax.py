@@ -5,6 +5,7 @@ lowest finite value, so that a hidden key weighs 0 even in a row that has seen n
 """
 
 from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.func import Function
 from hidet.lang import f32
 
 from _hpex_kernels.attention.problem import Problem
@@ -19,7 +20,7 @@ _SUM_PERIOD = 4
 
 fused = primitive("fused", [f32, f32, f32], f32, "fmaf(a, b, c)")
 _rounded_product = primitive("rounded_product", [f32, f32], f32, "__fmul_rn(a, b)")  # is never fused
-_magnitude = primitive("magnitude", [f32], f32, "fmaxf(a, -a)")
+magnitude = primitive("magnitude", [f32], f32, "fmaxf(a, -a)")
 
 
 def has_bias(problem: Problem) -> bool:
@@ -36,26 +37,44 @@ def normalizer(total: Expr) -> Expr:
     return if_then_else(total == 0.0, 0.0, 1.0 / total)
 
 
+def gain_applier(scores: WarpTile) -> Function:
+    @script
+    def apply_gain(tile: scores.type, gain: f32) -> f32:
+        """Returns the gain that is left to apply."""
+        for r, c in scores.registers():
+            tile[r, c] = _rounded_product(tile[r, c], gain)
+        return 1.0
+
+    return apply_gain
+
+
+def huge_top_finder(scores: WarpTile) -> Function:
+    """A top is a rounded product and a fused logit is not. If they are huge, the exponential of their difference
+    could overflow, so the gain must be applied first."""
+
+    @script
+    def has_huge_top(tops: ~f32) -> bool:
+        extreme = 0.0
+        for r in unrolled(scores.lane_rows):
+            extreme = maximum(extreme, magnitude(tops[r]))
+        return extreme > _HUGE
+
+    return has_huge_top
+
+
 class OnlineSoftmax:
     """The steps for a warp's `scores`, and for its `outputs`, the sums of values that they weigh."""
 
     def __init__(self, problem: Problem, scores: WarpTile, outputs: WarpTile):
         rows, exp = scores.lane_rows, exponential(problem)
         row_maximum, row_sum = reduce_lanes(maximum, ROW_LANES), reduce_lanes(add, ROW_LANES)
+        apply_gain, has_huge_top = gain_applier(scores), huge_top_finder(scores)
 
         @script
         def start(sums: outputs.type, tops: ~f32, totals: ~f32):
             for r in unrolled(rows):
                 tops[r], totals[r] = NO_TOP, 0.0
-            for r, c in outputs.registers():
-                sums[r, c] = 0.0
-
-        @script
-        def apply_gain(tile: scores.type, gain: f32) -> f32:
-            """Returns the gain that is left to apply."""
-            for r, c in scores.registers():
-                tile[r, c] = _rounded_product(tile[r, c], gain)
-            return 1.0
+            outputs.clear(sums)
 
         @script
         def raise_tops(tile: scores.type, gain: f32, sums: outputs.type, tops: ~f32, totals: ~f32):
@@ -74,11 +93,7 @@ class OnlineSoftmax:
         @script
         def weigh(tile: scores.type, gain: f32, tops: ~f32, totals: ~f32):
             """Turns the scores into weights, with one fused operation and one exponential each."""
-            extreme = 0.0
-            for r in unrolled(rows):
-                extreme = maximum(extreme, _magnitude(tops[r]))
-            # A top is a rounded product and a fused logit is not. The exponential of their difference could overflow.
-            if extreme > _HUGE:
+            if has_huge_top(tops):
                 gain = apply_gain(tile, gain)
             for c, r in unrolled(scores.lane_columns, rows):
                 tile[r, c] = exp(fused(tile[r, c], gain, -tops[r]))
@@ -93,5 +108,4 @@ class OnlineSoftmax:
             for r in unrolled(rows):
                 totals[r] = row_sum(totals[r])
 
-        self.start, self.apply_gain, self.raise_tops = start, apply_gain, raise_tops
-        self.weigh, self.finish = weigh, finish
+        self.start, self.raise_tops, self.weigh, self.finish = start, raise_tops, weigh, finish

@@ -4,16 +4,16 @@ Shared memory holds the queries, then `stages` tiles of keys, then as many of va
 of their use, K0 V0 K1 V1 and so on. While one tile is multiplied, all the other places are being filled.
 """
 
-from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import f32, i32, i64, meta, register_tensor, spatial, u32
 from hidet.lang.cuda import syncthreads
 
-from _hpex_kernels.attention.cuda.masks import Mask, edge_hider
-from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax, has_bias
+from _hpex_kernels.attention.cuda.extras import Extras
+from _hpex_kernels.attention.cuda.masks import Mask, masker
+from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax
 from _hpex_kernels.attention.cuda_schedule import Tiles, padded
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.lib.cuda.maths import LOG2_E
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
 from _hpex_kernels.lib.cuda.tile_copy import Loader, commit_copies, wait_for_copies
@@ -64,6 +64,7 @@ class Sweep:
 
         self.mask = Mask(problem, self.scores)
         self.softmax = OnlineSoftmax(problem, self.scores, self.outputs)
+        self.extras = Extras(problem, tiles, self.scores, self.warp_row)
         self.run = self._runner()
 
     def channels_from(self, first_channel: Expr) -> Expr | int:
@@ -73,38 +74,17 @@ class Sweep:
             return min(width, value_head)
         return smaller(value_head - first_channel, width)
 
-    def _masker(self) -> Function:
-        problem, mask, softmax = self.problem, self.mask, self.softmax
-        hide_edge, biased, masked = edge_hider(self.scores, problem.causal), has_bias(problem), bool(problem.mask)
-
-        @script
-        def mask_scores(
-            tile: self.scores.type,
-            scale: f32,
-            keys: i32,
-            diagonal: i32,
-            source: mask.pointer,
-            mask_rows: ~i64,
-            paired: bool,
-        ) -> f32:
-            """Returns the positive gain that makes logits of the scores. The exponential takes it for nothing."""
-            gain = if_then_else(biased, 1.0, scale * LOG2_E)
-            if gain <= 0.0:
-                gain = softmax.apply_gain(tile, gain)
-            if masked:
-                mask.apply(tile, scale, source, mask_rows, keys, paired)
-            hide_edge(tile, keys, diagonal)
-            return gain
-
-        return mask_scores
-
     def _runner(self) -> Function:
         tiles, head, scores, softmax = self.tiles, self.problem.head, self.scores, self.softmax
+        extras = self.extras
         stages, in_flight, warp_row, warp_key = tiles.stages, 2 * tiles.stages - 2, self.warp_row, self.warp_key
         key_ring = _Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
         value_ring = _Ring(self.values, key_ring.end, tiles, self.problem.aligned)
         scorer = RowProduct(scores, self.queries, self.keys, tiles.held)
-        add_values, mask_scores = chained_product(self.outputs, scores, self.values), self._masker()
+        add_values, mask_scores = (
+            chained_product(self.outputs, scores, self.values),
+            masker(self.problem, scores, self.mask),
+        )
 
         @script
         def await_next_tile():
@@ -128,6 +108,7 @@ class Sweep:
             mask: self.mask.pointer,
             mask_rows: ~i64,
             paired: bool,
+            context: extras.Context,
         ):
             """`k`, `v` and `mask` point at the first of `keys` keys. The sums are left to be divided by the totals."""
             k, v = key_ring.cursor(k, k_stride), value_ring.cursor(v, v_stride)
@@ -145,20 +126,25 @@ class Sweep:
             while step * tiles.keys < keys:
                 await_next_tile()
                 v = value_ring.fetch(step + (stages - 1), v, v_stride, keys, channels)
-                for r, c in scores.registers():
-                    tile[r, c] = 0.0
+                scores.clear(tile)
                 scorer.multiply(tile, query_words, QUERY_START, warp_row, key_ring.place(step), warp_key)
                 key = step * tiles.keys + warp_key
                 gain = mask_scores(tile, scale, keys - key, first_query + warp_row - key, mask + key, mask_rows, paired)
+                if extras.are_used:
+                    extras.amend_scores(tile, scale, key, *context)
 
                 await_next_tile()
                 k = key_ring.fetch(step + stages, k, k_stride, keys, head)
                 softmax.raise_tops(tile, gain, sums, tops, totals)
                 softmax.weigh(tile, gain, tops, totals)
+                if extras.are_used:
+                    extras.amend_weights(tile, key, *context)
                 add_values(sums, tile, value_ring.place(step), warp_key)
                 step += 1
 
             softmax.finish(totals)
+            if self.problem.spans:  # with no key in sight, the queries are still on their way
+                wait_for_copies(0)
             syncthreads()
 
         return sweep

@@ -4,13 +4,18 @@ from collections.abc import Callable
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.lang import f32, meta, shared_tensor, u32
+from hidet.ir.type import DataType
+from hidet.lang import boolean, f32, i32, meta, shared_tensor, u32
 from hidet.lang.cuda import shfl_xor_sync, syncthreads, threadIdx
 
-from _hpex_kernels.lib.script import script
+from _hpex_kernels.lib.script import primitive, script
 
 WARP = 32
 WHOLE_WARP = u32(0xFFFFFFFF)
+
+vote = primitive("vote", [boolean], u32, "__ballot_sync(0xffffffffu, a)")
+"""Bit i is lane i's answer. The whole warp must call it."""
+lowest_bit = primitive("lowest_bit", [u32], i32, "__ffs(a) - 1")
 
 Combine = Callable[[Expr, Expr], Expr]
 
@@ -19,14 +24,15 @@ def add(a: Expr, b: Expr) -> Expr:
     return a + b
 
 
-def reduce_lanes(combine: Combine, lanes: int) -> Function:
+def reduce_lanes(combine: Combine, lanes: int, kind: DataType = f32) -> Function:
     """A function that combines a value over each group of `lanes` neighbours in a warp, for all of them."""
     distances = [lanes >> level for level in range(1, lanes.bit_length())]
 
     @script
-    def reduce(value: f32) -> f32:
+    def reduce(value: kind) -> kind:
         for distance in meta.each(distances):
-            value = combine(value, shfl_xor_sync(WHOLE_WARP, value, distance))
+            other = shfl_xor_sync(WHOLE_WARP, value, distance)  # `combine` may name an operand twice
+            value = combine(value, other)
         return value
 
     return reduce

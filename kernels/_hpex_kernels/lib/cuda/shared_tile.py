@@ -8,6 +8,8 @@ from hidet.lang.cuda import threadIdx
 from _hpex_kernels.kernel import ITEM_BYTES, Dtype
 from _hpex_kernels.lib.script import primitive
 
+Index = Expr | int
+
 CHUNK = 16
 """The bytes of one `cp.async`, and of one row that `ldmatrix` reads."""
 _LINE = 128  # bytes that cover each bank once
@@ -19,13 +21,13 @@ shared_address = primitive("shared_address", [i32], u32, "(uint32_t)__cvta_gener
 """What PTX instructions take for a byte offset into dynamic shared memory."""
 
 
-def shared_at(offset: Expr | int, item: DataType) -> Expr:
+def shared_at(offset: Index, item: DataType) -> Expr:
     """A pointer to the `item` at a byte offset into dynamic shared memory."""
     return cast(_shared_pointer(offset), ~item)
 
 
 class SharedTile:
-    """The layout of a matrix whose `width` is a multiple of 32. Functions take its place apart, as `start`.
+    """The layout of a matrix whose rows are multiples of 64 bytes. Functions take its place apart, as `start`.
 
     The matrix is cut into panels of 128 bytes a row, or else of 64, which are stored one after another. Within a
     panel each row's chunks are swizzled, so that the same chunk of eight neighbouring rows covers every bank.
@@ -41,22 +43,27 @@ class SharedTile:
         self.panel_chunks = self.pitch // CHUNK
         self.panels = width * self.item_bytes // self.pitch
 
-    def chunk_offset(self, row: Expr, chunk: Expr, more_rows: Expr | int = 0, more_chunks: Expr | int = 0) -> Expr:
-        """In bytes, of chunk `chunk + more_chunks` of row `row + more_rows`.
+    def chunk_offset(
+        self, row: Expr, chunk: Expr, more_rows: Index = 0, more_chunks: Index = 0, warp_chunk: Index = 0
+    ) -> Expr:
+        """In bytes, of chunk `warp_chunk + chunk + more_chunks` of row `row + more_rows`.
 
-        Put what depends on the thread in the first two, and what unrolling makes constant in the others, which then
-        become the instruction's immediate offset. `chunk` must lie in the first panel and share no bit with
-        `more_chunks`, and `more_rows` must be a multiple of 8.
+        Put what depends on the thread in the first two, and what unrolling makes constant in the next two, which then
+        become the instruction's immediate offset. `chunk` must lie in the first panel, the three counts of chunks
+        must share no bit, and `more_rows` must be a multiple of 8.
         """
         swizzle = row // (_LINE // self.pitch) % self.panel_chunks
         panel, more_chunks = more_chunks // self.panel_chunks, more_chunks % self.panel_chunks
+        row, chunk = row + warp_chunk // self.panel_chunks * self.rows, chunk + warp_chunk % self.panel_chunks
         mine = row * self.pitch + (chunk ^ swizzle) * CHUNK
         return (mine ^ more_chunks * CHUNK) + (panel * self.rows + more_rows) * self.pitch
 
-    def offset(self, row: Expr, column: Expr, more_rows: Expr | int = 0, more_columns: Expr | int = 0) -> Expr:
-        """The same for one element. `more_columns` must be whole chunks."""
-        chunk = self.chunk_offset(row, column // self.lanes, more_rows, more_columns // self.lanes)
-        return chunk + column % self.lanes * self.item_bytes
+    def offset(
+        self, row: Expr, column: Expr, more_rows: Index = 0, more_columns: Index = 0, warp_column: Index = 0
+    ) -> Expr:
+        """The same for one element. `more_columns` and `warp_column` must be whole chunks."""
+        chunks = more_columns // self.lanes, warp_column // self.lanes
+        return self.chunk_offset(row, column // self.lanes, more_rows, *chunks) + column % self.lanes * self.item_bytes
 
     def any_offset(self, row: Expr, column: Expr) -> Expr:
         """For a column of any panel that is known only at run time."""

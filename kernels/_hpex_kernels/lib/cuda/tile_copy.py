@@ -20,7 +20,7 @@ from _hpex_kernels.lib.script import script, unrolled
 
 
 @script
-def _copy_chunk(offset: i32, source: void_p, exists: bool):
+def copy_chunk(offset: i32, source: void_p, exists: bool):
     """Reads nothing unless the chunk exists."""
     target: u32 = shared_address(offset)
     size = if_then_else(exists, CHUNK, 0)
@@ -61,7 +61,7 @@ def gatherer(
                 offset, exists = start + tile.any_offset(row, column), row < rows and column < columns
                 element = source + row_offset(row, *layout) + column
                 if aligned:
-                    _copy_chunk(offset, element if exists else source, exists)
+                    copy_chunk(offset, element if exists else source, exists)
                 else:
                     shared_at(offset, tile.item)[0] = element[0] if exists else zero
 
@@ -102,7 +102,7 @@ def _chunk_loader(tile: SharedTile, threads: int, workers: TaskMapping) -> Funct
                     more = panel * tile.panel_chunks
                     exists = row < rows - turn * down and chunk * tile.lanes < columns - more * tile.lanes
                     offset = tile.chunk_offset(row + near, chunk, turn * down - near, more)
-                    _copy_chunk(start + offset, cursor + more * tile.lanes, exists)
+                    copy_chunk(start + offset, cursor + more * tile.lanes, exists)
                 cursor += down * stride
 
     return load

@@ -1,0 +1,26 @@
+"""The flash backward pass. With weights P, dS = P * (dO V^T - delta), where a row's delta is dO . O, and then
+
+dV = P^T dO        dK = scale * dS^T Q        dQ = scale * dS K
+
+prepare         notes each query's statistics and delta
+key sweep       a block keeps a tile of keys with their dK and dV, and adds its share of dQ atomically
+query sweep     instead of those additions, in deterministic mode: a block keeps a tile of queries with their dQ
+finish          rounds the sums of dQ, and those of dK and dV if several blocks shared a tile of keys
+"""
+
+from _hpex_kernels.attention.cuda.backward.finish import finish_keys, finish_queries
+from _hpex_kernels.attention.cuda.backward.key_sweep import key_sweep
+from _hpex_kernels.attention.cuda.backward.layout import Layout
+from _hpex_kernels.attention.cuda.backward.prepare import prepare
+from _hpex_kernels.attention.cuda.backward.query_sweep import query_sweep
+from _hpex_kernels.attention.cuda.backward.step import Step
+from _hpex_kernels.attention.cuda_schedule import BackwardTiles
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.kernel import Target
+
+
+def build(problem: Problem, tiles: BackwardTiles, target: Target):
+    layout = Layout(problem, tiles, target)
+    step = Step(layout)
+    last_of_dq = query_sweep(step) if problem.deterministic else finish_queries(layout)
+    return [prepare(layout), key_sweep(step), last_of_dq, finish_keys(layout)]
