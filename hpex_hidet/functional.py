@@ -11,7 +11,7 @@ from hpex_hidet._ops import checks
 from hpex_hidet._ops import rms_norm as _rms_norm
 from hpex_hidet._ops import softmax as _softmax
 from hpex_hidet._ops.attention import call, spans
-from hpex_hidet._ops.autocast import reduction_dtype
+from hpex_hidet._ops.autocast import reduction_dtype, rms_norm_dtype
 
 __all__ = ["rms_norm", "scaled_dot_product_attention", "softmax"]
 
@@ -36,13 +36,13 @@ def rms_norm(
         raise ValueError(f"normalized_shape must be the last axes of input, {list(input.shape)}, got {list(shape)}")
     if eps is None:
         eps = _FLOAT64_EPS if input.dtype is torch.float64 else _FLOAT32_EPS
-    eps, dtype = checks.real_number("eps", eps), reduction_dtype(input)
+    eps, dtype = checks.real_number("eps", eps), rms_norm_dtype(input)
     if axes == 1:
-        return _rms_norm.rms_norm(input, weight, eps, dtype)
+        return _rms_norm.forward_op(input, weight, eps, dtype)
     if weight is not None:
         checks.has_shape("weight", weight, shape)
         weight = weight.flatten()
-    return _rms_norm.rms_norm(input.flatten(-axes), weight, eps, dtype).view(input.shape)
+    return _rms_norm.forward_op(input.flatten(-axes), weight, eps, dtype).view(input.shape)
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,8 +65,8 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     elif dtype is not torch.float32 or input.dtype not in checks.DTYPE_NAMES:  # the kernel widens by itself
         input = input.to(dtype)
     if dim % rank == rank - 1:
-        return _softmax.softmax(input, dtype)
-    return _softmax.softmax(input.transpose(dim, -1), dtype).transpose(dim, -1).contiguous()
+        return _softmax.forward_op(input, dtype, False)
+    return _softmax.forward_op(input.transpose(dim, -1), dtype, False).transpose(dim, -1).contiguous()
 
 
 def scaled_dot_product_attention(
@@ -90,14 +90,14 @@ def scaled_dot_product_attention(
     apply, and a query that sees no key gets zeros.
     """
     call.check_tensors(query, key, value, attn_mask)
-    visible, causal = None if sliding_window is None else spans.of_window(sliding_window, query), bool(is_causal)
+    visible = None if sliding_window is None else spans.of_window(sliding_window, query)
+    if attn_mask is not None and spans.is_causal_bias(attn_mask):
+        visible, attn_mask = spans.intersection(visible, spans.of_causal_bias(attn_mask, query, key)), None
     if cu_seqlens is not None:
         visible = spans.intersection(visible, spans.of_boundaries(cu_seqlens, query, key))
-    if causal and visible is not None:
-        visible, causal = spans.up_to_itself(visible, query), False
     if enable_gqa:
         key, value = _with_equal_heads(key, value)
-    return call.attend(query, key, value, attn_mask, visible, causal, scale, dropout_p, enable_gqa)
+    return call.prepare(query, key, value, attn_mask, visible, bool(is_causal), scale, dropout_p, enable_gqa).output()
 
 
 def _with_equal_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

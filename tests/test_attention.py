@@ -163,22 +163,15 @@ def test_gaudis_switches_are_accepted(make):
     assert torch.equal(FusedSDPA.apply(q, k, v, None, 0.0, True, None, "FAST", False, None, "None"), expected)
 
 
-@pytest.mark.parametrize(
-    ("rest", "message"),
-    [
-        ((0.1,), "no dropout yet"),
-        ((0.0, True, None, "None", None, torch.tensor([3])), "valid_seq_len"),
-        ((0.0, True, None, "None", None, None, "left", False, True), "return_attn_probs"),
-    ],
-)
-def test_what_is_not_built_raises(rest, message):
-    with pytest.raises(NotImplementedError, match=message):
-        FusedSDPA.apply(*qkv(Inputs("cpu"), 5, 5), None, *rest)
+def test_a_few_queries_need_few_programs():
+    with recorded(events.Launched) as launches:
+        for queries in range(1, 17):
+            check(Inputs("cpu"), *qkv(Inputs("cpu"), queries, 300))
+    assert len({launch.build for launch in launches}) == 5
 
 
-@pytest.mark.parametrize("function", [FusedSDPA.apply, attention])
-def test_backward_raises(function):
-    q, k, v = qkv(Inputs("cpu"), 20, 20)
-    result = function(q.requires_grad_(), k, v, None, 0.0, True)
-    with pytest.raises(NotImplementedError, match="no backward pass yet"):
-        result.sum().backward()
+def test_a_float64_mask_and_a_tensor_for_the_scale(make):
+    tensors, mask = qkv(make, 20, 30), make.normal(20, 30)
+    mask[3], mask[4, 5:] = torch.finfo(fp32).min, -math.inf
+    wide = mask.double().index_fill(0, torch.tensor(3, device=make.device), torch.finfo(torch.float64).min)
+    assert torch.equal(attention(*tensors, wide, scale=torch.tensor(0.25)), attention(*tensors, mask, scale=0.25))

@@ -68,8 +68,9 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
 
 def test_a_cache_that_cannot_be_written_only_warns(folder):
     folder.write_text("a file in the way, which stops root too")
-    with pytest.warns(UserWarning, match="cannot write to its cache.*HPEX_HIDET_CACHE"):
-        assert compiler.compiled(build()).binary
+    with pytest.warns(UserWarning, match="cannot write to its cache.*HPEX_HIDET_CACHE") as warnings:
+        assert all(compiler.compiled(build()).binary for _ in range(2))
+    assert len(warnings) == 1
 
 
 def test_a_hit_writes_nothing(folder):

@@ -86,3 +86,8 @@ def test_one_program_serves_every_row_count(make):
         for rows in (1, 2, 77):
             fused(make.normal(rows, 64, dtype=bf16), make.normal(64, dtype=bf16))
     assert len({launch.build for launch in launches}) == 1
+
+
+@pytest.mark.parametrize("shape", [(32768, 128), (1, 2**20)])
+def test_long_sums_keep_float32s_accuracy(shape):
+    assert_accurate(sample(shape, fp32), Inputs("cpu"))

@@ -97,3 +97,9 @@ def test_offsets_beyond_32_bits(make):
     p, cos, sin = make.normal(1, 2, 3, 64, dtype=bf16), make.normal(3, 64, dtype=bf16), make.normal(3, 64, dtype=bf16)
     ids = torch.tensor([[2, 0, 1]], device=make.device)
     assert torch.equal(v2(far_apart(p), far_apart(cos), sin, ids), v2(p, cos, sin, ids))
+
+
+@pytest.mark.parametrize("table", [(4, 1, 5, 64), (2, 1, 5, 128)], ids=str)
+def test_v2_cuts_nothing_from_a_table_that_does_not_fit(table, make):
+    with pytest.raises(ValueError, match="cos must"):
+        v2(make.normal(2, 4, 5, 64), make.normal(*table), make.normal(*table), None)

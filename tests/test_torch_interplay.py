@@ -16,7 +16,7 @@ ops = torch.ops.hpex_hidet
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # Each is a function of x, [2, 3, n, 64], and of a constant of the same shape.
-DIFFERENTIABLE = {
+CALLS = {
     "FusedRMSNorm": lambda x, c: FusedRMSNorm.apply(x, c[0, 0, 0], 1e-6),
     "FusedRMSNorm, all arguments": lambda x, c: FusedRMSNorm.apply(x, c[0, 0, 0], 1e-6, False, 1, True),
     "rms_norm": lambda x, c: functional.rms_norm(x, (64,), c[0, 0, 0]),
@@ -26,12 +26,17 @@ DIFFERENTIABLE = {
     "V2": lambda x, c: kernels.RotaryPosEmbeddingHelperV2.apply(x, c[:1, :1], c[1:, :1], (c[:, 0, :, 0] > 0).long()),
     "V3": lambda x, c: kernels.RotaryPosEmbeddingHelperV3.apply(x, c[:, 0, 0].view(2, 32, 2)),
     "apply_rotary_pos_emb": lambda x, c: kernels.apply_rotary_pos_emb(x, c[:, :1], c[:, 1:2]),
-}
-FORWARD_ONLY = {
+    "rope_cache": lambda x, c: kernels.apply_rotary_pos_emb(x, c[:, 0, 0].view(2, 32, 2)),
     "FusedSDPA": lambda x, c: kernels.FusedSDPA.apply(x, c, -c, None, 0.0, True),
     "scaled_dot_product_attention": lambda x, c: functional.scaled_dot_product_attention(x, c, c, is_causal=True),
+    "attention at rank 3": lambda x, c: functional.scaled_dot_product_attention(x[0], x[1], c[0], None, 0, True).expand_as(x),
+    "windowed and packed": lambda x, c: functional.scaled_dot_product_attention(
+        x, x, c, is_causal=True, sliding_window=2, cu_seqlens=torch.tensor([0, 3])
+    ),
+    "valid_seq_len, probabilities": lambda x, c: kernels.FusedSDPA.apply(
+        x, c, -c, None, 0.0, True, None, "None", None, torch.tensor([2, 4]), "left", True, True
+    )[0],
 }
-CALLS = DIFFERENTIABLE | FORWARD_ONLY
 
 
 def operands(make, tokens=5, dtype=torch.float32):
@@ -41,6 +46,8 @@ def operands(make, tokens=5, dtype=torch.float32):
 def test_every_op_passes_opcheck(make):
     x, c = (tensor.detach() for tensor in operands(make))
     transposed = make.normal(2, 5, 3, 64).transpose(1, 2)
+    attention = transposed, c, c, make.normal(5, 5), None, make.integers(1, below=99)
+    out, statistics = ops.attention_with_statistics(*attention, True, 0.1, 0.5)
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -48,12 +55,18 @@ def test_every_op_passes_opcheck(make):
         (ops.softmax_backward, (c, x, torch.float32)),
         (ops.rope, (transposed, c[:, :1], c[:, 1:2], None, "halves", False, torch.float32)),
         (ops.rope, (x, c[0, 0], c[0, 1], make.integers(2, 1, 5, below=5), "halves", True, torch.float32)),
-        (ops.attention, (transposed, c, c, None, True, 0.1)),
+        (ops.multi_tensor, ([x.clone()], [c], [None], [None], [None], ["sgd"], [1], [0.1, 0.2])),
+        (ops.multi_tensor, ([], [x, transposed], [None], [None], [None], ["squares"], [2], [0.0])),
+        (ops.attention, (*attention, True, 0.1, 0.5)),
+        (ops.attention_with_statistics, (*attention, True, 0.1, 0.5)),
+        (ops.attention_probabilities, (transposed, c, None, None, True, 0.1)),
+        (ops.attention_dropout_mask, (attention[-1], 2, 3, 5, 7, 0.5)),
+        (ops.attention_backward, (*attention, out, statistics, x, True, 0.1, 0.5, True)),
     ]
     for op, arguments in calls:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("hpex_hidet::")}
-    assert registered - {op._qualified_op_name for op, _ in calls} == {"hpex_hidet::attention_backward"}  # only raises
+    assert registered == {op._qualified_op_name for op, _ in calls}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -65,10 +78,68 @@ def test_traces_as_one_graph_for_any_length(name):
         x, c = operands(make, tokens)
         traced, eager = compiled(x, c), CALLS[name](x, c)
         assert torch.equal(traced, eager)
-        if name in DIFFERENTIABLE:
-            assert torch.equal(*(torch.autograd.grad(y, x, c)[0] for y in (traced, eager)))
+        assert torch.equal(*(torch.autograd.grad(y, x, c)[0] for y in (traced, eager)))
     with torch.no_grad():
         assert torch.equal(compiled(x, c), eager)
+
+
+def test_dropout_traces_and_backward_draws_the_same_mask():
+    def dropped(x, c):
+        return kernels.FusedSDPA.apply(c, -c, x, None, 0.5)
+
+    x, c = operands(Inputs("cuda" if torch.cuda.is_available() else "cpu"))
+    out = torch.compile(dropped, backend="aot_eager", fullgraph=True)(x, c)
+    (dv,) = torch.autograd.grad(out, x, c)
+    torch.testing.assert_close((dv * x).sum(), (out * c).sum(), atol=1e-3, rtol=1e-4)  # the output is linear in v
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_graph_break_beside_a_call(name):
+    def layers(x, c):
+        for _ in range(2):
+            x = CALLS[name](x, c)
+            torch._dynamo.graph_break()
+        return x
+
+    x, c = operands(Inputs("cpu"))
+    torch.compiler.reset()
+    traced, eager = torch.compile(layers, backend="aot_eager")(x, c), layers(x, c)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, c)[0] for y in (traced, eager)))
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, c):
+        return self.function(x, c)
+
+
+TRANSFORMS = {
+    "vmap": lambda function, x, c: lambda x, c: torch.vmap(function, (0, None))(x[None], c)[0],
+    "export": lambda function, x, c: torch.export.export(Wrapped(function), (x, c)).module(),
+    "jit.trace": lambda function, x, c: torch.jit.trace(function, (x.detach(), c), check_trace=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", ["FusedRMSNorm", "softmax", "V2", "FusedSDPA", "scaled_dot_product_attention"])
+def test_a_transformed_call_keeps_its_gradient(name, transform):
+    x, c = operands(Inputs("cpu"))
+    transformed = TRANSFORMS[transform](CALLS[name], x, c)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, c) + x, x, c)[0] for f in (transformed, CALLS[name])))
+
+
+def test_a_subclass_always_gets_a_real_context():
+    class Dirty(FusedRMSNorm):
+        @staticmethod
+        def forward(ctx, x, gamma):
+            ctx.mark_dirty(x)
+            return x.copy_(FusedRMSNorm.forward(ctx, x.clone(), gamma, 0.0))
+
+    assert Dirty.apply(torch.full((64,), 2.0), torch.ones(64)).tolist() == [1.0] * 64
 
 
 def test_inductor_compiles_around_the_ops():
@@ -82,7 +153,7 @@ def test_inductor_compiles_around_the_ops():
         torch.testing.assert_close(torch.compile(layer, fullgraph=True)(x, c), layer(x, c))
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", CALLS)
 def test_a_second_derivative_raises(name):
     x, c = operands(Inputs("cpu"))
     (gradient,) = torch.autograd.grad(CALLS[name](x, c).square().sum(), x, create_graph=True)
@@ -97,7 +168,7 @@ def test_forward_mode_is_refused_not_ignored(name):
         CALLS[name](forward_ad.make_dual(x.detach(), c), c)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("layout", ["expanded", "every other element"])
 def test_backward_takes_any_gradient_layout(name, layout, make):
     x, c = operands(make)
@@ -165,7 +236,7 @@ def test_float64_raises_in_strict_mode(name):
 
 
 @pytest.mark.filterwarnings("ignore:hpex_hidet runs")
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", CALLS)
 def test_float64_falls_back_with_true_gradients(name, monkeypatch):
     monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
     x, c = operands(Inputs("cpu"), dtype=torch.float64)

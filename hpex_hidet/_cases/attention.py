@@ -133,7 +133,7 @@ def _bad(label: str, error: type[Exception], message: str, *shapes: tuple[int, .
 
 BAD_CALLS = [
     _bad("rank 1", ValueError, "query must have axes of tokens", (8,)),
-    _bad("key's channels", ValueError, r"key must have shape \[2, 4, 5, 8\]", _QKV, (2, 4, 5, 7)),
+    _bad("key's channels", ValueError, r"key must have shape .*8\].*got \[2, 4, 5, 7\]", _QKV, (2, 4, 5, 7)),
     _bad("value's length", ValueError, "value must have shape", _QKV, _QKV, (2, 4, 6, 8)),
     _bad("batch", ValueError, "key must broadcast", _QKV, (3, 4, 5, 8)),
     _bad("heads", RuntimeError, "multiple of key's 3 heads, got 4", _QKV, (2, 3, 5, 8), (2, 3, 5, 8)),

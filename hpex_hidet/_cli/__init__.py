@@ -48,7 +48,8 @@ def main(command_line: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (UsageError, CompileError) as error:
-        print(f"hpex-hidet: {str(error).splitlines()[0]}", file=sys.stderr)
+        message = str(error).strip()  # a compiler's log follows the first line
+        print(f"hpex-hidet: {message.splitlines()[0] if isinstance(error, UsageError) else message}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")  # not in torch 2.11
+
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype of the autocast region that covers the tensor's device, if one is open."""
@@ -14,6 +16,10 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def reduction_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype of a norm or softmax of the tensor. Autocast makes it float32 on CUDA, and leaves it on the CPU."""
+    """The dtype of a softmax of the tensor. Autocast makes it float32 on CUDA, and leaves it on the CPU."""
     widened = tensor.is_cuda and tensor.dtype is not torch.float64 and autocast_dtype(tensor)
     return torch.float32 if widened else tensor.dtype
+
+
+def rms_norm_dtype(tensor: Tensor) -> torch.dtype:
+    return reduction_dtype(tensor) if _WIDENS_RMS_NORM else tensor.dtype

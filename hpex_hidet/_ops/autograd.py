@@ -9,12 +9,11 @@ from torch.autograd import forward_ad
 
 
 def tracks_gradient(*arguments: object) -> bool:
-    """Whether a call must go through its Function. One that need not is several microseconds quicker."""
-    if torch.is_grad_enabled():
-        for argument in arguments:
-            if getattr(argument, "requires_grad", False):
-                return True
-    return forward_ad._current_level >= 0  # the Function refuses forward mode, which the bare op would ignore
+    """Whether a call must go through its Function."""
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        return True
+    # The Function refuses forward mode, which the bare op would ignore.
+    return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
 
 
 class _UnusedContext:
@@ -26,13 +25,17 @@ class _UnusedContext:
     save_for_backward = mark_non_differentiable = set_materialize_grads = _ignore
 
 
+_apply = vars(torch.autograd.Function)["apply"].__func__  # Dynamo fails on `super().apply`
+
+
 class Function(torch.autograd.Function):
     """Stays out of autograd when no gradient can flow, as that would take longer than a small kernel."""
 
     @classmethod
     def apply(cls, *arguments: Any, **keywords: Any) -> Any:
-        if keywords or tracks_gradient(*arguments):
-            return super().apply(*arguments, **keywords)
+        # A user's subclass may need a real context.
+        if keywords or tracks_gradient(*arguments) or not cls.__module__.startswith("hpex_hidet."):
+            return _apply(cls, *arguments, **keywords)
         return cls.forward(_UnusedContext(), *arguments)
 
 

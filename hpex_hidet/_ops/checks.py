@@ -58,9 +58,11 @@ def fits_kernels(name: str, tensor: Tensor) -> None:
 
 
 def real_number(name: str, value: object) -> float:
-    """A Python number that fits float32. Infinity and NaN pass, as they do in torch."""
+    """A number, or a constant scalar tensor, that fits float32. Infinity and NaN pass, as they do in torch."""
     if not isinstance(value, (float, numbers.Real, torch.SymFloat)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        if not isinstance(value, Tensor) or value.dim() or value.requires_grad:
+            raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        value = float(value)
     number: float = value  # type: ignore[assignment]
     if not torch.compiler.is_compiling() and _FLOAT32_MAX < abs(number) < math.inf:
         raise ValueError(f"{name} must fit in float32, got {value}")

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hpex_hidet._ops.autograd import tracks_gradient
 from hpex_hidet._runtime import events, plans, settings
 from hpex_hidet._runtime.plans import Plan
 
 _LIBRARY = torch.library.Library("hpex_hidet", "DEF")
 _MOST_SHORTCUTS = 4096
+_PLAIN_KEYS = torch.DispatchKey.CPU, torch.DispatchKey.CUDA
 _warned: set[events.FellBack] = set()
+_implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 class Launch(NamedTuple):
@@ -61,16 +64,42 @@ def define(
             _remember(key, launch, tensors, outputs)
         return outputs
 
+    return register(schema, implementation, fake=allocate)
+
+
+def register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    name = schema.partition("(")[0]
     _LIBRARY.define(schema)
     _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hpex_hidet::{name}", allocate, lib=_LIBRARY)
+    torch.library.register_fake(f"hpex_hidet::{name}", fake, lib=_LIBRARY)
     op: Callable[..., Any] = getattr(torch.ops.hpex_hidet, name).default
+    _implementations[op] = implementation
     return op
 
 
-def _geometry(tensor: Tensor | None) -> Hashable:
+def differentiate_with(apply: Callable[..., Any], op: Any) -> None:
+    """Sends the op through the `apply` of a Function with the same arguments whenever a gradient can flow.
+
+    So it keeps its gradient wherever it ends up: under `vmap`, or in a traced or exported graph.
+    """
+    implementation, is_plain = _implementations[op], dict[int, bool]()
+
+    def autograd_kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if tracks_gradient(*arguments):
+            return apply(*arguments)
+        if (bits := keys.raw_repr()) not in is_plain:
+            is_plain[bits] = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _PLAIN_KEYS
+        if is_plain[bits]:  # the dispatcher would take several microseconds to get there
+            return implementation(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    _LIBRARY.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+
+
+def _geometry(tensor: Tensor | None) -> tuple[Hashable, ...]:
     if tensor is None:
-        return None
+        return ()
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
 
 
@@ -87,8 +116,10 @@ def _remember(key: Hashable, launch: Launch, tensors: Sequence[Tensor | None], o
     plan, scalars, new_output = launch.plan, launch.scalars, _allocator(output)
     new_scratch = None if launch.scratch is None else _allocator(launch.scratch)
 
-    def shortcut(tensors: Sequence[Tensor | None]) -> Tensor:
-        output = new_output()
+    is_like_first = _geometry(output)[:4] == _geometry(tensors[0])[:4]
+
+    def shortcut(tensors: Sequence[Any]) -> Tensor:
+        output = torch.empty_like(tensors[0]) if is_like_first else new_output()  # fewer arguments parse sooner
         plan.launch(pick((*tensors, output, new_scratch and new_scratch(), None)), scalars)
         return output
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.rms_norm.schedule import BACKWARD, FORWARD, Problem
 from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import rms_norm as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -76,7 +76,8 @@ def _run_backward(
         layout.cpu_workers(device, dx) if device.target.is_cpu else _BLOCKS_PER_MULTIPROCESSOR * device.processors()
     )
     workers = min(workers, ceil_div(rows, chosen.schedule.rows))
-    partials = None if weight is None else x.new_empty((workers, width), dtype=torch.float32)
+    levels = 2 if device.target.is_cpu else 1  # a thread has so many rows that it sums them in segments
+    partials = None if weight is None else x.new_empty((levels, workers, width), dtype=torch.float32)
     chosen.launch((grad, x, weight, dx, dweight, partials), (rows, workers, *grad_rows, *x_rows, eps))
 
 
@@ -105,6 +106,4 @@ class RmsNorm(Function):
         return gradients_for(ctx, dx, None if weight is None else dweight)
 
 
-def rms_norm(input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
-    """Differentiable, with a result of the given dtype."""
-    return (RmsNorm.apply if tracks_gradient(input, weight) else forward_op)(input, weight, eps, dtype)
+differentiate_with(RmsNorm.apply, forward_op)

@@ -13,9 +13,9 @@ from torch import Tensor
 from _hpex_kernels.kernel import access_lanes
 from _hpex_kernels.rope.schedule import ROTATE, Pairing, Problem
 from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import rope as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -144,20 +144,23 @@ class Rope(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, pairing: Pairing, dtype: torch.dtype
+        ctx: Any,
+        p: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        ids: Tensor | None,
+        pairing: Pairing,
+        backward: bool,
+        dtype: torch.dtype,
     ) -> Tensor:
         ctx.save_for_backward(cos, sin, ids)
-        ctx.pairing, ctx.input_dtype = pairing, p.dtype
-        return rotate_op(p, cos, sin, ids, pairing, False, dtype)
+        ctx.reverse = pairing, not backward, p.dtype
+        return rotate_op(p, cos, sin, ids, pairing, backward, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dp = first_derivative(rotate_op, grad, *ctx.saved_tensors, ctx.pairing, True, ctx.input_dtype)
+        dp = first_derivative(rotate_op, grad, *ctx.saved_tensors, *ctx.reverse)
         return gradients_for(ctx, dp)
 
 
-def rope(p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, pairing: Pairing, dtype: torch.dtype) -> Tensor:
-    """Differentiable in `p`, with a result of the given dtype."""
-    if tracks_gradient(p, cos, sin):
-        return Rope.apply(p, cos, sin, ids, pairing, dtype)
-    return rotate_op(p, cos, sin, ids, pairing, False, dtype)
+differentiate_with(Rope.apply, rotate_op)

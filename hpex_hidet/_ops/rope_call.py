@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,16 +10,18 @@ from torch import Tensor
 from _hpex_kernels.rope.schedule import Pairing
 from hpex_hidet._ops import checks
 
-Operands = tuple[Tensor, Tensor, Tensor | None, Pairing, torch.dtype]
-"""The op's arguments after `p`: cos, sin, position ids, pairing, and the dtype of the result."""
+Operands = tuple[Tensor, Tensor, Tensor | None, Pairing, bool, torch.dtype]
+"""The op's arguments after `p`: cos, sin, position ids, pairing, whether to turn backward, and the result's dtype."""
+Cuts = Literal["nothing", "channels", "rows or channels"]
+"""What may be cut from a larger table at offset 0. Only V1 knows that the first axis holds positions."""
 
 
-def _window(name: str, table: Tensor, p: Tensor, offset: int, indexed: bool) -> Tensor:
+def _window(name: str, table: Tensor, p: Tensor, offset: int, may_cut_rows: bool) -> Tensor:
     """The part of a table that `offset` picks: channels if it is wide enough, and otherwise rows."""
     width = p.shape[-1]
     if table.shape[-1] > width and table.shape[-1] >= offset + width:
         return table[..., offset : offset + width]
-    has_rows = not indexed and table.dim() == p.dim() > 1 and table.shape[-1] == width
+    has_rows = may_cut_rows and table.dim() == p.dim() > 1 and table.shape[-1] == width
     if has_rows and len(table) >= offset + len(p) and len(table) != len(p):
         return table[offset : offset + len(p)]
     if offset:
@@ -43,7 +46,9 @@ def _ids_for_every_head(ids: Tensor, p: Tensor) -> Tensor:
     return ids.unsqueeze(1) if ids.dim() == 2 else ids
 
 
-def from_tables(p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, offset: int, pairing: Pairing) -> Operands:
+def from_tables(
+    p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, offset: int, pairing: Pairing, cuts: Cuts
+) -> Operands:
     dtype = None
     for name, tensor in (("p", p), ("cos", cos), ("sin", sin)):
         checks.is_tensor(name, tensor)
@@ -53,11 +58,12 @@ def from_tables(p: Tensor, cos: Tensor, sin: Tensor, ids: Tensor | None, offset:
     assert dtype
     if not isinstance(offset, (int, numbers.Integral, torch.SymInt)) or offset < 0:
         raise ValueError(f"offset must be an integer of at least 0, got {offset!r}")
-    if pairing == "halves":
-        cos, sin = _window("cos", cos, p, offset, ids is not None), _window("sin", sin, p, offset, ids is not None)
+    if cuts != "nothing":
+        may_cut_rows = ids is None and (offset > 0 or cuts == "rows or channels")
+        cos, sin = _window("cos", cos, p, offset, may_cut_rows), _window("sin", sin, p, offset, may_cut_rows)
     if ids is not None:
         cos, sin, ids = _as_lookup_table("cos", cos), _as_lookup_table("sin", sin), _ids_for_every_head(ids, p)
-    return cos, sin, ids, pairing, dtype
+    return cos, sin, ids, pairing, False, dtype
 
 
 def from_cache(p: Tensor, rope_cache: Tensor) -> Operands:
@@ -72,7 +78,7 @@ def from_cache(p: Tensor, rope_cache: Tensor) -> Operands:
         entries, rotary = math.prod(cache.shape[:-2]), 2 * cache.shape[-2]
         if entries in (tokens, tokens * batch):
             table = cache.reshape(tokens, 1 if entries == tokens else batch, 1, rotary)
-            return table, table, None, "cached", p.dtype
+            return table, table, None, "cached", False, p.dtype
     raise ValueError(
         f"rope_cache must have shape [T, r/2, 2] or [T, {batch}, r/2, 2] with T >= {tokens}, "
         f"got {list(rope_cache.shape)}"

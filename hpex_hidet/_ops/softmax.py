@@ -7,9 +7,9 @@ from torch import Tensor
 
 from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, capacity_for
 from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import softmax as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -77,6 +77,4 @@ class Softmax(Function):
         return gradients_for(ctx, first_derivative(backward_op, grad, ctx.saved_tensors[0], ctx.input_dtype))
 
 
-def softmax(input: Tensor, dtype: torch.dtype) -> Tensor:
-    """Differentiable, with a result of the given dtype."""
-    return (Softmax.apply if tracks_gradient(input) else forward_op)(input, dtype, False)
+differentiate_with(Softmax.apply, forward_op)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import rope_call
 from hpex_hidet._ops.autograd import first_derivative
-from hpex_hidet._ops.rope import Rope, rope, rotate_op
+from hpex_hidet._ops.rope import Rope, rotate_op
 
 __all__ = [
     "RotaryPosEmbeddingHelperV1",
@@ -40,8 +40,8 @@ def _operands(
     if not isinstance(mode, RotaryPosEmbeddingMode):
         raise TypeError(f"mode must be a RotaryPosEmbeddingMode, got {mode!r}")
     if mode is RotaryPosEmbeddingMode.PAIRWISE:
-        return rope_call.from_tables(p, cos, sin, position_ids, 0, "neighbours")
-    return rope_call.from_tables(p, cos, sin, position_ids, offset, "halves")
+        return rope_call.from_tables(p, cos, sin, position_ids, 0, "neighbours", "nothing")
+    return rope_call.from_tables(p, cos, sin, position_ids, offset, "halves", "channels")
 
 
 def apply_rotary_pos_emb(p: Tensor, *args: Any) -> Tensor:
@@ -55,7 +55,7 @@ def apply_rotary_pos_emb(p: Tensor, *args: Any) -> Tensor:
             "apply_rotary_pos_emb takes (p, rope_cache) or (p, cos, sin[, position_ids[, offset[, mode]]]), "
             f"got {len(args) + 1} arguments"
         )
-    return rope(p, *(rope_call.from_cache(p, *args) if len(args) == 1 else _operands(p, *args)))
+    return rotate_op(p, *(rope_call.from_cache(p, *args) if len(args) == 1 else _operands(p, *args)))
 
 
 def apply_rotary_pos_emb_bwd(
@@ -67,7 +67,7 @@ def apply_rotary_pos_emb_bwd(
     mode: RotaryPosEmbeddingMode = RotaryPosEmbeddingMode.BLOCKWISE,
 ) -> Tensor:
     """The gradient of `p`, from the gradient of `apply_rotary_pos_emb`'s result."""
-    *operands, dtype = _operands(p_grad_in, cos, sin, position_ids, offset, mode)
+    *operands, _, dtype = _operands(p_grad_in, cos, sin, position_ids, offset, mode)
     result: Tensor = first_derivative(rotate_op, p_grad_in, *operands, True, dtype)
     return result
 
@@ -81,7 +81,7 @@ class RotaryPosEmbeddingHelperV1(Rope):
 
     @staticmethod
     def forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, offset: int) -> Tensor:
-        return Rope.forward(ctx, p, *_operands(p, cos, sin, None, offset))
+        return Rope.forward(ctx, p, *rope_call.from_tables(p, cos, sin, None, offset, "halves", "rows or channels"))
 
 
 class RotaryPosEmbeddingHelperV2(Rope):
@@ -93,7 +93,7 @@ class RotaryPosEmbeddingHelperV2(Rope):
 
     @staticmethod
     def forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None) -> Tensor:
-        return Rope.forward(ctx, p, *_operands(p, cos, sin, position_ids))
+        return Rope.forward(ctx, p, *rope_call.from_tables(p, cos, sin, position_ids, 0, "halves", "nothing"))
 
 
 class RotaryPosEmbeddingHelperV3(Rope):

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.autocast import reduction_dtype
 from hpex_hidet._ops.rms_norm import RmsNorm
 
 __all__ = ["FusedRMSNorm", "RmsNormBwdMode"]
@@ -37,6 +36,9 @@ class FusedRMSNorm(RmsNorm):
     ) -> Tensor:
         checks.is_tensor("data_in", data_in)
         checks.is_tensor("gamma", gamma)
-        checks.has_dtype("gamma", gamma)
-        dtype = torch.promote_types(reduction_dtype(data_in), gamma.dtype)
+        dtype = data_in.dtype
+        if gamma.dtype is not dtype:
+            checks.has_dtype("data_in", data_in)
+            checks.has_dtype("gamma", gamma)
+            dtype = torch.promote_types(dtype, gamma.dtype)
         return RmsNorm.forward(ctx, data_in, gamma, checks.real_number("eps", eps), dtype)

@@ -9,8 +9,10 @@ from torch import Tensor
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.attention.backward import gradients_op
 from hpex_hidet._ops.attention.forward import dropout_mask_op, output_op, probabilities_op, statistics_op
+from hpex_hidet._ops.attention.spans import up_to_itself
 from hpex_hidet._ops.autocast import autocast_dtype
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for, tracks_gradient
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops.op import differentiate_with
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -18,6 +20,10 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         checks.is_tensor(name, tensor)
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have axes of tokens and of channels, got shape {list(tensor.shape)}")
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"key must have shape [..., tokens, {q.shape[-1]}], as query has, got {list(k.shape)}")
+    if v.shape[-2] != k.shape[-2]:
+        raise ValueError(f"value must have shape [..., {k.shape[-2]}, channels], as key has, got {list(v.shape)}")
     if mask is not None:
         checks.is_tensor("attn_mask", mask)
 
@@ -74,7 +80,7 @@ class Call(NamedTuple):
     causal: bool
     scale: float
     dropout_p: float
-    leading: list[int] | None
+    leading: list[int] | None = None
     """The result's leading axes, unless they are the op's."""
 
     def for_caller(self, result: Tensor) -> Tensor:
@@ -102,12 +108,16 @@ def prepare(
     grouped: bool,
 ) -> Call:
     """With `grouped`, the heads of k and v may be any divisor of q's. Otherwise they only broadcast."""
-    if not 0 <= checks.real_number("dropout_p", dropout_p) <= 1:
+    if not 0 <= (dropout_p := checks.real_number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else checks.real_number("scale", scale)
     if dtype := autocast_dtype(q):
         # The mask stays as it is: the kernels read any dtype, and float32's lowest value is infinite in float16.
         q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+    if mask is not None and mask.dtype is torch.float64 and q.dtype is not torch.float64:
+        mask = mask.where(mask.isinf(), mask.clamp(min=torch.finfo(torch.float32).min)).float()  # finite stays finite
+    if causal and spans is not None:
+        spans, causal = up_to_itself(spans, q), False
     leading = None
     if not _needs_no_broadcast(q, k, v, grouped):
         (*outer, heads), kv_heads = _leading_shape(q, k, v, grouped)
@@ -121,15 +131,16 @@ def prepare(
     return Call(q, k, v, mask, spans, seed, causal, scale, dropout_p, leading)
 
 
-def differentiable_output(ctx: Any, call: Call, *inputs: Tensor) -> Tensor:
-    """For a Function whose first arguments are `inputs`: q, k, v, and the mask if that is to get a gradient."""
-    if not any(ctx.needs_input_grad):
-        return call.output()
+def saved_for_backward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and its statistics, for a Function whose first arguments are `inputs`.
+
+    Those are q, k, v, and the mask if it is to get a gradient.
+    """
     out, statistics = statistics_op(*call[:9])
     ctx.save_for_backward(*call[:6], out, statistics)
     ctx.options, ctx.leading = call[6:9], call.leading
     ctx.inputs = [(input.shape, input.dtype) for input in inputs]
-    return call.for_caller(out)
+    return call.for_caller(out), statistics
 
 
 def _summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -140,24 +151,19 @@ def _summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, 
 
 
 class Attention(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        spans: Tensor | None,
-        causal: bool,
-        scale: float | None,
-        dropout_p: float,
-        grouped: bool,
-    ) -> Any:
-        inputs = [q, k, v, mask] if mask is not None and mask.requires_grad else [q, k, v]
-        return differentiable_output(ctx, prepare(q, k, v, mask, spans, causal, scale, dropout_p, grouped), *inputs)
+    """With the op's arguments. Gaudi's classes bring their own `forward`."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
+        inputs = [q, k, v, mask] if mask is not None and mask.requires_grad else [q, k, v]
+        out, statistics = saved_for_backward(ctx, Call(q, k, v, mask, *rest), *inputs)
+        ctx.mark_non_differentiable(statistics)
+        return out, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return gradients_for(ctx)
         saved, has_mask_gradient = ctx.saved_tensors, len(ctx.inputs) == 4
         grad = grad.reshape(saved[6].shape)
         gradients = first_derivative(gradients_op, *saved, grad, *ctx.options, has_mask_gradient)
@@ -165,20 +171,5 @@ class Attention(Function):
         return gradients_for(ctx, *summed)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    spans: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    dropout_p: float,
-    grouped: bool,
-) -> Tensor:
-    """Differentiable. The tensors have passed `check_tensors`."""
-    if not tracks_gradient(q, k, v, mask):
-        return prepare(q, k, v, mask, spans, causal, scale, dropout_p, grouped).output()
-    if torch.compiler.is_compiling():  # Dynamo cannot trace a Function that is given one tensor twice
-        k, v = k.view_as(k), v.view_as(v)
-    return Attention.apply(q, k, v, mask, spans, causal, scale, dropout_p, grouped)
+differentiate_with(Attention.apply, statistics_op)
+differentiate_with(lambda *arguments: Attention.apply(*arguments)[0], output_op)

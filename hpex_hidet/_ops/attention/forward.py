@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD
+from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops import checks, softmax
 from hpex_hidet._ops.attention.operands import SCHEMA, Operands, empty_like_heads, strides
 from hpex_hidet._ops.op import Launch, define
@@ -41,7 +42,9 @@ def _forward(
 def _decode(device: Device, operands: Operands, out: Tensor, scale: float) -> Launch:
     batch, kv_heads, group, queries, keys = sizes = operands.sizes
     problem, rows = operands.problem(device, False, out), group * queries
-    chosen = plan(DECODE, problem._replace(rows=min(rows, _DECODE_ROWS)) if device.target.is_cpu else problem, device)
+    if device.target.is_cpu:  # the number of queries varies from call to call, so it gets few programs
+        problem = problem._replace(rows=min(rows if queries == 1 else next_power_of_two(rows), _DECODE_ROWS))
+    chosen = plan(DECODE, problem, device)
     splits = chosen.schedule.splits(batch * kv_heads, rows, keys, device.processors())
     partial_floats = batch * kv_heads * rows * splits * problem.partial_floats
     partials = out.new_empty(partial_floats, dtype=torch.float32) if splits > 1 else None

@@ -4,6 +4,7 @@ They take memory in proportion to the tokens, and let the kernels skip every til
 """
 
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,3 +85,16 @@ def of_boundaries(cu_seqlens: Tensor, q: Tensor, k: Tensor) -> Tensor:
     sequence = torch.searchsorted(boundaries, _positions(q).repeat(rows, 1), right=True)
     ends = torch.cat([boundaries.new_zeros(rows, 1), boundaries, boundaries.new_full((rows, 1), q.shape[-2])], 1)
     return _by_sequence("cu_seqlens", between(ends.gather(1, sequence), ends.gather(1, sequence + 1)), q, k)
+
+
+def is_causal_bias(mask: Tensor) -> bool:
+    """Torch's `CausalBias` is a rule in the guise of a tensor, whose contents mean nothing. Its module loads slowly."""
+    return type(mask) is not Tensor and hasattr(mask, "variant") and hasattr(mask, "seq_len_kv")
+
+
+def of_causal_bias(bias: Any, q: Tensor, k: Tensor) -> Tensor:
+    lengths, wanted = [bias.seq_len_q, bias.seq_len_kv], [q.shape[-2], k.shape[-2]]
+    if lengths != wanted:
+        raise ValueError(f"attn_mask must be a CausalBias for the lengths {wanted}, got one for {lengths}")
+    positions, lead = _positions(q), wanted[1] - wanted[0] if bias.variant.name == "LOWER_RIGHT" else 0
+    return between(torch.zeros_like(positions), positions + (lead + 1))

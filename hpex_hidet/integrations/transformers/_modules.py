@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpex_hidet._ops.rms_norm import rms_norm
-from hpex_hidet._ops.rope import rope
+from hpex_hidet._ops.rms_norm import forward_op as rms_norm
+from hpex_hidet._ops.rope import rotate_op
 from hpex_hidet.integrations.transformers._rebind import with_global
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -35,8 +35,8 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int =
     if unsqueeze_dim != 1 or cos.shape[0] != 1:  # one row of positions broadcasts as it is
         cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
     return (
-        rope(q, cos, sin, None, "halves", torch.promote_types(q.dtype, cos.dtype)),
-        rope(k, cos, sin, None, "halves", torch.promote_types(k.dtype, cos.dtype)),
+        rotate_op(q, cos, sin, None, "halves", False, torch.promote_types(q.dtype, cos.dtype)),
+        rotate_op(k, cos, sin, None, "halves", False, torch.promote_types(k.dtype, cos.dtype)),
     )
 
 

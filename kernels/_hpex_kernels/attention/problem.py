@@ -45,7 +45,7 @@ class Problem(NamedTuple):
     aligned: bool
     """Whether every row of each tensor of `dtype` starts on a 16-byte boundary and is a multiple of 16 bytes long."""
     rows: int = 0
-    """For `DECODE` on the CPU: `group * queries`, the rows that share one head of keys, or 16 if there are more."""
+    """For `DECODE` on the CPU: how many of the rows that share a head of keys one task takes. At most 16."""
     spans: bool = False
     dropout: bool = False
     keeps: Literal["statistics", "scores"] | None = None

@@ -1,6 +1,6 @@
 """RMSNorm on the CPU. A worker takes a run of rows and passes over each twice, the second time in its cache."""
 
-from hidet.lang import cast, f32, i64, register_tensor
+from hidet.lang import cast, f32, f64, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.elements import Elements
@@ -11,6 +11,9 @@ from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.rms_norm.maths import input_gradient, inverse_rms, projection
 from _hpex_kernels.rms_norm.schedule import Problem
 from _hpex_kernels.row_schedule import CpuRows
+
+# One long running sum would lose float32's last bits, so sums are taken in segments and then added.
+_SEGMENT_COLUMNS, _SEGMENT_ROWS = 2048, 64
 
 
 def _elements(problem: Problem, lanes: int) -> list[Elements]:
@@ -35,14 +38,21 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
     weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
 
     @script
-    def normalize_row(x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer):
+    def sum_squares(x: inputs.pointer, columns: i32) -> f32:
         squares = register_tensor(vec, [ways])
         for way in unrolled(ways):
             squares[way] = splat(0.0)
-        for way, column, count in chunks(width, lanes, ways):
+        for way, column, count in chunks(columns, lanes, ways):
             values = inputs.load(x + column, count)
             squares[way] += values * values
-        r = inverse_rms(total(squares), width, eps)
+        return total(squares)
+
+    @script
+    def normalize_row(x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer):
+        squares = cast(0.0, f64)
+        for start, columns in chunks(width, _SEGMENT_COLUMNS):
+            squares += sum_squares(x + start, columns)
+        r = inverse_rms(cast(squares, f32), width, eps)
         for way, column, count in chunks(width, lanes, ways):
             if way % 2 == 0:
                 prefetch(next_x + column)
@@ -67,18 +77,33 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
     floats, weigh, total = Elements("float32", lanes), _weigher(problem, weights), reduce_lanes(add, lanes, ways)
 
     @script
-    def differentiate_row(
-        grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, dx: inputs.pointer, partial: ~f32, eps: f32
-    ):
+    def add_sums(sums: ~f64, grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, columns: i32):
         squares, products = register_tensor(vec, [ways]), register_tensor(vec, [ways])
         for way in unrolled(ways):
             squares[way], products[way] = splat(0.0), splat(0.0)
-        for way, column, count in chunks(width, lanes, ways):
+        for way, column, count in chunks(columns, lanes, ways):
             values = inputs.load(x + column, count)
             squares[way] += values * values
             products[way] += weigh(grads.load(grad + column, count), weight + column, count) * values
-        r = inverse_rms(total(squares), width, eps)
-        projected = projection(total(products), r, width)
+        sums[0], sums[1] = sums[0] + total(squares), sums[1] + total(products)
+
+    @script
+    def move_segment(partial: ~f32, segment: ~f32):
+        for column, count in chunks(width, lanes):
+            sums = floats.load(partial + column, count) + floats.load(segment + column, count)
+            floats.store(partial + column, sums, count)
+            floats.store(segment + column, splat(0.0), count)
+
+    @script
+    def differentiate_row(
+        grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, dx: inputs.pointer, partial: ~f32, eps: f32
+    ):
+        sums = register_tensor(f64, [2])
+        sums[0], sums[1] = 0.0, 0.0
+        for start, columns in chunks(width, _SEGMENT_COLUMNS):
+            add_sums(sums, grad + start, x + start, weight + start, columns)
+        r = inverse_rms(cast(sums[0], f32), width, eps)
+        projected = projection(cast(sums[1], f32), r, width)
         for column, count in chunks(width, lanes):
             prefetch(x + width + column)
             prefetch(grad + width + column)
@@ -103,14 +128,19 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         eps: f32,
     ):
         for worker in parallel(workers):
-            partial = partials + cast(worker, i64) * width
+            partial, segment = partials + cast(worker, i64) * width, partials + (workers + worker) * width
             if weighted:
                 for column, count in chunks(width, lanes):
                     floats.store(partial + column, splat(0.0), count)
+                    floats.store(segment + column, splat(0.0), count)
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_grad, this_x = grad + row_offset(row, *grad_rows), x + row_offset(row, *x_rows)
-                    differentiate_row(this_grad, this_x, weight, dx + cast(row, i64) * width, partial, eps)
+                    differentiate_row(this_grad, this_x, weight, dx + cast(row, i64) * width, segment, eps)
+                    if weighted and row % _SEGMENT_ROWS == _SEGMENT_ROWS - 1:
+                        move_segment(partial, segment)
+            if weighted:
+                move_segment(partial, segment)
 
     @script
     def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):
