@@ -202,15 +202,13 @@ def test_attention_keeps_its_decorators(llama):
     assert cache.get_seq_length() == 3
 
 
-def test_trains_with_our_norm_and_rope_and_torchs_attention(llama):
+def test_our_norm_and_rope_work_beside_torchs_attention(llama):
     def gradients(model):
         with torch.enable_grad():
             loss = model(TOKENS).logits.square().mean()
             return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
 
     model = patched_copy(llama)
-    with pytest.raises(NotImplementedError, match="no backward pass yet"):
-        gradients(model)
     model.set_attn_implementation("sdpa")
     assert kernels_run_by(model) == {"rms_norm", "rope"}
     assert_as_accurate(model, llama, gradients)

@@ -150,14 +150,13 @@ def test_cross_attention_and_position_biases(family, padded):
     [
         ("gemma2", {}, {}, "soft-capped scores|gemma2 does not"),
         ("llama", {}, {"softcap": 30.0}, "soft-capped scores"),
-        ("llama", {"attention_dropout": 0.1}, {}, "no dropout yet"),
         ("llama", {}, {"output_attentions": True}, "attention weights"),
         ("llama", {}, {"s_aux": torch.zeros(4)}, "attention sinks"),
         ("llama", {}, {"head_mask": torch.ones(4)}, "head masks"),
         ("llama", {}, {"indices": torch.zeros(4)}, "sparse attention"),
         ("llama", {}, {"cu_seq_lens_q": torch.tensor([0, 12, 24])}, "one packed row"),
     ],
-    ids=["gemma2", "softcap", "dropout", "weights", "sinks", "head mask", "sparse", "two packed rows"],
+    ids=["gemma2", "softcap", "weights", "sinks", "head mask", "sparse", "two packed rows"],
 )
 def test_what_is_not_computed_is_refused(family, settings, inputs, message):
     model = build(family, "hpex_hidet", **settings).train()

@@ -1,19 +1,13 @@
-"""`attn_implementation="hpex_hidet"`: the function that makes a model's mask, and the one that attends with it.
+"""`attn_implementation="hpex_hidet"`: the function that attends, under the contract of transformers' "sdpa"."""
 
-The two follow the contract of transformers' "sdpa". Padding, windows, packing and a cache's offset all arrive in a
-boolean mask. The mask is None only where nothing is hidden, or where a top-left causal triangle says it all.
-"""
-
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from hpex_hidet._ops.attention import call
+from hpex_hidet._ops.attention import call, spans
+from hpex_hidet.integrations.transformers._masks import make_mask, unpack
 
 NAME = "hpex_hidet"
 
@@ -34,34 +28,6 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, make_mask)  # without it, transformers drops the padding mask
 
 
-def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | None:
-    if _needs_eager_masks(type(config)):
-        raise NotImplementedError(
-            f'hpex_hidet\'s attention serves models that support "sdpa", and {config.model_type} does not; '
-            'use attn_implementation="eager"'
-        )
-    return sdpa_mask(*arguments, config=config, **options)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _needs_eager_masks(config_class: type) -> bool:
-    """Transformers lets any model ask for us, even one whose own code takes a missing mask to mean "not causal"."""
-    return _lacks_sdpa(config_class)
-
-
-@functools.cache
-def _lacks_sdpa(config_class: type) -> bool:
-    models = [model for model in _descendants(PreTrainedModel) if model.config_class is config_class]
-    return bool(models) and not any(model._supports_sdpa for model in models)
-
-
-def _descendants(base: type) -> Iterator[Any]:
-    child: type
-    for child in base.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -76,24 +42,19 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, tokens, channels]`, and returns `[batch, tokens, heads, channels]` and no weights."""
-    _refuse_what_is_not_computed(dropout, options)
-    mask, causal = attention_mask, False
-    if mask is None and query.shape[2] > 1:  # a lone query is the newest token, which sees every key
+    _refuse_what_is_not_computed(options)
+    (mask, visible), causal = unpack(attention_mask, query.shape[2]), False
+    if attention_mask is None and query.shape[2] > 1:  # a lone query is the newest token, which sees every key
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if cu_seq_lens_q is not None:
-        mask = _restricted(mask, _same_sequence(cu_seq_lens_q, query, key))
+        visible = spans.intersection(visible, _packed_spans(cu_seq_lens_q, query, key))
     if position_bias is not None:
         mask = _biased(mask, position_bias)
-    out = call.attend(query, key, value, mask, None, causal, scaling, 0.0, True)
+    out = call.prepare(query, key, value, mask, visible, causal, scaling, dropout, True).output()
     return out.transpose(1, 2).contiguous(), None  # no copy: the result is laid out as the query's projection was
 
 
-def _refuse_what_is_not_computed(dropout: float, options: dict[str, Any]) -> None:
-    if dropout:
-        raise NotImplementedError(
-            f"hpex_hidet's attention has no dropout yet, got {dropout}; "
-            'call model.eval(), or model.set_attn_implementation("sdpa")'
-        )
+def _refuse_what_is_not_computed(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name in _NOT_COMPUTED and value is not None and value is not False:
             raise NotImplementedError(
@@ -102,22 +63,14 @@ def _refuse_what_is_not_computed(dropout: float, options: dict[str, Any]) -> Non
             )
 
 
-def _same_sequence(boundaries: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """`[tokens, tokens]`, true where both tokens lie between the same two boundaries of a packed row."""
+def _packed_spans(boundaries: Tensor, query: Tensor, key: Tensor) -> Tensor:
     batch, _, tokens, _ = query.shape
     if batch != 1 or key.shape[2] != tokens:
         raise NotImplementedError(
             "hpex_hidet's attention takes cu_seq_lens_q for one packed row with no earlier keys, "
             f"got {batch} rows of {tokens} queries and {key.shape[2]} keys"
         )
-    sequence = torch.bucketize(torch.arange(tokens, device=query.device), boundaries.to(query.device), right=True)
-    return sequence[:, None] == sequence
-
-
-def _restricted(mask: Tensor | None, visible: Tensor) -> Tensor:
-    if mask is None:
-        return visible
-    return mask & visible if mask.dtype is torch.bool else mask.where(visible, -torch.inf)
+    return spans.of_boundaries(boundaries, query, key)
 
 
 def _biased(mask: Tensor | None, bias: Tensor) -> Tensor:
