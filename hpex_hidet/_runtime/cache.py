@@ -15,6 +15,8 @@ from pathlib import Path
 from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.program import Program, Stage
 
+_unwritable: set[Path] = set()
+
 
 def folder() -> Path:
     return settings.cache_folder() / "kernels"
@@ -32,7 +34,9 @@ def read(key: str) -> Program | None:
                 return None
             stages = [Stage(**stage) for stage in about["stages"]]
             source = entry.read("source.cpp").decode()
-            return Program(source, about["parameters"], stages, entry.read("binary"), about["log"])
+            return Program(
+                source, about["parameters"], stages, entry.read("binary"), about["log"], about["table_words"]
+            )
     except Exception:  # zipfile has no one exception for damage
         return None
 
@@ -44,6 +48,7 @@ def write(key: str, program: Program, description: str) -> None:
         "parameters": program.parameters,
         "stages": [dataclasses.asdict(stage) for stage in program.stages],
         "log": program.log,
+        "table_words": program.table_words,
     }
     draft = folder() / f"{uuid.uuid4().hex}.draft"
     try:
@@ -56,6 +61,9 @@ def write(key: str, program: Program, description: str) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
+        if folder() in _unwritable:
+            return
+        _unwritable.add(folder())
         warnings.warn(
             f"hpex_hidet cannot write to its cache {folder()} ({error.strerror}), so each process will compile its "
             "kernels again. Set HPEX_HIDET_CACHE to a writable folder.",

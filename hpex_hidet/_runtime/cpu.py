@@ -4,11 +4,10 @@ import ctypes
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cxx
-from hpex_hidet._runtime.device import Launch, argument_packer
+from hpex_hidet._runtime.device import Launch, Memory, argument_packer
 from hpex_hidet._runtime.program import Program
 
 
@@ -31,7 +30,7 @@ class Cpu:
         entry, pack = cxx.load_library(program.binary).launch, argument_packer(program)
         entry.restype, entry.argtypes = None, (ctypes.c_int, ctypes.c_char_p)
 
-        def launch(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+        def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
             entry(torch.get_num_threads(), pack(*[0 if t is None else t.data_ptr() for t in tensors], *scalars))
 
         return launch

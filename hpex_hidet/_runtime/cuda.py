@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver
-from torch import Tensor
 
 from _hpex_kernels.kernel import Target
-from hpex_hidet._runtime.device import Launch, block_counter
+from hpex_hidet._runtime.device import Launch, Memory, Table, block_counter
 from hpex_hidet._runtime.program import Program, Stage
 
-_C_TYPES = {"pointer": ctypes.c_void_p, "int64": ctypes.c_int64, "float32": ctypes.c_float}
+_C_TYPES = {"pointer": ctypes.c_void_p, "int64": ctypes.c_int64, "float32": ctypes.c_float, "table": None}
 
 
 class DriverError(RuntimeError):
@@ -31,6 +30,18 @@ def driver_version() -> str:
     """The newest CUDA that the driver supports."""
     major, rest = divmod(_call(driver.cuDriverGetVersion), 1000)
     return f"{major}.{rest // 10}"
+
+
+@functools.cache
+def _table_type(words: int) -> type[ctypes.Structure]:
+    return type("Table", (ctypes.Structure,), {"_fields_": [("words", ctypes.c_int64 * words)]})
+
+
+def _by_value(table: Table, program: Program) -> ctypes.Structure:
+    table.check_fits(program)
+    value = _table_type(program.table_words)()
+    ctypes.memmove(ctypes.addressof(value), table.data_ptr(), 8 * len(table.words))
+    return value
 
 
 def _torch_stream(index: int) -> int:
@@ -111,8 +122,11 @@ class Gpu:
                     geometry = blocks, 1, 1, stage.threads, 1, 1, stage.shared_bytes
                     _call(driver.cuLaunchKernel, function, *geometry, stream, parameters, 0)
 
-        def launch(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
-            self._in_context(enqueue, [*[0 if t is None else t.data_ptr() for t in tensors], *scalars])
+        def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
+            arguments: list[Any] = [*[0 if t is None else t.data_ptr() for t in tensors], *scalars]
+            if isinstance(tensors[0], Table):
+                arguments[0] = _by_value(tensors[0], program)
+            self._in_context(enqueue, arguments)
 
         return launch
 

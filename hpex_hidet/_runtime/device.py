@@ -1,6 +1,7 @@
 """What each launcher offers."""
 
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -9,7 +10,24 @@ from torch import Tensor
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime.program import Program, Stage
 
-Launch = Callable[[Sequence[Tensor | None], Sequence[float]], None]
+
+class Table:
+    """The argument for a table: 64-bit words, which are the integers and then each tensor's address."""
+
+    def __init__(self, integers: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self.integers, self.tensors = integers, tensors
+        self.words = array("q", [*integers, *map(Tensor.data_ptr, tensors)])
+
+    def data_ptr(self) -> int:
+        return self.words.buffer_info()[0]
+
+    def check_fits(self, program: Program) -> None:
+        if len(self.words) > program.table_words:
+            raise ValueError(f"the table may have {program.table_words} words, got {len(self.words)}")
+
+
+Memory = Tensor | Table | None
+Launch = Callable[[Sequence[Memory], Sequence[float]], None]
 """Runs a loaded program on its tensors (None for a null pointer) and then its scalars."""
 
 MAX_BLOCKS = 2**31 - 1
@@ -26,7 +44,7 @@ class Device(Protocol):
 
 def argument_packer(program: Program) -> Callable[..., bytes]:
     """Packs arguments into the 8-byte slots that a host program's entry point reads."""
-    codes = {"pointer": "Q", "int64": "q", "float32": "f4x"}
+    codes = {"pointer": "Q", "int64": "q", "float32": "f4x", "table": "Q"}
     return struct.Struct("".join(codes[kind] for kind in program.parameters)).pack
 
 

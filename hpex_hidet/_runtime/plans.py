@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any, Generic
 
 import torch
-from torch import Tensor
 
 from _hpex_kernels.kernel import Kernel, Problem, Schedule
 from hpex_hidet._runtime import compiler, cpu, events, settings
-from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.device import Device, Memory
 from hpex_hidet._runtime.emulator.launcher import Emulator
 
 Chooser = Callable[[Kernel[Any, Any], Sequence[Any]], Any]
@@ -33,7 +32,7 @@ class Plan(Generic[Schedule]):
         self.schedule: Schedule = build.schedule
         self._run = device.load(compiler.compiled(build))
 
-    def launch(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+    def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
         if events.listeners:
             events.publish(events.Launched(self.build))
         self._run(tensors, scalars)

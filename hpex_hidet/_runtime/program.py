@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Parameter = Literal["pointer", "int64", "float32"]
+Parameter = Literal["pointer", "int64", "float32", "table"]
 
 
 class CompileError(RuntimeError):
@@ -33,3 +33,5 @@ class Program:
     """A shared library or a cubin. Empty until the source is compiled."""
     log: str = ""
     """What the compiler printed. For CUDA that includes registers, spills and stack."""
+    table_words: int = 0
+    """On CUDA, the size of the table, if the first parameter is one."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cache, compiler, cxx
-from hpex_hidet._runtime.device import Launch, argument_packer, block_counter
+from hpex_hidet._runtime.device import Launch, Memory, Table, argument_packer, block_counter
 from hpex_hidet._runtime.program import Program
 
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10}
@@ -67,6 +67,25 @@ class _GuardedCopy:
             self.original.copy_(self.copy)
 
 
+class _GuardedMemory:
+    """The copies for one launch. A fault names one by its position; a table's tensors come after the arguments."""
+
+    def __init__(self, program: Program, guard_start: bool) -> None:
+        self._program, self._guard_start = program, guard_start
+        self.copies: list[_GuardedCopy] = []
+
+    def address(self, memory: Memory, position: int) -> int:
+        if memory is None:
+            return 0
+        if isinstance(memory, Table):
+            memory.check_fits(self._program)
+            listed = enumerate(memory.tensors, len(self._program.parameters))
+            words = [*memory.integers, *(self.address(tensor, number) for number, tensor in listed)]
+            memory = torch.tensor(words, dtype=torch.int64, device="cpu")
+        self.copies.append(_GuardedCopy(memory, position, self._guard_start))
+        return self.copies[-1].address
+
+
 class Emulator:
     """`order` arranges blocks, warps and lanes: 0 ascending, 1 descending, and any other shuffled with that seed.
     Even orders put the guard page after each buffer, and odd ones before it."""
@@ -90,14 +109,12 @@ class Emulator:
                 if fault := runtime.simt_launch(entry, pack(*arguments), *geometry, self.order):
                     raise KernelFault(f"{stage.name}: {fault.decode()}")
 
-        def launch(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+        def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
             with _lock:
                 try:
-                    copies = {
-                        i: _GuardedCopy(t, i, self.order % 2 == 1) for i, t in enumerate(tensors) if t is not None
-                    }
-                    run_stages([*(copies[i].address if i in copies else 0 for i in range(len(tensors))), *scalars])
-                    for copy in copies.values():
+                    memory = _GuardedMemory(program, guard_start=self.order % 2 == 1)
+                    run_stages([*(memory.address(tensor, i) for i, tensor in enumerate(tensors)), *scalars])
+                    for copy in memory.copies:
                         copy.write_back()
                 finally:
                     runtime.simt_free_all()

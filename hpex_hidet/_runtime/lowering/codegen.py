@@ -91,7 +91,7 @@ class Printer(Codegen):
         return super().scalar_literal(value, dtype)
 
     def visit_DataType(self, dtype: DataType) -> Doc:
-        return Text("vec") if dtype.name == "vec" else super().visit_DataType(dtype)
+        return Text(dtype.name) if dtype.name in ("vec", "words") else super().visit_DataType(dtype)
 
     def visit_Call(self, call: Call) -> Doc:
         if call.func_var.name in PRIMITIVES:

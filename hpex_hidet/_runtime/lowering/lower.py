@@ -10,6 +10,7 @@ from hidet.ir.func import Function
 from hidet.ir.module import IRModule
 
 from _hpex_kernels.kernel import Target
+from _hpex_kernels.lib.table import Table
 from hpex_hidet._runtime.lowering.printers import PRINTERS
 from hpex_hidet._runtime.program import Parameter, Program, Stage
 
@@ -33,6 +34,8 @@ def _with_callees(functions: Sequence[Function], found: dict[str, Function]) -> 
 
 
 def _parameter_kind(parameter: expr.Var) -> Parameter:
+    if isinstance(parameter.type, Table):
+        return "table"
     if parameter.type.is_pointer():
         return "pointer"
     if parameter.type not in (i64, f32):
@@ -77,4 +80,6 @@ def lower(stages: Sequence[Function], target: Target) -> Program:
     signature = _parameter_names(stages[0])
     described = {stage.name: _describe(stage, printer.canonize_funcname(stage.name), signature) for stage in stages}
     source = printer.print_program(list(functions), described)
-    return Program(source, [_parameter_kind(parameter) for parameter in stages[0].params], list(described.values()))
+    kinds = [_parameter_kind(parameter) for parameter in stages[0].params]
+    table_words = stages[0].params[0].type.words if kinds[0] == "table" else 0
+    return Program(source, kinds, list(described.values()), table_words=table_words)

@@ -3,14 +3,39 @@
 from collections.abc import Mapping
 from importlib import resources
 
+from hidet.ir.expr import Var
 from hidet.ir.func import Function
-from hidet.ir.stmt import AsmStmt, DeclareScope, DeclareStmt, ForStmtAttr
+from hidet.ir.stmt import AsmStmt, DeclareScope, DeclareStmt, ForStmt, ForStmtAttr
 from hidet.ir.type import TensorType
 from hidet.utils.doc import Doc, NewLine
 
+from _hpex_kernels.lib.table import Table
 from hpex_hidet._runtime.lowering.codegen import Printer
 from hpex_hidet._runtime.lowering.ptx import ptx_to_cpp
 from hpex_hidet._runtime.program import Stage
+
+_TABLE = """template <int N> struct Table {
+  int64_t items[N];
+  __device__ operator int64_t *() const { return (int64_t *)items; }
+};"""
+
+# All of torch's threads or no team at all: libgomp ends the threads that a smaller team leaves out, and even a team
+# of one costs a system call. The body is passed by value so that g++ knows that no store changes what it captured.
+_PARALLEL_FOR = """
+template <class Body> static __attribute__((noinline)) void run_worker(Body body, int32_t worker) { body(worker); }
+
+template <class Body> INLINE void parallel_for(int threads, int32_t count, bool uneven, Body body) {
+  if (count == 1) {
+    run_worker(body, 0);
+  } else if (uneven) {
+    #pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int32_t worker = 0; worker < count; ++worker) run_worker(body, worker);
+  } else {
+    #pragma omp parallel for schedule(static) num_threads(threads)
+    for (int32_t worker = 0; worker < count; ++worker) run_worker(body, worker);
+  }
+}
+"""
 
 
 class HostPrinter(Printer):
@@ -28,7 +53,7 @@ class CpuPrinter(HostPrinter):
 
     def prelude(self) -> str:
         header = resources.files("_hpex_kernels") / "lib" / "cpu" / "x86.h"
-        return f"#define LANES {self.target.lanes}\n{header.read_text()}"
+        return f"#define LANES {self.target.lanes}\n{header.read_text()}{_PARALLEL_FOR}"
 
     def stage_prefix(self, function: Function, stage: Stage) -> str:
         return "static void"
@@ -41,10 +66,14 @@ class CpuPrinter(HostPrinter):
         return f'extern "C" void launch(int threads, const uint64_t *slots) {{\n{"".join(calls)}}}\n'
 
     def pragma(self, attribute: ForStmtAttr, extent: str) -> str:
-        if attribute.parallel:
-            # Always all of torch's threads or one: libgomp ends the threads that a smaller team leaves out.
-            return f"#pragma omp parallel for schedule({attribute.schedule}) num_threads({extent} > 1 ? threads : 1)"
         return f"#pragma GCC unroll {attribute.unroll_factor or 64}" if attribute.unroll else ""
+
+    def visit_ForStmt(self, loop: ForStmt) -> Doc:
+        if not loop.attr.parallel:
+            return super().visit_ForStmt(loop)
+        arguments = f"threads, {self(loop.extent)}, {str(loop.attr.schedule == 'dynamic').lower()}"
+        head = NewLine() + f"parallel_for({arguments}, [=](int32_t {self(loop.loop_var)}) {{"
+        return head + self(loop.body).indent() + NewLine() + "});"
 
 
 class CudaPrinter(Printer):
@@ -54,16 +83,22 @@ class CudaPrinter(Printer):
     def prelude(self) -> str:
         sizes = {8: "char", 16: "short", 32: "int", 64: "long long"}
         types = [f"typedef signed {c} int{bits}_t; typedef unsigned {c} uint{bits}_t;" for bits, c in sizes.items()]
-        return "\n".join([*types, "extern __shared__ __align__(128) uint8_t dynamic_shared[];"])
+        return "\n".join([*types, _TABLE, "extern __shared__ __align__(128) uint8_t dynamic_shared[];"])
 
     def stage_prefix(self, function: Function, stage: Stage) -> str:
         blocks = f", {function.attrs['cuda.min_blocks']}" if "cuda.min_blocks" in function.attrs else ""
         return f'extern "C" __global__ void __launch_bounds__({stage.threads}{blocks})'
 
     def print_parameters(self, function: Function, stage: Stage | None) -> list[str]:
-        if stage:  # `__restrict__` lets inputs load through the read-only cache, so no output may alias an argument
-            return [str(self.param_declare(parameter)) for parameter in function.params]
+        if stage:
+            return [self.print_kernel_parameter(parameter) for parameter in function.params]
         return super().print_parameters(function, stage)
+
+    def print_kernel_parameter(self, parameter: Var) -> str:
+        if isinstance(parameter.type, Table):  # without the attribute, each thread would copy it to its stack
+            return f"const __grid_constant__ Table<{parameter.type.words}> {self(parameter)}"
+        # `__restrict__` lets inputs load through the read-only cache, so no output may alias an argument.
+        return str(self.param_declare(parameter))
 
     def pragma(self, attribute: ForStmtAttr, extent: str) -> str:
         return f"#pragma unroll {attribute.unroll_factor or ''}" if attribute.unroll else ""
