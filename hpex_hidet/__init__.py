@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 
 __version__ = "0.1.0"
-__all__ = ["functional", "integrations", "kernels", "normalization"]
+__all__ = ["functional", "hpu", "integrations", "kernels", "movingavrg", "normalization", "optimizers"]
 
 
 def __getattr__(name: str) -> ModuleType:

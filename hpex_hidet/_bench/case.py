@@ -10,15 +10,17 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._bench import limits
+from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result, one_line
-from hpex_hidet._cases.case import Benchmark, Inputs, Sample
+from hpex_hidet._cases.case import Benchmark, Inputs, Sample, Stepper
 from hpex_hidet._runtime import events
 from hpex_hidet._runtime.program import CompileError
 
 # Loose enough for a peer that rounds at every step. The tight comparison, in float64, is `hpex-hidet check`.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _MOST_COPIES = 16
+_CHECKED_EVERY = 101
 
 TensorCall = Callable[[], Sequence[Tensor]]
 
@@ -63,11 +65,30 @@ class _Workload:
             if not error <= _TOLERANCE[expected.dtype] + self._sample.slack:
                 raise ArithmeticError(f"the result is off by {error:.1e} of its size")
 
-    def checked_calls(self, function: Callable[..., Tensor]) -> list[TensorCall]:
+    def checked_calls(self, function: Callable[..., Any]) -> Sequence[Call]:
         calls = [self._call(function, copy) for copy in range(len(self.copies))]
         for result, expected in zip(calls[0](), self.expected, strict=True):
             self._check(result, expected)
         return calls
+
+
+class _InPlaceWorkload(_Workload):
+    """Each contender steps its own copy of a model's tensors, which no cache can hold."""
+
+    def __init__(self, sample: Sample, device: torch.device) -> None:
+        self._sample, self.copies = sample, [sample.arguments(Inputs(device))]
+        self.expected = [self._after_one_step(sample.reference(*self.copies[0]))]
+
+    @staticmethod
+    def _after_one_step(stepper: Stepper) -> Tensor:
+        """Some of every tensor: comparing all of a model would take longer than timing it."""
+        stepper.step()
+        return torch.cat([tensor.detach().flatten()[::_CHECKED_EVERY] for tensor in stepper.changed])
+
+    def checked_calls(self, function: Callable[..., Any]) -> Sequence[Call]:
+        stepper: Stepper = function(*self.copies[0])
+        self._check(self._after_one_step(stepper), self.expected[0])
+        return [stepper.step]
 
 
 def _refuse_fallback(event: events.Event) -> None:
@@ -76,7 +97,7 @@ def _refuse_fallback(event: events.Event) -> None:
 
 
 def _run(benchmark: Benchmark, device: torch.device, rules: Rules) -> Result:
-    workload = _Workload(benchmark.sample, device)
+    workload = (_InPlaceWorkload if benchmark.in_place else _Workload)(benchmark.sample, device)
     with events.subscribe(_refuse_fallback):
         ours = workload.checked_calls(benchmark.sample.function)
 

@@ -12,6 +12,8 @@ from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Limit, Timing
 from hpex_hidet._cases.case import SHORT_NAMES, Benchmark
 
+_LARGEST_COPY = 1 << 30  # far beyond any cache, so a larger one has the same rate
+
 
 @dataclass(frozen=True)
 class Yardstick:
@@ -27,7 +29,7 @@ class Yardstick:
 
 def _copy(bytes_moved: int, device: torch.device, copies: int) -> Yardstick:
     """Half the bytes are read and half written, into a new tensor as an op's are."""
-    sources = [torch.rand(bytes_moved // 8, device=device) for _ in range(copies)]
+    sources = [torch.rand(min(bytes_moved, _LARGEST_COPY) // 8, device=device) for _ in range(copies)]
     return Yardstick("copy", "B", [source.clone for source in sources], 2 * sources[0].nbytes, bytes_moved)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,13 +34,22 @@ class Inputs:
 MakeArguments = Callable[[Inputs], Sequence[Any]]
 
 
+class Stepper(NamedTuple):
+    """What a benchmark's contender returns in place of a result, if it works in place on copies of its own."""
+
+    step: Callable[[], object]
+    """What is timed."""
+    changed: Sequence[Tensor]
+    """What is checked, after one step."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """A call of the public API, and the same call in plain PyTorch."""
 
     label: str
-    function: Callable[..., Tensor]
-    reference: Callable[..., Tensor]
+    function: Callable[..., Any]
+    reference: Callable[..., Any]
     arguments: MakeArguments
     gradients: Sequence[int] = ()
     """The positions of the arguments whose gradients are compared too."""
@@ -65,11 +74,13 @@ class Benchmark:
     group: str
     """The cases of one group share a table and a geometric mean."""
     sample: Sample
-    peers: Callable[[torch.device], Mapping[str, Callable[..., Tensor]]]
+    peers: Callable[[torch.device], Mapping[str, Callable[..., Any]]]
     """What a user would call instead. Each takes the sample's arguments; one that raises is left out."""
     bytes_moved: int = 0
     flops: int = 0
     """Given for compute-bound cases, whose limit is a large matmul. For the others it is a copy."""
+    in_place: bool = False
+    """Whether the sample's functions and the peers return a `Stepper`."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,161 @@
+"""The registered op: check every batch, build its tables, and only then launch."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.multi_tensor.rules import RULES
+from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, Schedule, problem_for
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.multi_tensor import validation
+from hpex_hidet._ops.multi_tensor.batch import ARGUMENTS, Batch, unflatten
+from hpex_hidet._ops.op import register, report
+from hpex_hidet._reference import multi_tensor as reference
+from hpex_hidet._runtime import events, plans
+from hpex_hidet._runtime.device import Device, Table
+
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*checks.FLOATS, *validation.FP8)}
+
+
+class _Rows(NamedTuple):
+    """Those rows of a batch that have the same dtypes, each with its tensors laid out alike in dense memory."""
+
+    numbers: Sequence[int]
+    sizes: Sequence[int]
+    columns: Sequence[Sequence[Tensor]]
+
+
+class _Launch(NamedTuple):
+    plan: plans.Plan[Schedule]
+    table: Table
+    rows: int
+    chunks: int
+
+
+class _Work(NamedTuple):
+    batch: Batch
+    launches: list[_Launch]
+    copies: list[tuple[Tensor, Tensor]]
+    """Each written tensor that the kernel cannot reach in place, and the copy that stands in for it."""
+
+
+def _laid_out_alike(row: Sequence[Tensor]) -> list[Tensor]:
+    """The kernel walks memory in order, so any dense layout will do if the whole row has it."""
+    if all(map(Tensor.is_contiguous, row)):
+        return list(row)
+    strides = torch.empty_like(row[0], device="meta").stride()
+    return [t if t.stride() == strides else t.new_empty_strided(t.shape, strides).copy_(t) for t in row]
+
+
+def _sorted_rows(batch: Batch, place: torch.device, copies: list[tuple[Tensor, Tensor]]) -> list[_Rows]:
+    if sizes := validation.plain_sizes(batch, place):
+        return [_Rows(range(batch.rows), sizes, batch.columns)]
+    rule = RULES[batch.rule]
+    by_dtypes: dict[tuple[torch.dtype, ...], dict[int, list[Tensor]]] = defaultdict(dict)
+    for number, row in enumerate(zip(*batch.columns, strict=True)):
+        validation.check_row(batch, number, place)
+        dense = [*_laid_out_alike(row[: len(rule.streams)]), *row[len(rule.streams) :]]
+        copies += [(own, copy) for own, copy in zip(row[: len(rule.written)], dense, strict=False) if own is not copy]
+        by_dtypes[tuple(tensor.dtype for tensor in row)][number] = dense
+    return [
+        _Rows(list(rows), [row[0].numel() for row in rows.values()], list(zip(*rows.values(), strict=True)))
+        for rows in by_dtypes.values()
+    ]
+
+
+def _launches(rule: str, rows: _Rows, device: Device) -> Iterator[_Launch]:
+    dtypes = tuple([_DTYPE_NAMES[column[0].dtype] for column in rows.columns])
+    problem = problem_for(rule, dtypes, len(rows.sizes), device.target)
+    plan = plans.plan(MULTI_TENSOR, problem, device)
+    chunk = plan.schedule.chunk
+    for first in range(0, len(rows.sizes), problem.most_rows):
+        part = slice(first, first + problem.most_rows)
+        sizes = rows.sizes[part]
+        *first_chunks, chunks = itertools.accumulate([-(-size // chunk) for size in sizes], initial=0)
+        tensors = [*itertools.chain.from_iterable(column[part] for column in rows.columns)]
+        yield _Launch(plan, Table([*first_chunks, *sizes, *rows.numbers[part]], tensors), len(sizes), chunks)
+
+
+def _has_doubtful_address(works: Sequence[_Work]) -> bool:
+    written: list[int] = []
+    for work in works:
+        written += [own.data_ptr() for own, _ in work.copies]
+        for launch in work.launches:
+            addresses = launch.table.words[len(launch.table.integers) :].tolist()
+            written += addresses[: launch.rows * len(RULES[work.batch.rule].written)]
+            if not all(addresses):
+                return True
+    return len(set(written)) < len(written)
+
+
+def prepare(batches: Sequence[Batch]) -> list[_Work] | str:
+    """All that can fail: checking and compiling. Gives the launches, or the reason why there are no kernels."""
+    place = batches[0].device
+    device, works = plans.device_for(place), [_Work(batch, [], []) for batch in batches]
+    parts = [(work, rows) for work in works for rows in _sorted_rows(work.batch, place, work.copies)]
+    for batch in batches:
+        validation.check_shared_operands(batch, place)
+    operands = [column[0] for _, rows in parts for column in rows.columns] + [batch.given for batch in batches]
+    if any(tensor is not None and tensor.dtype is torch.float64 for tensor in operands):
+        return "there are no float64 kernels"
+    if isinstance(device, str):
+        return device
+    for work, rows in parts:
+        work.launches.extend(_launches(work.batch.rule, rows, device))
+    if _has_doubtful_address(works):
+        validation.check_memory(batches)
+    return works
+
+
+def _launch(work: _Work, found: Tensor) -> None:
+    batch, rule = work.batch, RULES[work.batch.rule]
+    rate, lr = (batch.lr, 0.0) if isinstance(batch.lr, Tensor) else (None, batch.lr)
+    given_stride = rule.given if batch.given is not None and len(batch.given) > 1 else 0
+    for plan, table, rows, chunks in work.launches:
+        outputs = (found.new_empty(chunks * rule.measures), found) if rule.measures else (None, None)
+        scalars = rows, chunks, given_stride, lr, *batch.settings.values()
+        plan.launch((table, batch.steps_done, rate, batch.given, *outputs), scalars)
+    for own, copy in work.copies:
+        own.copy_(copy)
+
+
+def _allocate(batches: Sequence[Batch], dtype: torch.dtype) -> Tensor:
+    measures = {RULES[batch.rule].measures for batch in batches}
+    if len(measures) != 1 or not all(batch.rows for batch in batches):
+        raise ValueError("the batches of one call must have rows, and the same number of measures")
+    return torch.empty(sum(batch.rows for batch in batches), measures.pop(), dtype=dtype, device=batches[0].device)
+
+
+def _widest_dtype(batches: Sequence[Batch]) -> torch.dtype:
+    dtypes = {tensor.dtype for batch in batches for column in batch.columns for tensor in column}
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def _fake(*arguments: Any) -> Tensor:
+    batches = unflatten(*arguments)
+    for batch in batches:
+        validation.check_shared_operands(batch, batches[0].device)
+        for row in range(batch.rows):
+            validation.check_row(batch, row, batches[0].device)
+    return _allocate(batches, _widest_dtype(batches))
+
+
+def _implementation(*arguments: Any) -> Tensor:
+    batches = unflatten(*arguments)
+    found, works = _allocate(batches, torch.float32), prepare(batches)
+    if isinstance(works, str):
+        report(events.FellBack(batches[0].rule, works))
+        return torch.cat([reference.apply(*batch) for batch in batches]).to(_widest_dtype(batches))
+    first = 0
+    for work in works:
+        _launch(work, found[first : first + work.batch.rows] if len(works) > 1 else found)
+        first += work.batch.rows
+    torch.autograd.graph.increment_version(arguments[0])
+    return found
+
+
+multi_tensor_op = register(f"multi_tensor({ARGUMENTS}) -> Tensor", _implementation, _fake)

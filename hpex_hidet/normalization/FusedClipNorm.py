@@ -1,0 +1,51 @@
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import capture, checks, multi_tensor
+from hpex_hidet._ops.multi_tensor import Batch
+
+__all__ = ["FusedClipNorm"]
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(parameters, Tensor):
+        return [parameters]
+    if not isinstance(parameters, Iterable):
+        raise TypeError(f"parameters must be a tensor or an iterable of tensors, got {type(parameters).__name__}")
+    listed = list(parameters)
+    for kind in set(map(type, listed)):
+        if not issubclass(kind, Tensor):
+            raise TypeError(f"parameters must hold tensors, got {kind.__name__}")
+    return listed
+
+
+class FusedClipNorm:
+    """Scales gradients in place, so that their joint L2 norm is at most `max_norm`.
+
+    The constructor only learns the dtype and the device of the first of `parameters`.
+    """
+
+    def __init__(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> None:
+        first = next(iter(_listed(parameters)), torch.empty(0, dtype=torch.float32))
+        checks.has_dtype("parameters", first)
+        if not checks.real_number("max_norm", max_norm) >= 0:
+            raise ValueError(f"max_norm must be at least 0, got {max_norm}")
+        self.dtype, self.norm_type = first.dtype, 2.0
+        device = "cpu" if first.is_meta else first.device
+        self.max_norm_t = torch.full((1,), float(max_norm), dtype=torch.float64, device=device).to(self.dtype)
+
+    @capture.never_traced
+    @torch.no_grad()
+    def clip_norm(self, parameters: Tensor | Iterable[Tensor]) -> Tensor:
+        """Returns the norm before clipping, with shape `[1]`. That of sharded gradients is taken over all ranks."""
+        grads = list({id(grad): grad for p in _listed(parameters) if (grad := p.grad) is not None}.values())
+        if not grads:
+            return torch.tensor(0.0, device="cpu")
+        squares = multi_tensor.sum_of_squares(grads)
+        self.max_norm_t = self.max_norm_t.to(squares.device)  # the model may have moved since the constructor
+        norm = squares.new_empty(1, dtype=self.dtype)
+        clip = Batch("clip", [grads], lr=self.max_norm_t, given=squares)
+        multi_tensor.apply([Batch("root", [[norm]], given=squares), clip])
+        return norm

@@ -1,0 +1,99 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hpex_hidet._ops import capture, checks, multi_tensor
+from hpex_hidet._ops.multi_tensor import Batch
+from hpex_hidet.optimizers import _arguments
+from hpex_hidet.optimizers._base import check_rates_for_capture
+from hpex_hidet.optimizers._step import Group
+
+__all__ = ["FusedLars"]
+
+_CHECKPOINT_HOOKS = [f"_optimizer_{load}state_dict_{when}_hooks" for load in ("", "load_") for when in ("pre", "post")]
+
+
+def _of_wrapped(name: str) -> Any:
+    """Not a copy, as loading a checkpoint replaces the wrapped optimizer's."""
+    return property(lambda self: getattr(self.optim, name), lambda self, value: setattr(self.optim, name, value))
+
+
+def _check_mask(skip_mask: Any, group: Group) -> None:
+    if not hasattr(skip_mask, "__len__"):
+        raise TypeError(f"skip_mask must be a list of booleans, got {type(skip_mask).__name__}")
+    if len(skip_mask) < len(group["params"]):
+        raise ValueError(f"skip_mask must cover a group of {len(group['params'])} parameters, got {len(skip_mask)}")
+
+
+class FusedLars(Optimizer):
+    """Replaces each gradient with its LARS step, rate included, and then steps `optimizer` without weight decay.
+
+    LARS is applied where `skip_mask` is true, despite the name. Elsewhere the gradient is only multiplied by `lr`.
+    Every group indexes the mask from 0. The intended `optimizer` is `FusedResourceApplyMomentum`.
+    """
+
+    defaults, param_groups, state = _of_wrapped("defaults"), _of_wrapped("param_groups"), _of_wrapped("state")
+
+    def __init__(self, optimizer: Optimizer, skip_mask: Sequence[bool], eeta: float = 0.001, eps: float = 1e-8) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+        own = {"skip_mask": skip_mask, "eeta": checks.real_number("eeta", eeta), "eps": checks.real_number("eps", eps)}
+        for group in optimizer.param_groups:
+            _check_mask(group.get("skip_mask", skip_mask), group)
+        optimizer.defaults.update(own)
+        for group in optimizer.param_groups:
+            group.update(own | group)
+        self.__setstate__({"optim": optimizer})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optim": self.optim}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optim: Optimizer = state["optim"]
+        super().__setstate__({name: getattr(self.optim, name) for name in _CHECKPOINT_HOOKS})
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        self.optim.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: Group) -> None:
+        self.optim.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optim.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optim.load_state_dict(state_dict)
+
+    def _batches(self, group: Group) -> list[Batch]:
+        group = {"weight_decay": 0.0} | self.defaults | group
+        _check_mask(group["skip_mask"], group)
+        settings = _arguments.numbers(group, "weight_decay", "eeta", "eps")
+        rows: dict[str, list[Any]] = {}
+        for param, applies in zip(group["params"], group["skip_mask"], strict=False):
+            if (grad := param.grad) is not None:
+                rows.setdefault("lars" if applies else "lars_skipped", []).append((grad, param))
+        return [Batch(rule, list(zip(*pairs, strict=True)), settings, group["lr"]) for rule, pairs in rows.items()]
+
+    def _rewrite_gradients(self) -> None:
+        batches = [batch for group in self.param_groups for batch in self._batches(group)]
+        applied = [batch for batch in batches if batch.rule == "lars"]
+        squares = iter(multi_tensor.measure([Batch("lars_squares", batch.columns[::-1]) for batch in applied]))
+        multi_tensor.apply(
+            [batch._replace(given=next(squares)) if batch.rule == "lars" else batch for batch in batches]
+        )
+
+    @capture.never_traced
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        check_rates_for_capture(self.param_groups)
+        self._rewrite_gradients()
+        decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
+        try:
+            for group, _ in decays:
+                group["weight_decay"] = 0
+            self.optim.step()
+        finally:
+            for group, decay in decays:
+                group["weight_decay"] = decay

@@ -1,0 +1,69 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import capture, checks
+from hpex_hidet.optimizers import _adamw, _arguments
+from hpex_hidet.optimizers._step import Group, State, Step, step_count
+
+__all__ = ["FusedAdamW"]
+
+
+class FusedAdamW:
+    """The functional form of `optimizers.FusedAdamW`: `step` is handed the gradients, and `.grad` is ignored."""
+
+    def __init__(
+        self,
+        params: list[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        _allow_empty_param_list: bool = False,
+        moments_dtype: _adamw.MomentsDtype = None,
+    ) -> None:
+        beta1, beta2 = _arguments.betas(betas)
+        self.defaults: Group = {"lr": lr, "eps": eps, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay}
+        _arguments.not_negative(self.defaults, "lr", "eps", "weight_decay")
+        _adamw.check_moments_dtype(moments_dtype)
+        if isinstance(params, Tensor):
+            raise TypeError("params must be a list of tensors, got one tensor")
+        params = params if isinstance(params, list) else list(params)
+        if not params and not _allow_empty_param_list:
+            raise ValueError("params must hold a tensor, got an empty list")
+        for param in params:
+            checks.is_tensor("each of params", param)
+        self.param_group = {"params": params}
+        self.state: dict[Tensor, State] = {}
+        self.moments_dtype, self.amsgrad, self.maximize = moments_dtype, False, False
+
+    def step_param(self, param: Tensor, grad: Tensor | None) -> None:
+        raise RuntimeError("FusedAdamW steps all its parameters at once: call step(gradients)")
+
+    @capture.never_traced
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor | None]) -> None:
+        """One gradient or None for each parameter. All take the step count of the first that has a gradient."""
+        everything = self.param_group["params"]
+        if len(gradients) != len(everything):
+            raise ValueError(f"gradients must have one item a parameter, {len(everything)}, got {len(gradients)}")
+        capture.refuse("distributed.FusedAdamW", "it counts its steps on the host")
+        params = [param for param, grad in zip(everything, gradients, strict=True) if grad is not None]
+        grads = [grad for grad in gradients if grad is not None]
+        for kind in set(map(type, grads)):
+            if not issubclass(kind, Tensor):
+                raise TypeError(f"gradients must hold tensors or None, got {kind.__name__}")
+        if not params:
+            return
+        step, defaults = Step(self.state, {}), self.defaults
+        states = step.states(params, "exp_avg", self._new_state)
+        done = torch.full((1,), step_count("step", states[0]["step"]), dtype=torch.int32, device=params[0].device)
+        settings = _arguments.adam_settings(defaults | {"betas": (defaults["beta1"], defaults["beta2"])})
+        _adamw.apply([_adamw.Update(params, grads, states, settings, defaults["lr"], done)])
+        torch._foreach_add_([state["step"] for state in states], 1)
+        step.commit()
+
+    def _new_state(self, param: Tensor) -> State:
+        step = torch.zeros((), dtype=torch.float32, device="cpu")
+        return {"step": step, **_adamw.new_moments(param, self.moments_dtype)}
