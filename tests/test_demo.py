@@ -11,7 +11,8 @@ import transformers
 
 from helpers import recorded, run_python
 from hpex_hidet._bench import models
-from hpex_hidet._cli import demo, tiny_llama
+from hpex_hidet._cli import demo
+from hpex_hidet._cli.demo import generation, tiny_llama, training
 from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._runtime import events
 from test_transformers_attention import SIZES, build
@@ -22,9 +23,11 @@ WORDS = [f"w{index}" for index in range(SIZES["vocab_size"])]
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    for name in ("_SIZE", "_EMULATED_SIZE"):
-        monkeypatch.setattr(demo, name, SMALL)
-    monkeypatch.setattr(demo, "_PROMPT_TOKENS", 24)
+    for name in ("SIZE", "EMULATED_SIZE"):
+        monkeypatch.setattr(tiny_llama, name, SMALL)
+    monkeypatch.setattr(generation, "_PROMPT_TOKENS", 24)
+    for name in ("_TOKENS", "_PRETRAINED_TOKENS"):
+        monkeypatch.setattr(training, name, 24)
 
 
 def run_demo(*command_line):
@@ -58,6 +61,26 @@ def test_the_built_in_model_runs_on_our_kernels(backend, capsys):
     assert len(re.findall(r"\d ms", output)) == (0 if launches[0].build.target.kind == "emulator" else 4)
 
 
+def assert_both_learn_alike(output):
+    pytorch, ours = zip(
+        *(map(float, pair) for pair in re.findall(r"Loss at step \d +(\S+) +(\S+)", output)), strict=True
+    )
+    assert ours == pytest.approx(pytorch, abs=2e-5) and ours[-1] < ours[0]
+
+
+def test_the_built_in_model_trains_on_our_kernels(backend, capsys):
+    with recorded(events.Launched) as launches:
+        assert run_demo("--train", "--dtype", "float32") == 0
+    assert {launch.build.kernel.family for launch in launches} == {"rms_norm", "rope", "attention", "multi_tensor"}
+    assert_both_learn_alike(capsys.readouterr().out)
+
+
+def test_a_pretrained_model_trains(tmp_path, capsys):
+    save(tmp_path, "llama")
+    assert run_demo("--train", "--model", tmp_path, "--prompt", "w5 w6 w7", "--dtype", "float32") == 0
+    assert_both_learn_alike(capsys.readouterr().out)
+
+
 def test_the_cache_gives_the_logits_of_the_whole_text():
     model, tokens = tiny_llama.TinyLlama(SMALL, 8).double(), torch.arange(8)[None]
     _, cache = model(tiny_llama.PYTORCH, tokens[:, :-1], None)
@@ -76,7 +99,12 @@ def test_a_pretrained_model_writes_what_generate_does(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("command_line", "message"),
-    [(["--tokens", 0], "--tokens must be at least 1"), (["--prompt", "Hello"], "--prompt needs --model")],
+    [
+        (["--tokens", 0], "--tokens must be at least 1"),
+        (["--prompt", "Hello"], "--prompt needs --model"),
+        (["--train", "--tokens", 3], "generates none"),
+        (["--train", "--dtype", "float16"], "got float16"),
+    ],
 )
 def test_bad_flags(command_line, message):
     with pytest.raises(UsageError, match=message):
@@ -123,11 +151,11 @@ def small_workloads(monkeypatch):
 
 def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads):
     workloads = list(small_workloads)
-    assert len(workloads) == 2
+    assert len(workloads) == 6
     for _, patched, stock in workloads:
         for workload in (patched, stock):
             with recorded(events.Launched) as launches:
-                assert torch.equal(workload(), workload())
+                torch.testing.assert_close(workload(), workload())
             assert bool(launches) == (workload is patched)
 
 
@@ -137,5 +165,5 @@ def test_a_wrong_model_is_never_timed(small_workloads, monkeypatch):
         return model
 
     monkeypatch.setattr(models, "patch", broken)
-    with pytest.raises(RuntimeError, match="the patched logits err by"):
+    with pytest.raises(RuntimeError, match="the patched model errs by"):
         next(small_workloads)

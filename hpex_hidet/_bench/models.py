@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from hpex_hidet._bench.updates import fused_update, pytorch_update
+from hpex_hidet._cases.case import SHORT_NAMES
 from hpex_hidet.integrations.transformers import patch
 
 _SMOLLM2: dict[str, Any] = {
@@ -22,7 +24,7 @@ _SMOLLM2: dict[str, Any] = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0},
     "tie_word_embeddings": True,
 }
-_LONG_PROMPT, _SHORT_PROMPT, _NEW_TOKENS = 2048, 512, 32
+_LONG_PROMPT, _SHORT_PROMPT, _NEW_TOKENS, _TRAINING_TOKENS = 2048, 512, 32, 1024
 
 Workload = Callable[[], Tensor]
 
@@ -59,24 +61,47 @@ def _generation(model: Any, tokens: Tensor) -> Workload:
     return generate
 
 
+def _training(model: Any, tokens: Tensor) -> Workload:
+    """At a rate of 0 a step does all its work, and the next one does the same again. It returns one gradient."""
+    tokens = tokens[:, :_TRAINING_TOKENS]
+    update = (fused_update if model.config._attn_implementation == "hpex_hidet" else pytorch_update)(model, 0.0)
+
+    def step() -> Tensor:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        gradient = model.model.layers[0].self_attn.k_proj.weight.grad
+        update()
+        return gradient
+
+    return step
+
+
 def _check(label: str, patched: Tensor, stock: Tensor, exact: Tensor) -> None:
-    error, stock_error = (float((logits - exact).norm() / exact.norm()) for logits in (patched, stock))
+    error, stock_error = (float((result - exact).norm() / exact.norm()) for result in (patched, stock))
     if not error <= 2 * stock_error:
-        raise RuntimeError(f"{label}: the patched logits err by {error:.1e}, and the stock ones by {stock_error:.1e}")
+        raise RuntimeError(f"{label}: the patched model errs by {error:.1e}, and the stock one by {stock_error:.1e}")
 
 
-def model_workloads(device: torch.device) -> Iterator[tuple[str, Callable[[], object], Callable[[], object]]]:
-    """Yields `(label, patched, stock)`, each after checking the patched logits against a float32 run."""
+def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Workload, Workload]]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         config = transformers.LlamaConfig(**_SMOLLM2)
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().to(device)
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().to(device)
         tokens = torch.randint(config.vocab_size, (1, _LONG_PROMPT)).to(device)
-    patched, exact = patched_twin(stock), copy.deepcopy(stock).float()
-    for label, prepare in (
-        (f"SmolLM2-135M bf16, {_LONG_PROMPT}-token prompt", _prompt),
-        (f"SmolLM2-135M bf16, {_NEW_TOKENS} tokens after {_SHORT_PROMPT}", _generation),
+    patched = patched_twin(stock)
+    exact = copy.deepcopy(stock).to(torch.float64 if dtype is torch.float32 else torch.float32)
+    for work, prepare in (
+        (f"{_LONG_PROMPT}-token prompt", _prompt),
+        (f"{_NEW_TOKENS} tokens after {_SHORT_PROMPT}", _generation),
+        (f"training step on {_TRAINING_TOKENS} tokens", _training),
     ):
+        label = f"SmolLM2-135M {SHORT_NAMES[dtype]}, {work}"
         run_patched, run_stock = prepare(patched, tokens), prepare(stock, tokens)
         _check(label, run_patched(), run_stock(), prepare(exact, tokens)())
         yield label, run_patched, run_stock
+
+
+def model_workloads(device: torch.device) -> Iterator[tuple[str, Callable[[], object], Callable[[], object]]]:
+    """Yields `(label, patched, stock)`, each after checking the patched result against a run in a wider dtype."""
+    yield from _workloads(device, torch.bfloat16)
+    if device.type == "cpu":  # many have no 16-bit matmul
+        yield from _workloads(device, torch.float32)

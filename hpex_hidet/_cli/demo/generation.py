@@ -1,9 +1,7 @@
-"""Run a language model on our kernels, and show its error and speed beside plain PyTorch."""
+"""The demo's default: reading a prompt and generating."""
 
-import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,33 +12,16 @@ from tabulate import tabulate
 from torch import Tensor
 from tqdm import tqdm
 
-from hpex_hidet._bench import machine
-from hpex_hidet._cli import tiny_llama
-from hpex_hidet._cli.common import device_with_kernels
+from hpex_hidet._cli.demo import tiny_llama
+from hpex_hidet._cli.demo.common import Settings, count_parameters, dtype_name, load_model, load_tokenizer, now
 from hpex_hidet._cli.errors import UsageError
-from hpex_hidet._runtime import events, plans
+from hpex_hidet._runtime import events
 
-_SIZE = tiny_llama.Size(layers=4, heads=8, kv_heads=2, head=64, mlp=1408, vocabulary=4096)
-_EMULATED_SIZE = tiny_llama.Size(layers=1, heads=2, kv_heads=1, head=64, mlp=128, vocabulary=256)
 _PROMPT_TOKENS, _EMULATED_PROMPT_TOKENS = 2048, 24
-_NEW_TOKENS, _EMULATED_NEW_TOKENS = 32, 3
-_PROMPT = "Why is the sky blue?"
 _ROUNDS = 5
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
 """From new tokens and a cache, which is None at first, to the next token's logits and the new cache."""
-
-
-@dataclass(frozen=True)
-class _Settings:
-    device: torch.device
-    dtype: torch.dtype
-    new_tokens: int
-    emulated: bool
-
-    @property
-    def exact_dtype(self) -> torch.dtype:
-        return torch.float64 if self.dtype is torch.float32 else torch.float32
 
 
 @dataclass(frozen=True)
@@ -62,58 +43,27 @@ class _Contest:
     decode: Callable[[Tensor], str] | None = None
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model",
-        metavar="NAME",
-        help="a Llama, Mistral, Qwen2 or Qwen3 model from Hugging Face or a folder (default: a small built-in one)",
-    )
-    parser.add_argument("--prompt", metavar="TEXT", help=f"what to ask --model (default: {_PROMPT!r})")
-    parser.add_argument("--tokens", metavar="N", type=int, help=f"how many to generate (default: {_NEW_TOKENS})")
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU, float32 on the CPU"
-    )
-
-
 @torch.no_grad()
-def run(arguments: argparse.Namespace) -> int:
-    settings = _settings(arguments)
-    if arguments.model is None:
-        contest = _built_in(settings)
-    else:
-        contest = _pretrained(arguments.model, _PROMPT if arguments.prompt is None else arguments.prompt, settings)
-    print(f"{contest.title}\n{_name(settings.dtype)} on {_place(settings)}\n", flush=True)
-
+def run(settings: Settings) -> None:
+    contest = _built_in(settings) if settings.model is None else _pretrained(settings.model, settings.text, settings)
+    print(settings.heading(contest.title), flush=True)
     errors = _errors(contest, settings)
     rounds = _rounds(contest, settings)
     _show_table(contest, settings, errors, rounds)
     if contest.decode:
         _show_text(*(contest.decode(each.tokens) for each in rounds[-1]))
-    return 0
 
 
-def _settings(arguments: argparse.Namespace) -> _Settings:
-    if arguments.prompt is not None and arguments.model is None:
-        raise UsageError("--prompt needs --model: the built-in model has random weights and reads no text")
-    if arguments.tokens is not None and arguments.tokens < 1:
-        raise UsageError(f"--tokens must be at least 1, got {arguments.tokens}")
-    device = device_with_kernels()
-    served = plans.device_for(device)
-    assert not isinstance(served, str)
-    # Many CPUs have no 16-bit matmul, which would then take all the time.
-    dtype = getattr(torch, arguments.dtype or ("float32" if served.target.is_cpu else "bfloat16"))
-    emulated = served.target.kind == "emulator"
-    return _Settings(device, dtype, arguments.tokens or (_EMULATED_NEW_TOKENS if emulated else _NEW_TOKENS), emulated)
-
-
-def _built_in(settings: _Settings) -> _Contest:
-    size, length = (_EMULATED_SIZE, _EMULATED_PROMPT_TOKENS) if settings.emulated else (_SIZE, _PROMPT_TOKENS)
+def _built_in(settings: Settings) -> _Contest:
+    size, length = (
+        (tiny_llama.EMULATED_SIZE, _EMULATED_PROMPT_TOKENS) if settings.emulated else (tiny_llama.SIZE, _PROMPT_TOKENS)
+    )
     torch.manual_seed(0)
     model = tiny_llama.TinyLlama(size, length + settings.new_tokens).to(settings.device, settings.dtype)
     prompt = torch.randint(size.vocabulary, (1, length)).to(settings.device)
     exact_model = copy.deepcopy(model).to(settings.exact_dtype)
     return _Contest(
-        f"A Llama-style model with random weights, {_parameters(model)}",
+        f"A Llama-style model with random weights, {count_parameters(model)}",
         prompt,
         _generate(partial(exact_model, tiny_llama.PYTORCH), prompt, settings.new_tokens),
         partial(model, tiny_llama.PYTORCH),
@@ -121,36 +71,20 @@ def _built_in(settings: _Settings) -> _Contest:
     )
 
 
-def _pretrained(name: str, text: str, settings: _Settings) -> _Contest:
-    try:
-        import transformers
+def _pretrained(name: str, text: str, settings: Settings) -> _Contest:
+    tokenizer = load_tokenizer(name)
+    from hpex_hidet._bench.models import next_logits, patched_twin
 
-        from hpex_hidet._bench.models import next_logits, patched_twin
-        from hpex_hidet.integrations.transformers._modules import FAMILIES
-    except ImportError as error:
-        raise UsageError(f"--model needs transformers 5 or later: pip install -U transformers ({error})") from None
-
-    family = _load(transformers.AutoConfig, name).model_type
-    if family not in map(str.lower, FAMILIES):
-        raise UsageError(f"{name} is a {family} model, and --model takes one of {', '.join(FAMILIES)}")
-    tokenizer = _load(transformers.AutoTokenizer, name)
     prompt = _encode(tokenizer, text).to(settings.device)
 
     def load(dtype: torch.dtype) -> Any:
-        return _load(transformers.AutoModelForCausalLM, name, dtype=dtype).to(settings.device)
+        return load_model(name, dtype).to(settings.device)
 
     # The wider model is gone before the other loads, so the two need not fit in memory together.
     exact = _generate(partial(next_logits, load(settings.exact_dtype)), prompt, settings.new_tokens)
     model = load(settings.dtype)
     steps = partial(next_logits, model), partial(next_logits, patched_twin(model))
-    return _Contest(f"{name}, {_parameters(model)}", prompt, exact, *steps, partial(_decode, tokenizer))
-
-
-def _load(kind: Any, name: str, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load the model {name!r}: {error}") from None
+    return _Contest(f"{name}, {count_parameters(model)}", prompt, exact, *steps, partial(_decode, tokenizer))
 
 
 def _encode(tokenizer: Any, text: str) -> Tensor:
@@ -171,25 +105,19 @@ def _decode(tokenizer: Any, tokens: Tensor) -> str:
 
 def _generate(step: Step, prompt: Tensor, count: int, forced: Tensor | None = None) -> _Run:
     """Reads the prompt, and then `count` tokens one by one: the likeliest, unless they are given."""
-    started = _now(prompt.device)
+    started = now(prompt.device)
     logits, cache = step(prompt, None)
-    prompted = _now(prompt.device)
+    prompted = now(prompt.device)
     tokens, rows = [], [logits]
     for index in range(count):
         tokens.append(logits.argmax(-1, keepdim=True) if forced is None else forced[:, index, None])
         logits, cache = step(tokens[-1], cache)
         rows.append(logits)
-    finished = _now(prompt.device)
+    finished = now(prompt.device)
     return _Run(torch.cat(tokens, dim=1), torch.cat(rows), prompted - started, finished - prompted)
 
 
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
-def _errors(contest: _Contest, settings: _Settings) -> list[float]:
+def _errors(contest: _Contest, settings: Settings) -> list[float]:
     """Feeds both the exact run's tokens, so that their logits compare. This also compiles the kernels."""
     exact, steps = contest.exact, (contest.pytorch, contest.ours)
     bar = tqdm(steps, "Checking", leave=False, unit="run")
@@ -203,7 +131,7 @@ def _errors(contest: _Contest, settings: _Settings) -> list[float]:
     return [float((each.logits - exact.logits).norm() / exact.logits.norm()) for each in runs]
 
 
-def _rounds(contest: _Contest, settings: _Settings) -> list[list[_Run]]:
+def _rounds(contest: _Contest, settings: Settings) -> list[list[_Run]]:
     """The two take turns, so that a change in the machine's pace falls on both."""
     return [
         [_generate(step, contest.prompt, settings.new_tokens) for step in (contest.pytorch, contest.ours)]
@@ -211,9 +139,9 @@ def _rounds(contest: _Contest, settings: _Settings) -> list[list[_Run]]:
     ]
 
 
-def _show_table(contest: _Contest, settings: _Settings, errors: list[float], rounds: list[list[_Run]]) -> None:
+def _show_table(contest: _Contest, settings: Settings, errors: list[float], rounds: list[list[_Run]]) -> None:
     headers = ["", "PyTorch", "hpex_hidet"]
-    rows = [[f"Error against {_name(settings.exact_dtype)}", *(f"{error:.1e}" for error in errors)]]
+    rows = [[f"Error against {dtype_name(settings.exact_dtype)}", *(f"{error:.1e}" for error in errors)]]
     if settings.emulated:
         note = "There are no times, as the emulator's speed says nothing of a GPU's."
     else:
@@ -240,19 +168,3 @@ def _show_text(pytorch: str, ours: str) -> None:
         print(f"\nBoth wrote:\n{ours}")
     else:
         print(f"\nPyTorch wrote:\n{pytorch}\n\nhpex_hidet wrote:\n{ours}")
-
-
-def _place(settings: _Settings) -> str:
-    if settings.emulated:
-        return "the emulator, which runs the CUDA programs without a GPU"
-    if settings.device.type == "cuda":
-        return torch.cuda.get_device_name(settings.device)
-    return f"{machine.cpu_name()}, {torch.get_num_threads()} threads"
-
-
-def _parameters(model: torch.nn.Module) -> str:
-    return f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -44,6 +44,10 @@ class Size:
         return self.heads * self.head
 
 
+SIZE = Size(layers=4, heads=8, kv_heads=2, head=64, mlp=1408, vocabulary=4096)
+EMULATED_SIZE = Size(layers=1, heads=2, kv_heads=1, head=64, mlp=128, vocabulary=256)
+
+
 class _Norm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -107,10 +111,19 @@ class TinyLlama(nn.Module):
 
     def forward(self, ops: Ops, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         """Takes a prompt and no cache, or one token and a cache. Returns the next token's logits and the new cache."""
+        x, new_cache = self._run_layers(ops, tokens, cache)
+        return self.head(self.norm(ops, x[:, -1])), new_cache
+
+    def loss(self, ops: Ops, tokens: Tensor) -> Tensor:
+        """Of predicting each token but the first."""
+        logits = self.head(self.norm(ops, self._run_layers(ops, tokens[:, :-1], None)[0]))
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def _run_layers(self, ops: Ops, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         start = cache[0][0].shape[2] if cache else 0
         cos, sin = (table[start : start + tokens.shape[1]] for table in (self.cos, self.sin))
         x, new_cache = self.embedding(tokens), []
         for index, layer in enumerate(self.layers):
             x, keys_and_values = layer(ops, x, cos, sin, cache[index] if cache else None)
             new_cache.append(keys_and_values)
-        return self.head(self.norm(ops, x[:, -1])), new_cache
+        return x, new_cache

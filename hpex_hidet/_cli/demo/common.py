@@ -1,0 +1,73 @@
+"""What generation and training share."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hpex_hidet._bench import machine
+from hpex_hidet._cli.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    emulated: bool
+    model: str | None
+    text: str
+    new_tokens: int
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        return torch.float64 if self.dtype is torch.float32 else torch.float32
+
+    def heading(self, title: str) -> str:
+        if self.emulated:
+            place = "the emulator, which runs the CUDA programs without a GPU"
+        elif self.device.type == "cuda":
+            place = torch.cuda.get_device_name(self.device)
+        else:
+            place = f"{machine.cpu_name()}, {torch.get_num_threads()} threads"
+        return f"{title}\n{dtype_name(self.dtype)} on {place}\n"
+
+
+def load_tokenizer(name: str) -> Any:
+    """First checks that `patch` serves the model."""
+    try:
+        from hpex_hidet.integrations.transformers._modules import FAMILIES
+
+        family = _load("AutoConfig", name).model_type
+    except ImportError as error:
+        raise UsageError(f"--model needs transformers 5 or later: pip install -U transformers ({error})") from None
+    if family not in map(str.lower, FAMILIES):
+        raise UsageError(f"{name} is a {family} model, and --model takes one of {', '.join(FAMILIES)}")
+    return _load("AutoTokenizer", name)
+
+
+def load_model(name: str, dtype: torch.dtype) -> Any:
+    return _load("AutoModelForCausalLM", name, dtype=dtype)
+
+
+def _load(kind: str, name: str, **options: Any) -> Any:
+    import transformers
+
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load the model {name!r}: {error}") from None
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def count_parameters(model: torch.nn.Module) -> str:
+    return f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
