@@ -14,7 +14,7 @@ import pytest
 import _hpex_kernels
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate
-from hpex_hidet._cases import ALL_CASES, attention, rms_norm, rope, softmax
+from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import compiler, cxx, plans
 from hpex_hidet._runtime.cpu import Cpu
@@ -39,6 +39,11 @@ QUICK = [
     ("avx512", attention.sample(attention.Shape(1, 2, 1, 45, 300, 80, 40), fp32, "bias")),
     ("avx512_bf16", next(sample for sample in rope.SAMPLES if sample.label == "V3, half rotated")),
     ("avx512_bf16", attention.sample(attention.Shape(2, 2, 1, 70, 301, 67, 80), bf16, "padding", causal=True)),
+    (
+        "avx512",
+        attention_training.sample(attention.Shape(1, 2, 1, 250, 250, 24), bf16, "", True, 0.2, sliding_window=90),
+    ),
+    ("avx512_bf16", attention_training.sample(attention.Shape(1, 3, 1, 67, 203, 67, 80), bf16, "padding", False, 0.2)),
     ("avx512_bf16", attention.sample(attention.Shape(1, 7, 1, 1, 531, 72), bf16, "scattered")),
 ]
 THOROUGH = [

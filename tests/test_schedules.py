@@ -7,7 +7,7 @@ import pytest
 
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, recorded
-from hpex_hidet._cases import ALL_CASES, attention, rms_norm, rope, softmax
+from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 
@@ -63,7 +63,7 @@ def test_cuda_schedules_are_right_and_fit_their_registers(sample):
             assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build}: {log}"
 
 
-CPU_QUICK = [*QUICK[1::3], attention.sample(attention.Shape(1, 4, 2, 300, 500, 64), bf16, causal=True)]
+CPU_QUICK = [*QUICK[1::3], attention_training.sample(attention.Shape(1, 4, 2, 300, 500, 64), bf16, causal=True)]
 
 
 @pytest.mark.parametrize("sample", parameters(CPU_QUICK, [s for cases in ALL_CASES.values() for s in cases.samples]))

@@ -135,7 +135,7 @@ SAMPLES = [
     Sample(
         "PySDPA",
         lambda *qkv: PySDPA.apply(*qkv, True),
-        lambda *qkv: plain(*qkv, None, 0.0, True),
+        partial(plain, causal=True),
         lambda make: [make.normal(1, 2, 9, 64) for _ in "qkv"],
         QKV,
     ),

@@ -30,7 +30,7 @@ def _forward(
     device: Device,
     operands: Operands,
     out: Tensor,
-    options: tuple[bool, float, float],
+    options: tuple[Any, ...],
     keeps: Literal["statistics", "scores"] | None = None,
     kept: Tensor | None = None,
 ) -> Launch:

@@ -23,7 +23,7 @@ from hpex_hidet.integrations.transformers._modules import FAMILIES
 _MODEL_TYPES = tuple(family.lower() for family in FAMILIES)
 _FEW_QUERIES = 16  # their mask is small, and the decoding kernel takes no spans
 
-Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Rule = Callable[..., Any]
 """From indices of the batch, head, query and key, which broadcast, to whether that key is visible."""
 
 
@@ -84,7 +84,7 @@ def _with_padding(visible: Tensor, real: Tensor) -> Tensor:
 
 
 def _can_read_values(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
