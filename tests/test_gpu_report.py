@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from _hpex_kernels.kernel import Target
+from helpers import recorded
 from hpex_hidet._bench.result import Result, Timing
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
@@ -129,6 +130,15 @@ def test_the_cp_async_probe_copies_and_fills_with_zeros():
     assert torch.equal(result[result != 0].sort().values, source)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_red_probe_adds_and_flushes_subnormals(arch):
+    probe = instructions.PROBES["red.add"]
+    source = probe.source(Inputs("cpu"))
+    expected = source.view(-1, 2).sum(1)
+    expected[:3] = torch.tensor([2e-38, 2e-38, -0.0])
+    torch.testing.assert_close(probe.run(plans.emulator(arch), source), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_gpu_that_differs_from_the_emulator_fails_its_probe(emulated, monkeypatch):
     assert instructions.compare("cp.async", CPU).status == "passed"
     run, shifts = instructions.Probe.run, iter([1, 0])
@@ -151,6 +161,14 @@ def test_a_schedule_is_forced_and_named(emulated):
     assert (default.status, second.status) == ("passed", "passed")
     assert default.data > 1
     assert default.detail.partition(";")[2] != second.detail.partition(";")[2]
+
+
+def test_gradients_are_checked_in_both_modes_and_repeated_in_the_deterministic_one(emulated):
+    with recorded(events.Launched) as seen:
+        assert ops.check_schedule("attention_training", 1, 0, 2, CPU).status == "passed"
+    backward = [launch.build.problem for launch in seen if launch.build.kernel.name == "attention_backward"]
+    assert [problem.deterministic for problem in backward] == [True, False, True, True]
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_bits_that_change_between_runs_fail(monkeypatch):
@@ -216,3 +234,19 @@ def test_the_graph_checks_notice_an_empty_graph(replays, emulated, monkeypatch):
     with outputs_start_as_nan():
         findings = launches.first_loaded_in_a_capture("global", CPU), ops.replays_in_a_graph("rope", CPU)
     assert {finding.status for finding in findings} == {"passed" if replays else "failed"}
+
+
+@pytest.mark.parametrize("reseeded", [[], ["attention"], ["attention", "attention_backward"]], ids=len)
+def test_the_dropout_check_notices_a_stale_seed_and_one_that_changes_for_backward(reseeded, emulated, monkeypatch):
+    captured, launch = [], plans.Plan.launch
+
+    def replay():
+        for plan, tensors, scalars in captured:
+            if plan.build.kernel.name in reseeded:
+                tensors[6].add_(1)
+            launch(plan, tensors, scalars)
+
+    capture = mock.patch.object(plans.Plan, "launch", lambda *arguments: captured.append(arguments))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: mock.Mock(replay=replay))
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph: capture)
+    assert ops.dropout_replays_in_a_graph(CPU).status == ("passed" if reseeded == ["attention"] else "failed")

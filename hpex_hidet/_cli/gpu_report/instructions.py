@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import Kernel
-from _hpex_kernels.probes.schedule import CP_ASYNC, EXP2, LDMATRIX, MMA, PACK, VALUES, WIDEN, Problem, Schedule
+from _hpex_kernels.probes.schedule import CP_ASYNC, EXP2, LDMATRIX, MMA, PACK, RED, VALUES, WIDEN, Problem, Schedule
 from hpex_hidet._cases.case import DTYPES, SHORT_NAMES, Inputs
 from hpex_hidet._cli.gpu_report.launches import served
 from hpex_hidet._cli.isolation import Finding
@@ -45,6 +45,12 @@ def _reals(dtype: torch.dtype, make: Inputs) -> Tensor:
     return torch.cat([chosen, make.normal(VALUES - len(chosen), scale=8)]).to(dtype)
 
 
+def _pairs_of_terms(make: Inputs) -> Tensor:
+    """Among them a subnormal term on either side, and a subnormal sum."""
+    chosen = torch.tensor([2e-38, 1e-40, 1e-40, 2e-38, 2e-38, -2.1e-38, math.inf, -math.inf, 1 + 2.0**-23, 2.0**-24])
+    return torch.cat([chosen, make.normal(256 - len(chosen))])
+
+
 def _counting(count: int, make: Inputs) -> Tensor:
     return torch.arange(1, count + 1, dtype=torch.int16)
 
@@ -62,6 +68,7 @@ def _probes() -> dict[str, Probe]:
         "ldmatrix.trans": Probe(LDMATRIX, Problem(transposed=True), rows, 256, torch.int16),
         "cp.async": Probe(CP_ASYNC, Problem(), partial(_counting, 13 * 40), 1024, torch.int16),
         "ex2.approx": Probe(EXP2, Problem(), partial(_reals, fp32), VALUES, fp32, relative=2.0**-21),
+        "red.add": Probe(RED, Problem(), _pairs_of_terms, 128, fp32),
     }
     for dtype in DTYPES:
         name, problem = SHORT_NAMES[dtype], Problem(DTYPE_NAMES[dtype])

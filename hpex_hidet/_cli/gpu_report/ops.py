@@ -9,10 +9,12 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Kernel
 from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cli.check import check_sample
 from hpex_hidet._cli.isolation import Finding
 from hpex_hidet._runtime import plans
+from hpex_hidet.kernels import FusedSDPA
 
 
 def _outputs_as_bytes(sample: Sample, arguments: Sequence[Any], grad: Tensor) -> Tensor:
@@ -27,8 +29,19 @@ def _unequal_repeats(sample: Sample, repeats: int, place: torch.device) -> int:
     """The emulator cannot see a missing fence. On a GPU one shows as bits that change from run to run."""
     arguments = sample.arguments(Inputs(place))
     grad = torch.randn_like(sample.function(*arguments))
-    first = _outputs_as_bytes(sample, arguments, grad)
-    return sum(not torch.equal(first, _outputs_as_bytes(sample, arguments, grad)) for _ in range(repeats - 1))
+    with outputs_start_as_nan():  # in deterministic mode, as only there must the bits repeat
+        first = _outputs_as_bytes(sample, arguments, grad)
+        return sum(not torch.equal(first, _outputs_as_bytes(sample, arguments, grad)) for _ in range(repeats - 1))
+
+
+def _in_default_mode(sample: Sample) -> Sample:
+    """`check_sample` sets deterministic mode, in which no kernel uses atomics. It restores the mode when it ends."""
+
+    def function(*arguments: Any) -> Any:
+        torch._C._set_deterministic_algorithms(False)
+        return sample.function(*arguments)
+
+    return dataclasses.replace(sample, function=function)
 
 
 def check_schedule(op: str, number: int, rank: int, repeats: int, place: torch.device) -> Finding:
@@ -42,6 +55,8 @@ def check_schedule(op: str, number: int, rank: int, repeats: int, place: torch.d
 
     with plans.override(chooser=choose):
         finding = check_sample(sample, place)
+        if finding.status == "passed" and sample.gradients:
+            finding = check_sample(_in_default_mode(sample), place)
         if finding.status == "passed" and (unequal := _unequal_repeats(sample, repeats, place)):
             finding = Finding("failed", f"{unequal} of {repeats} runs gave other bits than the first")
     return Finding(finding.status, "; ".join([finding.detail, *dict.fromkeys(map(str, chosen))]), max(sizes))
@@ -58,6 +73,27 @@ def replays_in_a_graph(op: str, place: torch.device) -> Finding:
             old.copy_(new)
     graph.replay()
     return Finding("passed") if torch.equal(output, expected) else Finding("failed", "the replay differs from a call")
+
+
+def dropout_replays_in_a_graph(place: torch.device) -> Finding:
+    """With an identity matrix for values, the output is the dropped weights, which also give their gradient."""
+    q, k, grad = Inputs(place).normal(3, 1, 2, 64, 64)
+    graph, masks = torch.cuda.CUDAGraph(), []
+
+    def train() -> tuple[Tensor, Tensor]:
+        v = torch.eye(64, device=place).repeat(1, 2, 1, 1).requires_grad_()
+        weights = FusedSDPA.apply(q, k, v, None, 0.1)
+        return weights.detach(), torch.autograd.grad(weights, v, grad)[0]
+
+    train()
+    with torch.cuda.graph(graph):
+        weights, dv = train()
+    for _ in range(2):
+        graph.replay()
+        if not torch.allclose(dv.double(), weights.double().mT @ grad.double(), atol=1e-5):
+            return Finding("failed", "the backward pass dropped other weights than the forward pass")
+        masks.append(weights == 0)
+    return Finding("failed", "two replays dropped the same weights") if torch.equal(*masks) else Finding("passed")
 
 
 def compiles_whole(backend: str, place: torch.device) -> Finding:

@@ -86,7 +86,7 @@ static void multiply_fragments(void **operands) {
 }
 void mma(const Mma &mine) { meet("mma.sync", &mine, multiply_fragments); }
 
-static float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0f, value) : value; }
+static float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
 
 // One thread runs at a time, so a plain sum is atomic. `red` takes subnormal terms and results for zero.
 void add_to_global(float *target, const float *terms, size_t count) {

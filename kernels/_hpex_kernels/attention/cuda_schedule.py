@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from _hpex_kernels.attention.problem import Problem, Sizes
-from _hpex_kernels.kernel import ITEM_BYTES, Target, ceil_div
+from _hpex_kernels.kernel import ITEM_BYTES, Schedule, Target, ceil_div
 
 NOTE_BYTES = 32
-"""At the end of the forward kernel's shared memory, for where its results go."""
+"""At the end of a sweep's shared memory, for the block's position, which would otherwise take registers."""
 SPAN_BYTES = 8
 ROW_NOTE_BYTES = 16
 """What the backward pass notes of a query: its top, the reciprocal of its total, and its delta, padded."""
+_EXTRAS_NOTE_BYTES = 48
 _MMA_ROWS = 16
 _RESERVED_SHARED = 1 << 10  # what the driver adds to each block
 _LEAST_SPLIT_TILES = 2  # a shorter split would spend more on its partial result than it saves
@@ -61,8 +62,15 @@ class Tiles(NamedTuple):
         """The output takes over the shared memory before it when the sweep ends."""
         return max(self.sweep_bytes(problem), self.rows * self.values * ITEM_BYTES[problem.dtype])
 
+    def span_bytes(self, problem: Problem) -> int:
+        return self.rows * SPAN_BYTES * problem.spans
+
+    def extras_bytes(self, problem: Problem) -> int:
+        """The spans, and behind them a note for all that training adds."""
+        return self.span_bytes(problem) + _EXTRAS_NOTE_BYTES if problem.spans or problem.dropout or problem.keeps else 0
+
     def forward_bytes(self, problem: Problem) -> int:
-        return self.span_start(problem) + self.rows * SPAN_BYTES * problem.spans + NOTE_BYTES
+        return self.span_start(problem) + self.extras_bytes(problem) + NOTE_BYTES
 
     @property
     def part_floats(self) -> int:
@@ -84,6 +92,11 @@ def _slice_width(problem: Problem) -> int:
     return padded(ceil_div(problem.value_head, slices))
 
 
+def _is_lean(problem: Problem) -> bool:
+    """The others need registers for addresses, loaded values and random bits."""
+    return problem.aligned and problem.mask is None and not problem.dropout
+
+
 def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, int, bool]]:
     """Rows, keys, warps, and whether the queries are held.
 
@@ -91,8 +104,8 @@ def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, in
     """
     width = max(padded(problem.head), _slice_width(problem))
     if problem.dtype == "float32":
-        return [(64, 32, 4, False), (64, 16, 4, False)]
-    lean = problem.aligned and problem.mask is None  # the others need registers for addresses and loaded values
+        return [(64, 16 if problem.dropout and width > 64 else 32, 4, False), (64, 16, 4, False)]
+    lean = _is_lean(problem)
     if width <= 64:
         return [(128, 128 if lean else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
     if width <= 128:
@@ -101,12 +114,7 @@ def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, in
     return [(128, keys, 8, False), (64, keys, 4, False)]
 
 
-def _resident(shared_bytes: int, target: Target) -> int:
-    """How many blocks a multiprocessor's shared memory holds."""
-    return (target.shared_bytes + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
-
-
-def _first(fitting: Iterable[Tiles], count: int) -> list[Tiles]:
+def _first(fitting: Iterable[Schedule], count: int) -> list[Schedule]:
     return list(dict.fromkeys(fitting))[:count]
 
 
@@ -127,7 +135,7 @@ def decode_space(problem: Problem, target: Target) -> list[Tiles]:
 
     def shaped(warps: int, stages: int) -> Tiles:
         tiles = Tiles(_MMA_ROWS, warp_keys * warps, _slice_width(problem), 1, warps, stages, held)
-        resident = _resident(tiles.decode_bytes(problem), target)
+        resident = (target.shared_bytes + _RESERVED_SHARED) // (tiles.decode_bytes(problem) + _RESERVED_SHARED)
         return tiles._replace(resident=min(resident, tiles.blocks_by_registers))
 
     space = [shaped(warps, stages) for warps in (4, 2, 1) for stages in (2, 1)]
@@ -156,19 +164,19 @@ class BackwardTiles(NamedTuple):
     head: int
     value_head: int
     """The widths of the shared tiles."""
-    warps: int
     stages: int
     """Tiles of what is swept, in shared memory at once."""
     cramped: bool = False
     """Whether keys and values take turns in one place, because not even the smallest tiles fit otherwise."""
 
     @property
-    def threads(self) -> int:
-        return 32 * self.warps
+    def warps(self) -> int:
+        """With 255 registers a thread, one block fills a multiprocessor."""
+        return 8
 
     @property
-    def blocks_by_registers(self) -> int:
-        return 256 // self.threads
+    def threads(self) -> int:
+        return 32 * self.warps
 
     def note_bytes(self, problem: Problem) -> int:
         return self.rows * (ROW_NOTE_BYTES + SPAN_BYTES * problem.spans)
@@ -188,7 +196,8 @@ class BackwardTiles(NamedTuple):
         return 2 * self.rows * self.value_head * ITEM_BYTES[problem.dtype]
 
     def key_sweep_bytes(self, problem: Problem) -> int:
-        return 2 * self.score_bytes(problem) + self.key_bytes(problem) + self.stages * self.query_bytes(problem)
+        sides = self.key_bytes(problem) + self.stages * self.query_bytes(problem)
+        return 2 * self.score_bytes(problem) + sides + NOTE_BYTES
 
     def query_sweep_bytes(self, problem: Problem) -> int:
         return self.score_bytes(problem) + self.stages * self.key_bytes(problem) + self.query_bytes(problem)
@@ -217,7 +226,7 @@ class BackwardTiles(NamedTuple):
 
     def splits(self, sizes: Sizes, processors: int) -> int:
         """Enough for a few waves of blocks, so that short ones can fill in behind the long."""
-        room = _BACKWARD_WAVES * processors * self.blocks_by_registers // self.key_tiles(sizes)
+        room = _BACKWARD_WAVES * processors // self.key_tiles(sizes)
         return max(min(room, sizes.group * ceil_div(sizes.queries, self.rows) // _LEAST_SPLIT_STEPS), 1)
 
     def scratch_floats(self, problem: Problem, sizes: Sizes, splits: int) -> int:
@@ -235,16 +244,16 @@ def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
 def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
     """The largest tiles first. More keys also mean fewer atomic additions to dq."""
     widths = _backward_width(problem.head), _backward_width(problem.value_head)
-    shapes = [(128, 128, 8), (64, 128, 8), (64, 64, 4), (64, 64, 8), (32, 64, 8), (32, 32, 8), (16, 32, 8)]
     if problem.dtype == "float32":
-        shapes = [(64, 64, 8), (32, 64, 8), (32, 32, 8), (16, 32, 8), (16, 16, 8)]
+        shapes = [(64, 64), (32, 64), (32, 32), (16, 32), (16, 16)]
+    else:
+        shapes = [(64, 128), (64, 64), (32, 64), (32, 32), (16, 32)]
+        if _is_lean(problem) and not problem.spans:
+            shapes.insert(0, (128, 128))
 
-    def best_fit(rows: int, keys: int, warps: int) -> BackwardTiles | None:
-        """The most stages with which shared memory holds as many blocks as the registers do, or else one."""
-        space = [BackwardTiles(rows, keys, *widths, warps, stages) for stages in (2, 1)]
-        space = [tiles for tiles in space if _resident(tiles.shared_bytes(problem), target)]
-        space.sort(key=lambda tiles: _resident(tiles.shared_bytes(problem), target) < tiles.blocks_by_registers)
-        return space[0] if space and _fits_registers(problem, space[0]) else None
+    def fits(tiles: BackwardTiles) -> bool:
+        return tiles.shared_bytes(problem) <= target.shared_bytes and _fits_registers(problem, tiles)
 
-    fitting = [tiles for shape in shapes if (tiles := best_fit(*shape))]
-    return fitting[:2] or [BackwardTiles(16, 16, *widths, warps=8, stages=1, cramped=True)]
+    staged = ([BackwardTiles(*shape, *widths, stages) for stages in (2, 1)] for shape in shapes)
+    space = [tiles for choices in staged for tiles in _first(filter(fits, choices), 1)]
+    return space[:2] or [BackwardTiles(16, 16, *widths, stages=1, cramped=True)]

@@ -8,6 +8,7 @@ from hidet.lang.cuda import syncthreads, threadIdx
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cuda import maths
 from _hpex_kernels.lib.cuda.elements import PACK, WIDEN
+from _hpex_kernels.lib.cuda.global_sums import Fragments
 from _hpex_kernels.lib.cuda.mma import MMA, load_matrices, load_transposed
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import CHUNK, SharedTile, shared_at
@@ -70,6 +71,24 @@ def widen(problem: Problem, schedule: Schedule, target: Target):
 
 def exp2(problem: Problem, schedule: Schedule, target: Target):
     return _scalar_probe(f32, maths.exp2)
+
+
+def red(problem: Problem, schedule: Schedule, target: Target):
+    """Stores one fragment, and adds another to it atomically. The source holds the two terms of each sum in turn."""
+    fragments = Fragments(target)
+
+    @script
+    def probe_red(source: ~f32, result: ~f32):
+        attrs.cuda.grid_dim = 1
+        attrs.cuda.block_dim = WARP
+        terms, first = register_tensor(f32, [2, 4]), threadIdx.x * fragments.lane_pitch
+        for turn, i in unrolled(2, 4):
+            terms[turn, i] = source[2 * (first + i * fragments.term_pitch) + turn]
+        fragments.store(result + first, ~terms[0, 0])
+        syncthreads()
+        fragments.add(result + first, ~terms[1, 0])
+
+    return [probe_red]
 
 
 def ldmatrix(problem: Problem, schedule: Schedule, target: Target):

@@ -24,5 +24,5 @@ def _probe(name: str, shared_bytes: int = 0) -> Kernel[Problem, Schedule]:
 
 
 ECHO = _probe("echo", 200 << 10)
-PACK, WIDEN, EXP2 = _probe("pack"), _probe("widen"), _probe("exp2")
+PACK, WIDEN, EXP2, RED = _probe("pack"), _probe("widen"), _probe("exp2"), _probe("red")
 LDMATRIX, MMA, CP_ASYNC = _probe("ldmatrix", 512), _probe("mma"), _probe("cp_async", 2048)

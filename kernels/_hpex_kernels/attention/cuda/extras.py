@@ -6,17 +6,21 @@ from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u32
 
-from _hpex_kernels.attention.cuda.softmax import has_bias
+from _hpex_kernels.attention.cuda.softmax import has_bias, normalizer
 from _hpex_kernels.attention.cuda.spans import span_hider
 from _hpex_kernels.attention.cuda_schedule import Tiles
 from _hpex_kernels.attention.dropout import RUN_CALLS, RUN_KEYS
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.maths import LOG2_E
+from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.shared_tile import Index
 from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, WarpTile
 from _hpex_kernels.lib.philox import philox
 from _hpex_kernels.lib.script import script, unrolled
+
+_NOTE = Note(i64, i64, *[i32] * 7)
 
 
 def dropper(scores: WarpTile, dropped: Callable[[Expr], Expr | float]) -> Function:
@@ -55,34 +59,45 @@ def score_keeper(scores: WarpTile) -> Function:
 
 
 class Extras:
-    """The sweep calls `amend_scores` after its masks and `amend_weights` after its sums, with a `Context`."""
+    """What training adds to the forward kernel. It calls `note` before the sweep and `keep_statistics` after it, and
+    the sweep calls `amend_scores` after its masks and `amend_weights` after its sums."""
 
     def __init__(self, problem: Problem, tiles: Tiles, scores: WarpTile, warp_row: Index):
-        self.are_used = problem.spans or problem.dropout or problem.keeps == "scores"
-        self.Context = meta.types([i32, i32, i32, i32, ~i64, i32, ~f32, i32, i32] if self.are_used else [])
-        if not self.are_used:
-            return
         hide_outside, keep, drop = span_hider(scores), score_keeper(scores), dropper(scores, lambda weight: 0.0)
+        spans, pairs = tiles.span_start(problem), Elements("float32", 2)
+        start = spans + tiles.span_bytes(problem)
+        kept, seed, kept_rows, keys, threshold, sequence, head, first_query, first_key = _NOTE.at(start)
 
         @script
-        def amend_scores(tile: scores.type, scale: f32, key: i32, context: self.Context):
-            _, _, _, first_key, _, _, kept, kept_rows, keys = context
+        def note(kept: ~f32, rows: i32, keys: i32, seed: ~i64, threshold: i32, position: meta.types([i32] * 4)):
+            """`kept` points at the block's `rows`. The position is its sequence, head, first query and first key."""
+            bits = cast(0, i64)
+            if problem.dropout:
+                bits = seed[0]
+            _NOTE.write(start, cast(kept, i64), bits, rows, keys, threshold, *position)
+
+        @script
+        def amend_scores(tile: scores.type, scale: f32, key: i32):
             if problem.spans:
-                hide_outside(tile, tiles.span_start(problem), warp_row, first_key + key)
+                hide_outside(tile, spans, warp_row, first_key + key)
             if problem.keeps == "scores":
                 # Masking has applied the scale with a bias, and the whole gain if that is not positive.
                 factor = 1.0 if has_bias(problem) else scale if scale > 0.0 else 1 / LOG2_E
-                keep(tile, factor, kept, kept_rows, keys, warp_row, first_key + key)
+                keep(tile, factor, cast(kept, ~f32), kept_rows, keys, warp_row, first_key + key)
 
         @script
-        def amend_weights(tile: scores.type, key: i32, context: self.Context):
-            sequence, head, first_query, first_key, seed, threshold = context[:6]
+        def amend_weights(tile: scores.type, key: i32):
             if problem.dropout:
-                drop(tile, seed[0], threshold, sequence, head, first_query + warp_row, first_key + key)
+                drop(tile, seed, threshold, sequence, head, first_query + warp_row, first_key + key)
 
+        @script
+        def keep_statistics(tops: ~f32, totals: ~f32):
+            pair = register_tensor(f32, [2])
+            for r in unrolled(scores.lane_rows):
+                row = warp_row + scores.row(r)
+                if LANE_COLUMN == 0 and row < kept_rows:
+                    pair[0], pair[1] = tops[r], normalizer(totals[r])
+                    pairs.store(cast(kept, ~f32) + 2 * row, pair)
+
+        self.note, self.keep_statistics = note, keep_statistics
         self.amend_scores, self.amend_weights = amend_scores, amend_weights
-
-    def context(self, *values: Expr) -> list[Expr]:
-        """The block's sequence, head, first query and first key; `seed` and `threshold`; and its rows of the kept
-        scores, with their count and their length."""
-        return list(values) if self.are_used else []

@@ -2,7 +2,7 @@
 
 from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
-from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
+from hidet.lang.cuda import blockIdx, syncthreads
 
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda.softmax import normalizer
@@ -12,36 +12,21 @@ from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES, Tiles
 from _hpex_kernels.attention.dropout import RUN_KEYS
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, Target, ceil_div
-from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader, storer
-from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, stager
+from _hpex_kernels.lib.cuda.warp_tile import stager
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
+_OUTPUT = Note(i64, i64)  # the offset of the block's output, and its rows
 
-def _output_steps(sweep: Sweep) -> tuple[Function, Function, Function]:
-    """The largest tiles leave no register free during the sweep, so the results' places wait in shared memory."""
+
+def _output_writer(sweep: Sweep) -> Function:
     problem, tiles, outputs = sweep.problem, sweep.tiles, sweep.outputs
     staged = SharedTile(problem.dtype, tiles.rows, tiles.values)
     stage, store = stager(outputs, staged), storer(staged, tiles.threads, problem.aligned)
-    note, pairs = shared_at(tiles.forward_bytes(problem) - NOTE_BYTES, i64), Elements("float32", 2)
-
-    @script
-    def note_output(offset: i64, rows: i32, first_row: i64, kept_rows: i32):
-        if threadIdx.x == 0:
-            note[0], note[1] = offset, rows
-            if problem.keeps == "statistics":
-                note[2], note[3] = first_row, kept_rows
-
-    @script
-    def write_statistics(statistics: ~f32, tops: ~f32, totals: ~f32):
-        pair = register_tensor(f32, [2])
-        for r in unrolled(outputs.lane_rows):
-            row = sweep.warp_row + outputs.row(r)
-            if LANE_COLUMN == 0 and row < note[3]:
-                pair[0], pair[1] = tops[r], normalizer(totals[r])
-                pairs.store(statistics + 2 * (note[2] + row), pair)
+    offset, rows = _OUTPUT.at(tiles.forward_bytes(problem) - NOTE_BYTES)
 
     @script
     def write_output(out: sweep.pointer, stride: i64, channels: i32, sums: outputs.type, totals: ~f32, boost: f32):
@@ -51,9 +36,9 @@ def _output_steps(sweep: Sweep) -> tuple[Function, Function, Function]:
                 sums[r, c] *= factor
         stage(0, sweep.warp_row, sums)
         syncthreads()
-        store(out + note[0], 0, note[1], channels, stride)
+        store(out + offset, 0, rows, channels, stride)
 
-    return note_output, write_statistics, write_output
+    return write_output
 
 
 def build(problem: Problem, tiles: Tiles, target: Target):
@@ -61,7 +46,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
     find_work = work_finder(problem.causal, (problem.head + problem.value_head) * ITEM_BYTES[problem.dtype])
     read_spans, lane_rows = span_reader(tiles.rows), sweep.outputs.lane_rows
-    note_output, write_statistics, write_output = _output_steps(sweep)
+    write_output, extras = _output_writer(sweep), sweep.extras
 
     @script
     def attention(
@@ -102,9 +87,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
 
         cursor = query_loader.cursor(q + offset_at(own, q_strides), q_strides[2])
         query_loader.load(QUERY_START, cursor, rows, problem.head, q_strides[2])
-        first_row = (sequence * kv_heads * group + head) * queries + first_query
-        kept_rows = rows if first_channel == 0 else 0  # the blocks of a wide head would all keep the same
-        note_output(offset_at(own, out_strides) + first_channel, rows, first_row, kept_rows)
+        _OUTPUT.write(tiles.forward_bytes(problem) - NOTE_BYTES, offset_at(own, out_strides) + first_channel, rows)
         mask_rows = register_tensor(i64, [lane_rows])
         for r in unrolled(lane_rows):  # rows past the last read its mask again
             mask_rows[r] = smaller(sweep.warp_row + sweep.scores.row(r), rows - 1) * mask_strides[2]
@@ -115,6 +98,11 @@ def build(problem: Problem, tiles: Tiles, target: Target):
             clamped = shared_at(tiles.span_start(problem), i32)
             read_spans(clamped, ~first_key, ~end, spans + offset_at(own, span_strides), span_strides[2], rows, keys)
             first_key -= first_key % RUN_KEYS
+        if tiles.extras_bytes(problem):
+            first_row = (sequence * kv_heads * group + head) * queries + first_query
+            kept_row = kept + first_row * (keys if problem.keeps == "scores" else 2)
+            kept_rows = rows if first_channel == 0 else 0  # the blocks of a wide head would all keep the same
+            extras.note(kept_row, kept_rows, keys, seed, threshold, *own, first_key)
         shared = [sequence, kv_head, first_key]
 
         sums = register_tensor(f32, sweep.outputs.shape)
@@ -124,10 +112,9 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
         paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
         masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
-        context = sweep.extras.context(*own, first_key, seed, threshold, kept + first_row * keys, kept_rows, keys)
-        sweep.run(*state, *key_rows, *value_rows, end - first_key, first_query, scale, *masking, *context)
+        sweep.run(*state, *key_rows, *value_rows, end - first_key, first_query, scale, *masking)
         if problem.keeps == "statistics":
-            write_statistics(kept, tops, totals)
+            extras.keep_statistics(tops, totals)
         write_output(out, out_strides[2], channels, sums, totals, boost)
 
     return [attention]

@@ -76,7 +76,6 @@ class Sweep:
 
     def _runner(self) -> Function:
         tiles, head, scores, softmax = self.tiles, self.problem.head, self.scores, self.softmax
-        extras = self.extras
         stages, in_flight, warp_row, warp_key = tiles.stages, 2 * tiles.stages - 2, self.warp_row, self.warp_key
         key_ring = _Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
         value_ring = _Ring(self.values, key_ring.end, tiles, self.problem.aligned)
@@ -108,7 +107,6 @@ class Sweep:
             mask: self.mask.pointer,
             mask_rows: ~i64,
             paired: bool,
-            context: extras.Context,
         ):
             """`k`, `v` and `mask` point at the first of `keys` keys. The sums are left to be divided by the totals."""
             k, v = key_ring.cursor(k, k_stride), value_ring.cursor(v, v_stride)
@@ -130,15 +128,13 @@ class Sweep:
                 scorer.multiply(tile, query_words, QUERY_START, warp_row, key_ring.place(step), warp_key)
                 key = step * tiles.keys + warp_key
                 gain = mask_scores(tile, scale, keys - key, first_query + warp_row - key, mask + key, mask_rows, paired)
-                if extras.are_used:
-                    extras.amend_scores(tile, scale, key, *context)
+                self.extras.amend_scores(tile, scale, key)
 
                 await_next_tile()
                 k = key_ring.fetch(step + stages, k, k_stride, keys, head)
                 softmax.raise_tops(tile, gain, sums, tops, totals)
                 softmax.weigh(tile, gain, tops, totals)
-                if extras.are_used:
-                    extras.amend_weights(tile, key, *context)
+                self.extras.amend_weights(tile, key)
                 add_values(sums, tile, value_ring.place(step), warp_key)
                 step += 1
 

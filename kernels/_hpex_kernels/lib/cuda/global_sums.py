@@ -36,22 +36,31 @@ def _store_apart(target: ~f32, terms: ~f32):
         target[i * WARP] = terms[i]
 
 
+class Fragments:
+    """How a target moves a lane's four sums, which start `lane_pitch` floats a lane in and lie `term_pitch` apart."""
+
+    def __init__(self, target: Target):
+        if int(target.arch.removeprefix("sm_")) >= 90:
+            self.lane_pitch, self.term_pitch, self.add, self.store = 4, 1, _add_together, _quads.store
+        else:
+            self.lane_pitch, self.term_pitch, self.add, self.store = 1, WARP, _add_apart, _store_apart
+
+
 class GlobalSums:
     """`add(target, sums)` is atomic, and takes subnormal numbers for zero. `store(target, sums)` overwrites."""
 
     def __init__(self, tile: BlockTile, target: Target):
-        self._tile, self._together = tile, int(target.arch.removeprefix("sm_")) >= 90
+        self._tile, self._fragments = tile, Fragments(target)
         self.floats, self.tasks = tile.rows * tile.columns, tile.rows * tile.columns // 16
-        self.add = self._writer(_add_together if self._together else _add_apart)
-        self.store = self._writer(_quads.store if self._together else _store_apart)
+        self.add, self.store = self._writer(self._fragments.add), self._writer(self._fragments.store)
 
     def _writer(self, write_quad: Function) -> Function:
-        tile, lane_floats = self._tile, 4 if self._together else 1
+        tile, lane_pitch = self._tile, self._fragments.lane_pitch
 
         @script
         def write_sums(target: ~f32, sums: tile.part.type):
             quad = register_tensor(f32, [4])
-            mine = target + (tile.first_row * tile.columns + tile.first_column * 16 + LANE * lane_floats)
+            mine = target + (tile.first_row * tile.columns + tile.first_column * 16 + LANE * lane_pitch)
             if tile.works:
                 for i, pair in unrolled(tile.part.rows // 16, tile.part.columns // 8):
                     for lower, later in unrolled(2, 2):
@@ -68,14 +77,16 @@ class GlobalSums:
         lanes = access_lanes(dtype) if aligned else 1
         outputs, fragments_across = Elements(dtype, lanes), self._tile.columns // 8
         workers = spatial(self._tile.rows // 16, 8, fragments_across)
+        lane_pitch, term_pitch = self._fragments.lane_pitch, self._fragments.term_pitch
+        quad_pitch = max(lane_pitch, term_pitch)
 
         @script
         def gather(totals: f32[2, 8], fragment: ~f32, row: i32):
             quad = register_tensor(f32, [4])
-            for i in unrolled(4):
-                _quads.load(quad, fragment + (16 * row + 4 * i if self._together else 4 * row + WARP * i))
+            for i in unrolled(4):  # a quad is the terms of one lane, or one term of each lane
+                _quads.load(quad, fragment + 4 * row * lane_pitch + i * quad_pitch)
                 for j in unrolled(4):
-                    lane, term = i if self._together else j, j if self._together else i
+                    lane, term = i if term_pitch == 1 else j, j if term_pitch == 1 else i
                     totals[term // 2, 2 * lane + term % 2] += quad[j]
 
         @script

@@ -8,8 +8,10 @@ from hidet.lang.cuda import blockIdx, syncthreads
 
 from _hpex_kernels.attention.cuda.backward.call import named
 from _hpex_kernels.attention.cuda.backward.layout import DELTA, RECIPROCAL, TOP, Layout, fetcher
+from _hpex_kernels.attention.cuda.softmax import has_bias
 from _hpex_kernels.attention.cuda.spans import span_reader
 from _hpex_kernels.attention.cuda_schedule import ROW_NOTE_BYTES
+from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
@@ -21,21 +23,18 @@ _NOTE_FLOATS = ROW_NOTE_BYTES // 4
 _quads = Elements("float32", 4)
 
 
-@script
-def _write_note(target: ~f32, statistics: ~f32, exists: bool, delta: f32):
-    """A row past the last has a top that leaves it no weight, whatever its mask adds."""
-    note = register_tensor(f32, [_NOTE_FLOATS])
-    note[TOP], note[RECIPROCAL], note[DELTA], note[DELTA + 1] = math.inf, 0.0, delta, 0.0
-    if exists:
-        note[TOP], note[RECIPROCAL] = statistics[0], statistics[1]
-    _quads.store(target, note)
-
-
-def _note_writer(grads: SharedTile) -> Function:
+def _note_writer(problem: Problem, grads: SharedTile) -> Function:
     """The deltas are the diagonal of dO O^T. On the tensor core they are rounded just as dO V^T will be, so that the
     two cancel exactly in a row that sees one key."""
     square = WarpTile(16, 16)
     product = RowProduct(square, grads, grads, held=False)
+    missing_top = math.inf if has_bias(problem) else 0.0  # a row past the last scores 0, plus the last one's bias
+
+    @script
+    def write_note(note: ~f32, statistics: ~f32, exists: bool, delta: f32):
+        note[TOP] = statistics[0] if exists else missing_top
+        note[RECIPROCAL] = statistics[1] if exists else 0.0
+        note[DELTA] = delta
 
     @script
     def write_notes(notes: ~f32, statistics: ~f32, rows: i32):
@@ -46,7 +45,7 @@ def _note_writer(grads: SharedTile) -> Function:
         for r, later in unrolled(2, 2):
             if square.row(r) == square.column(2 * r + later):
                 row = first_row + square.row(r)
-                _write_note(notes + row * _NOTE_FLOATS, statistics + 2 * row, row < rows, sums[r, 2 * r + later])
+                write_note(notes + row * _NOTE_FLOATS, statistics + 2 * row, row < rows, sums[r, 2 * r + later])
 
     return write_notes
 
@@ -66,7 +65,7 @@ def _clearer(floats: int, threads: int) -> Function:
 def prepare(layout: Layout) -> Function:
     problem, tiles, threads = layout.problem, layout.tiles, layout.tiles.rows // 16 * WARP
     fetch = fetcher(layout.grads, problem.value_head, threads, problem.aligned)
-    write_notes, read_spans = _note_writer(layout.grads), span_reader(tiles.rows)
+    write_notes, read_spans = _note_writer(problem, layout.grads), span_reader(tiles.rows)
     clear = _clearer(layout.dq.sums.floats, threads)
 
     @script

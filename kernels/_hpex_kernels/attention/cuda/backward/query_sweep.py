@@ -63,7 +63,7 @@ def query_sweep(step: Step) -> Function:
         call = named(arguments)
         attrs.cuda.grid_dim = tiles.query_tiles(call.sizes)
         attrs.cuda.block_dim = tiles.threads
-        attrs.cuda.min_blocks = tiles.blocks_by_registers
+        attrs.cuda.min_blocks = 1  # or ptxas would spill to fit two
         attrs.cuda.dynamic_smem_bytes = tiles.query_sweep_bytes(problem)
         index, member = cast(blockIdx.x, i32) // call.group, cast(blockIdx.x, i32) % call.group
         sources, source, tile = call.sizes.batch * call.kv_heads, 0, 0

@@ -5,6 +5,8 @@ two sides lie, and where they come from. The scores are laid out and computed as
 same bits and the same dropout.
 """
 
+from typing import Any
+
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import f32, i32, i64, meta, register_tensor, u32
@@ -22,7 +24,7 @@ from _hpex_kernels.lib.cuda.tile_copy import commit_copies, copy_chunk, wait_for
 from _hpex_kernels.lib.cuda.warp_tile import RowProduct
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
-Meeting = meta.types([i32] * 7)
+Meeting: Any = meta.types([i32] * 7)
 """The starts of the two sides, then the sequence, the head, its head of keys, the first query and the first key."""
 
 
