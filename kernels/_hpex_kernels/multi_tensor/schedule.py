@@ -54,17 +54,16 @@ class Schedule(NamedTuple):
     chunk: int
     """Elements that a worker takes at a time."""
     ways: int
-    """Vectors of each column in one turn of its loop."""
+    """Places in the chunk that it works on at once."""
     threads: int = 1
     """In a CUDA block."""
 
 
 def _space(problem: Problem, target: Target) -> list[Schedule]:
-    streams = len(problem.stream_dtypes)
+    # Memory is kept busy by about four accesses at once: for a CUDA thread, and for a core's prefetcher.
+    ways = max(4 // len(problem.stream_dtypes), 1)
     if target.is_cpu:
-        ways = 4 if streams <= 2 else 2
-        return [Schedule(1 << 16, ways), Schedule(1 << 14, 1)]
-    ways = max(4 // streams, 1)  # about 64 bytes in flight for each thread
+        return [Schedule(1 << 17, ways), Schedule(1 << 14, 1)]
     return [Schedule(8192, ways, 256), Schedule(16384, 2 * ways, 256), Schedule(4096, ways, 128)]
 
 
