@@ -2,6 +2,7 @@
 // It has three devices: sm_90, sm_86 and sm_75. The context of device d has the handle 0x1000 + d.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -88,9 +89,12 @@ int launch(Function *function, unsigned x, unsigned y, unsigned z, unsigned thre
     usleep(100);  // the GIL is free now, so another thread would have time to spoil a shared buffer
     std::string values;
     for (int size : parameter_sizes.at(function->name)) {
-        uint64_t bits = 0;
-        memcpy(&bits, *parameters++, size);
-        values += std::to_string(bits) + ' ';
+        const char *parameter = (const char *)*parameters++;
+        for (int offset = 0; offset < size; offset += 8) {  // a table has many words
+            uint64_t bits = 0;
+            memcpy(&bits, parameter + offset, std::min(size - offset, 8));
+            values += std::to_string(bits) + ' ';
+        }
     }
     return logged("launch", function->name, current() - FIRST_CONTEXT, x, threads_x, shared_bytes, stream, values);
 }

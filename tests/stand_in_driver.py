@@ -12,7 +12,7 @@ from cuda.bindings import driver as api
 from hpex_hidet._runtime import cxx, plans
 
 # Records of a cubin's `.nv.info.<kernel>` section. The format is undocumented.
-_SIZED, _PARAMETER = 4, 0x17
+_SIZED, _PARAMETER, _PARAMETER_OF_LONG_LIST = 4, 0x17, 0x45
 
 
 class Launch(NamedTuple):
@@ -23,7 +23,7 @@ class Launch(NamedTuple):
     shared_bytes: int
     stream: int
     arguments: list[int]
-    """The bits of each."""
+    """The bits of each, and of each word of a table."""
 
 
 def _sections(elf):
@@ -41,6 +41,9 @@ def parameter_sizes(cubin, kernel):
         if attribute == _PARAMETER:
             ordinal, flags = struct.unpack_from("<4xH2xI", records, 4)
             sizes[ordinal] = flags >> 18
+        elif attribute == _PARAMETER_OF_LONG_LIST:
+            ordinal, size = struct.unpack_from("<4xH2xH", records, 4)
+            sizes[ordinal] = size
         records = records[4 + (length if form == _SIZED else 0) :]
     return [sizes[ordinal] for ordinal in range(len(sizes))]
 

@@ -14,7 +14,7 @@ from hpex_hidet._bench import case, clocks, machine, report, suites
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Limit, Result, Timing
 from hpex_hidet._cases import rms_norm
-from hpex_hidet._cases.case import Benchmark
+from hpex_hidet._cases.case import Benchmark, Sample, Stepper
 from hpex_hidet._cases.peers import compiled
 from hpex_hidet._runtime import events
 
@@ -110,6 +110,18 @@ def test_a_compiled_backward_can_be_repeated():
     assert list(run(BACKWARD, {"torch.compile": compiled(rms_norm.plain)}).peers) == ["torch.compile"]
 
 
+def test_contenders_that_work_in_place_are_checked_after_one_step_and_then_timed():
+    def halving(x, factor=0.5):
+        x = x.clone()
+        made.append(x)
+        return Stepper(lambda: x.mul_(factor), [x])
+
+    made, sample = [], Sample("halves", halving, halving, lambda make: [torch.ones(300)])
+    result = run(sample, {"right": halving, "wrong": lambda x: halving(x, 0.6)}, in_place=True)
+    assert (list(result.peers), list(result.left_out)) == (["right"], ["wrong"])
+    assert [x[0].item() for x in made] == pytest.approx([0.5, 0.5**5, 0.5**5, 0.6])
+
+
 def test_the_limit_is_a_copy_of_as_many_bytes_or_a_matmul():
     copy, matmul = run(FORWARD, {}, bytes_moved=8000), run(FORWARD, {}, flops=1536**3)
     assert (copy.limit, copy.share_of_limit) == (Limit("copy", "B", 8000.0, 8000), 1.0)
@@ -180,6 +192,9 @@ def test_the_json_has_its_format_machine_and_quantiles():
 def test_every_real_case_is_right_and_keeps_all_its_peers(name):
     cases = suites.host_benchmarks() if name == "host" else suites.ALL_CASES[name].benchmarks(CPU)
     results = [case.run(benchmark, CPU, Rules(lambda calls: 1.0, seconds=0)) for benchmark in cases]
+    for result in results:
+        if result.label.startswith("FusedSGD") and result.label.endswith("bf16"):
+            result.left_out.pop("fused=True", None)  # on a CPU, torch's leaves most of a bfloat16 tensor unchanged
     assert [
         (result.label, result.failure, result.left_out) for result in results if result.failure or result.left_out
     ] == []

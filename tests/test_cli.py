@@ -186,7 +186,8 @@ def test_bench_prints_tables_and_writes_json(tmp_path):
     assert result.stdout.startswith("Hardware: ")
     assert all(text in result.stdout for text in ("malloc keeps freed memory", "| FusedRMSNorm.apply", "Geometric"))
     assert "host:" in result.stderr
-    assert [list(case["peers"]) for case in json.loads(file.read_text())["results"]] == [["F.rms_norm"]] * 2
+    peers = [peer for case in json.loads(file.read_text())["results"] for peer in case["peers"]]
+    assert peers == ["F.rms_norm", "F.rms_norm", "fused=True", "foreach"]
 
 
 @pytest.mark.parametrize("file", ["missing/figures.json", "."])

@@ -15,12 +15,15 @@ import torch
 from cuda.bindings import driver as api
 
 from _hpex_kernels.kernel import Target
+from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, problem_for
 from _hpex_kernels.probes.schedule import ECHO, Problem
 from helpers import recorded, run_python
 from hpex_hidet._cases import ALL_CASES, rms_norm
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import compiler, cuda, events, nvrtc, plans
+from hpex_hidet._runtime.device import Table
 from hpex_hidet._runtime.program import CompileError
+from hpex_hidet.optimizers import FusedSGD
 from stand_in_driver import StandInDriver, current_device, host_tensors_on, made_current, parameter_sizes
 
 SCENARIOS = {}
@@ -85,20 +88,47 @@ def shared_memory_above_48_kib_is_asked_for(driver):
 
 @scenario
 def every_op_passes_what_its_cubin_declares(driver):
-    gpu, sizes = open_gpu(), {"pointer": 8, "int64": 8, "float32": 4}
     for cases in ALL_CASES.values():
         sample = cases.samples[1]
-        with host_tensors_on(driver, gpu) as programs:
+        with host_tensors_on(driver, open_gpu()) as programs:
             sample.function(*sample.arguments(Inputs("cpu")))
         stages = {stage.name: (program, stage) for program in programs for stage in program.stages}
         launches = driver.launches()
         assert launches, cases.name
         for seen in launches:
             program, stage = stages[seen.name]
+            sizes = {"pointer": 8, "int64": 8, "float32": 4, "table": 8 * program.table_words}
             assert parameter_sizes(program.binary, stage.name) == [
                 sizes[program.parameters[i]] for i in stage.arguments
             ]
             assert (seen.threads, seen.shared_bytes) == (stage.threads, stage.shared_bytes)
+
+
+@scenario
+def tables_go_by_value_within_the_limits_on_parameters(driver):
+    for count, limit, rows in ((100, 4096, [97, 3]), (900, 32764, [814, 86])):
+        params = [torch.zeros(1 + number % 3) for number in range(count)]
+        for param in params:
+            param.grad = torch.zeros_like(param)
+        with host_tensors_on(driver, open_gpu()) as programs:
+            FusedSGD(params, lr=0.5).step()
+        (program,), launches = programs, driver.launches()
+        assert sum(parameter_sizes(program.binary, launches[0].name)) <= limit
+        assert [seen.blocks for seen in launches] == rows
+        last, table = params[rows[0] :], launches[1].arguments[: program.table_words]
+        integers = [*range(rows[1]), *map(len, last), *range(rows[0], count)]
+        addresses = [tensor.data_ptr() for tensor in (*last, *(param.grad for param in last))]
+        assert table == integers + addresses + [0] * (len(table) - 5 * rows[1])
+        assert launches[1].arguments[len(table) :] == [0] * 5 + [rows[1], rows[1], 0, float_bits(0.5), 0]
+
+
+@scenario
+def an_oversized_table_is_refused(driver):
+    gpu = open_gpu()
+    program = program_for(driver, gpu, MULTI_TENSOR, problem_for("sgd", ("float32",) * 2, 1, gpu.target))
+    with pytest.raises(ValueError, match="the table may have 488 words, got 489"):
+        gpu.load(program)([Table([0] * 489, []), *[None] * 5], (1, 1, 0, 0.0, 0.0))
+    assert not driver.launches()
 
 
 @scenario

@@ -84,7 +84,7 @@ def test_the_checklist_for_a_gpu_covers_every_sample_schedule_and_benchmark():
     others = checklist.other_schedules({label: Outcome(label, "passed", "", 4, 0.0) for label in defaults})
     assert sum(len(step.tasks) for step in others) == 3 * len(defaults)
     timed = {task.label for step in checklist.benchmarks() for task in step.tasks}
-    assert len(timed) == sum(len(cases.benchmarks(gpu)) for cases in ALL_CASES.values()) + 3  # two of host, and model
+    assert len(timed) == sum(len(cases.benchmarks(gpu)) for cases in ALL_CASES.values()) + 5  # four of host, and model
     assert pickle.dumps([first, others, checklist.compile_ahead(), checklist.benchmarks()])
 
 

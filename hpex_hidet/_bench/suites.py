@@ -11,7 +11,7 @@ from hpex_hidet._bench import case, clocks
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result, one_line
-from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases import ALL_CASES, optimizers
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet.normalization import FusedRMSNorm
@@ -27,7 +27,7 @@ _MODEL_RULES = Rules(clocks.wall_time, seconds=5.0)
 _MODEL_GROUP = "Whole model"
 
 
-def host_benchmarks() -> list[Benchmark]:
+def _host_calls() -> list[Benchmark]:
     """One token of a small model, so that the kernel's own time counts for little."""
     width, eps = 576, 1e-6
 
@@ -43,6 +43,10 @@ def host_benchmarks() -> list[Benchmark]:
     }
     samples = [Sample(f"{name} [1, 1, {width}] bf16", door, eager, arguments) for name, door in doors.items()]
     return [Benchmark("Host time of one call", sample, lambda device: {"F.rms_norm": eager}) for sample in samples]
+
+
+def host_benchmarks() -> list[Benchmark]:
+    return [*_host_calls(), *optimizers.host_steps()]
 
 
 def _time_model(label: str, patched: Call, stock: Call) -> Result:

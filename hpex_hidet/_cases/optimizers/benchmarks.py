@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from hpex_hidet.normalization import FusedClipNorm
 
 _LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536), (576,), (576,)]
 SMOLLM2: Shapes = [(49152, 576), *_LAYER * 30, (576,)]
-_AGAINST_FUSED, _AGAINST_FOREACH = "Optimizer step, against fused=True", "Optimizer step, against foreach"
+_FUSED, _FOREACH = "fused=True", "foreach"
 
 Start = Callable[..., Stepper]
 
@@ -62,54 +63,69 @@ def _lars(lars: Any, inner: Any) -> Start:
     return partial(_stepping, lambda ps: lars(inner(ps, lr=1, momentum=0.9, weight_decay=0.01), [True] * len(ps), 0.2))
 
 
-def _contenders() -> Mapping[str, tuple[Start, Start, Start, int]]:
-    """Ours, the reference, the peer, and how often each element must be read or written."""
-    torch_adam, sgd = {"lr": 0.01, "weight_decay": 0.1}, {"lr": 5.0, "weight_decay": 0.01}
-    adam = torch_adam | {"eps": 1e-8 * math.sqrt(1 - 0.999)}  # which makes the first step the same as torch's
-    momentum, clippers = sgd | {"momentum": 0.9}, (FusedClipNorm, plain.ClipNorm, foreach.ClipNorm)
-
-    def fused(
-        ours: Any, reference: Any, peer: Any, options: Any, peer_options: Any = None
-    ) -> tuple[Start, Start, Start]:
-        own = _optimizer(ours, **options), _optimizer(reference, **options)
-        return *own, _optimizer(peer, fused=True, **peer_options or options)
-
-    def each(start: Callable[[Any], Start], kinds: Sequence[Any]) -> tuple[Start, Start, Start]:
-        return start(kinds[0]), start(kinds[1]), start(kinds[2])
-
-    return {
-        "FusedAdamW": (*fused(optimizers.FusedAdamW, plain.AdamW, torch.optim.AdamW, adam, torch_adam), 7),
-        "FusedSGD": (*fused(optimizers.FusedSGD, plain.SGD, torch.optim.SGD, momentum), 5),
-        "FusedAdagrad": (*fused(optimizers.FusedAdagrad, plain.Adagrad, torch.optim.Adagrad, {"lr": 0.01}), 5),
-        "FusedLamb": (*each(partial(_optimizer, lr=0.2), (optimizers.FusedLamb, plain.Lamb, foreach.Lamb)), 11),
-        "FusedLars": (
-            _lars(optimizers.FusedLars, optimizers.FusedResourceApplyMomentum),
-            _lars(plain.Lars, plain.ResourceApplyMomentum),
-            _optimizer(foreach.Lars, lr=1, momentum=0.9, weight_decay=0.01, eeta=0.2),
-            10,
-        ),
-        # This limit is below clipping's own epsilon, so the gradients are scaled however often they have been.
-        "FusedClipNorm": (*each(lambda kind: partial(_clipping, kind, 2.0**-20), clippers), 3),
-        "FusedEMA": (*each(lambda kind: partial(_averaging, kind), (FusedEMA, plain.EMA, foreach.EMA)), 3),
-    }
+class _Race(NamedTuple):
+    ours: Start
+    reference: Start
+    peers: Mapping[str, Start]
+    passes: int
+    """How often a step must read or write each element."""
 
 
-def _benchmark(name: str, dtype: torch.dtype, shapes: Shapes, group: str = "") -> Benchmark:
-    ours, reference, peer, passes = _contenders()[name]
-    is_fused = name in ("FusedAdamW", "FusedSGD", "FusedAdagrad")
-    arguments = partial(_arguments, shapes=shapes, dtype=dtype)
-    sample = Sample(f"{name}, {len(shapes)} tensors, {SHORT_NAMES[dtype]}", ours, reference, arguments)
-    size = 0 if group else passes * sum(map(math.prod, shapes)) * dtype.itemsize
-    peers = {"fused=True" if is_fused else "foreach": peer}
-    group = group or (_AGAINST_FUSED if is_fused else _AGAINST_FOREACH)
-    return Benchmark(group, sample, lambda device: peers, size, in_place=True)
+def _against_torch(kinds: Sequence[Any], passes: int, own: Mapping[str, float] | None = None, **options: Any) -> _Race:
+    ours, reference = (_optimizer(kind, **options, **own or {}) for kind in kinds[:2])
+    return _Race(ours, reference, {_FUSED: _optimizer(kinds[2], fused=True, **options)}, passes)
+
+
+def _against_foreach(start: Callable[[Any], Start], kinds: Sequence[Any], passes: int) -> _Race:
+    ours, reference, peer = map(start, kinds)
+    return _Race(ours, reference, {_FOREACH: peer}, passes)
+
+
+_SGD = {"lr": 5.0, "momentum": 0.9, "weight_decay": 0.01}
+_TORCHS_FIRST_EPS = {"eps": 1e-8 * math.sqrt(1 - 0.999)}  # with which Gaudi's first step is the same as torch's
+_ALWAYS_EXCEEDED = 2.0**-20  # below clipping's own epsilon, so gradients are scaled however often they have been
+
+_RACES = {
+    "FusedAdamW": _against_torch(
+        (optimizers.FusedAdamW, plain.AdamW, torch.optim.AdamW), 7, _TORCHS_FIRST_EPS, lr=0.01, weight_decay=0.1
+    ),
+    "FusedSGD": _Race(
+        _optimizer(optimizers.FusedSGD, **_SGD),
+        _optimizer(plain.SGD, **_SGD),
+        {
+            _FUSED: _optimizer(torch.optim.SGD, fused=True, **_SGD),
+            _FOREACH: _optimizer(torch.optim.SGD, foreach=True, **_SGD),  # the first is wrong in bfloat16 on a CPU
+        },
+        passes=5,
+    ),
+    "FusedAdagrad": _against_torch((optimizers.FusedAdagrad, plain.Adagrad, torch.optim.Adagrad), 5, lr=0.01),
+    "FusedLamb": _against_foreach(partial(_optimizer, lr=0.2), (optimizers.FusedLamb, plain.Lamb, foreach.Lamb), 11),
+    "FusedLars": _Race(
+        _lars(optimizers.FusedLars, optimizers.FusedResourceApplyMomentum),
+        _lars(plain.Lars, plain.ResourceApplyMomentum),
+        {_FOREACH: _optimizer(foreach.Lars, lr=1, momentum=0.9, weight_decay=0.01, eeta=0.2)},
+        passes=10,
+    ),
+    "FusedClipNorm": _against_foreach(
+        lambda kind: partial(_clipping, kind, _ALWAYS_EXCEEDED), (FusedClipNorm, plain.ClipNorm, foreach.ClipNorm), 3
+    ),
+    "FusedEMA": _against_foreach(lambda kind: partial(_averaging, kind), (FusedEMA, plain.EMA, foreach.EMA), 3),
+}
+
+
+def _benchmark(name: str, dtype: torch.dtype, shapes: Shapes) -> Benchmark:
+    race, arguments = _RACES[name], partial(_arguments, shapes=shapes, dtype=dtype)
+    sample = Sample(f"{name}, {len(shapes)} tensors, {SHORT_NAMES[dtype]}", race.ours, race.reference, arguments)
+    group = "Optimizers that torch fuses" if _FUSED in race.peers else "Other optimizers, clipping and averaging"
+    size = race.passes * sum(map(math.prod, shapes)) * dtype.itemsize
+    return Benchmark(group, sample, lambda device: race.peers, size, in_place=True)
 
 
 def benchmarks(device: torch.device) -> list[Benchmark]:
-    return [_benchmark(name, dtype, SMOLLM2) for name in _contenders() for dtype in (fp32, bf16)]
+    return [_benchmark(name, dtype, SMOLLM2) for name in _RACES for dtype in (fp32, bf16)]
 
 
-def host_benchmarks() -> list[Benchmark]:
+def host_steps() -> list[Benchmark]:
     """As many tensors, each so small that the kernel's own time counts for little."""
-    shapes = [(16,)] * len(SMOLLM2)
-    return [_benchmark(name, fp32, shapes, "Host time of one step") for name in ("FusedAdamW", "FusedClipNorm")]
+    tiny = [_benchmark(name, fp32, [(16,)] * len(SMOLLM2)) for name in ("FusedAdamW", "FusedClipNorm")]
+    return [replace(benchmark, group="Host time of one step", bytes_moved=0) for benchmark in tiny]

@@ -69,12 +69,12 @@ class SGD(_Plain):
 class Adagrad(_Plain):
     def __init__(self, params: Iterable[Any], initial_accumulator_value: float = 0, **options: Any) -> None:
         super().__init__(params, **{"lr": 1e-2, "lr_decay": 0, "weight_decay": 0, "eps": 1e-10} | options)
-        for param in (param for group in self.param_groups for param in group["params"]):
-            self.state[param]["sum"] = torch.full_like(param, initial_accumulator_value)
+        self.initial_sum = initial_accumulator_value
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group, param, w, g in self.stepped():
+            self.state[param].setdefault("sum", torch.full_like(param, self.initial_sum))
             d, rate = g + group["weight_decay"] * w, group["lr"] / (1 + (group["step"] - 1) * group["lr_decay"])
             param.copy_(w - rate * d / (self.blend(param, "sum", 1, d * d).sqrt() + group["eps"]))
 
