@@ -17,6 +17,7 @@ from _hpex_kernels.multi_tensor.schedule import Problem, Schedule
 from _hpex_kernels.multi_tensor.table import address, chunks_of, field, find_row
 
 _COMBINING_THREADS = 256
+_LEAST_RESIDENT_THREADS = 512  # left to choose, ptxas spills a few registers to fit one more block
 
 
 def _sweeper(problem: Problem, formula: Formula, schedule: Schedule, lanes: int):
@@ -116,6 +117,7 @@ def build(problem: Problem, schedule: Schedule, target: Target):
     ):
         attrs.cuda.grid_dim = chunks
         attrs.cuda.block_dim = schedule.threads
+        attrs.cuda.min_blocks = _LEAST_RESIDENT_THREADS // schedule.threads
         chunk = cast(blockIdx.x, i32)
         row, scalars = find_row(table, rows, chunk), register_tensor(f32, [formula.scalar_count])
         formula.prepare(scalars, table, rows, row, steps_done, lr, given, given_stride, *settings)
