@@ -109,6 +109,9 @@ _RACES = {
     "FusedClipNorm": _against_foreach(
         lambda kind: partial(_clipping, kind, _ALWAYS_EXCEEDED), (FusedClipNorm, plain.ClipNorm, foreach.ClipNorm), 3
     ),
+    "FusedClipNorm within the limit": _against_foreach(
+        lambda kind: partial(_clipping, kind, 1e3), (FusedClipNorm, plain.ClipNorm, foreach.ClipNorm), 1
+    ),
     "FusedEMA": _against_foreach(lambda kind: partial(_averaging, kind), (FusedEMA, plain.EMA, foreach.EMA), 3),
 }
 

@@ -30,8 +30,8 @@ class _Plain(torch.optim.Optimizer):
     def blend(self, param: Tensor, name: str, keep: float, added: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """`state = keep * state + added`, which is returned before it is rounded for storage."""
         state = self.state[param]
-        value = keep * widened(state[name]) + added if name in state else added
-        state[name] = value.to(dtype or param.dtype, copy=True)
+        value = added.add(state[name], alpha=keep) if name in state else added.clone()
+        state[name] = value.to(dtype or param.dtype)
         return value
 
 
@@ -49,7 +49,7 @@ class AdamW(_Plain):
             m = self.blend(param, "exp_avg", beta1, (1 - beta1) * g, dtypes[0])
             v = self.blend(param, "exp_avg_sq", beta2, (1 - beta2) * g * g, dtypes[1])
             rate = lr * math.sqrt(1 - beta2**t) / (1 - beta1**t) if group["bias_correction"] else lr
-            param.copy_(w * (1 - lr * group["weight_decay"]) - rate * m / (v.sqrt() + group["eps"]))
+            param.copy_((w * (1 - lr * group["weight_decay"])).addcdiv_(m, v.sqrt().add_(group["eps"]), value=-rate))
 
 
 class SGD(_Plain):
