@@ -75,9 +75,9 @@ FEATURES = [
     {"causal": True},
     {"mask": "padding", "dropout_p": 0.1},
     {"sliding_window": 30},
-    {"mask": "bias", "mask_gradient": True},
+    {"mask": "lowest", "mask_gradient": True},
     {"mask": "scattered", "causal": True, "dropout_p": 0.4, "cu_seqlens": [0, 3, 50, 50, 70]},
-    {"mask": "lowest"},
+    {"mask": "bias"},
 ]
 THOROUGH = [
     *(training(head, head, bf16, causal=causal) for head in (64, 128) for causal in (False, True)),
@@ -88,6 +88,13 @@ THOROUGH = [
         for (i, heads), (j, dtype) in itertools.product(enumerate(HEADS), enumerate([fp32, None]))
     ),
     probabilities_sample(Shape(1, 2, 1, 135, 150, 128), fp16, "bias"),
+]
+SETTINGS = [  # an odd number of them, so that each meets both float32 and the 16-bit dtypes
+    ("atomics", "sm_90"),
+    ("deterministic", "sm_80"),
+    ("atomics", "sm_80"),
+    ("deterministic", "sm_90"),
+    ("atomics", "sm_86"),
 ]
 
 
@@ -100,11 +107,14 @@ def test_schedules_are_right_in_every_order(arch, case, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(len(THOROUGH)), ids=[case.label for case in THOROUGH])
-def test_schedules_of_every_width_fit_their_registers(number, mode):
-    """The architectures have different spaces. Each case meets one of them in each mode."""
-    arch = ("sm_90", "sm_80")[(number // 2 + (mode == "deterministic")) % 2]
-    for build in run_every_schedule(THOROUGH[number], arch):
+@pytest.mark.parametrize(
+    ("case", "mode", "arch"),
+    [(case, *setting) for case, setting in zip(THOROUGH, itertools.cycle(SETTINGS))],
+    indirect=["mode"],
+    ids=lambda value: getattr(value, "label", value),
+)
+def test_schedules_of_every_width_fit_their_registers(case, mode, arch):
+    for build in run_every_schedule(case, arch):
         assert_no_spills(build, arch)
 
 
@@ -119,8 +129,10 @@ def test_the_widest_heads_train_in_the_least_shared_memory(dtype, mode):
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_head_size_has_schedules_that_fit(arch):
     target, widths = Target("cuda", arch, SHARED_BYTES[arch]), [*range(1, MAX_HEAD, 31), MAX_HEAD]
+    features = {"spans": True, "dropout": True, "keeps": "scores", "deterministic": True}
     for dtype, head, value_head in itertools.product(("float32", "float16"), widths, widths):
-        problem = Problem(dtype, head, value_head, None, False, True, spans=True, dropout=True, deterministic=True)
+        problem = Problem(dtype, head, value_head, None, False, True, **features)
+        assert dtype == "float32" or all(tiles.keys >= 32 for tiles in BACKWARD.space(problem, target))  # 64-byte rows
         forward = [tiles.forward_bytes(problem) for tiles in FORWARD.space(problem, target)]
         backward = [tiles.shared_bytes(problem) for tiles in BACKWARD.space(problem, target)]
         assert forward and backward and max(forward + backward) <= target.shared_bytes

@@ -103,9 +103,10 @@ def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, in
     A warp with 32 rows uses each `ldmatrix` of keys and values twice, so it is the default wherever its sums fit.
     """
     width = max(padded(problem.head), _slice_width(problem))
-    if problem.dtype == "float32":
-        return [(64, 16 if problem.dropout and width > 64 else 32, 4, False), (64, 16, 4, False)]
     lean = _is_lean(problem)
+    if problem.dtype == "float32":
+        has_room = _slice_width(problem) < 128 or (lean and not (problem.spans or problem.keeps))
+        return [(64, 32 if has_room else 16, 4, False), (64, 16, 4, False)]
     if width <= 64:
         return [(128, 128 if lean else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
     if width <= 128:
@@ -167,7 +168,7 @@ class BackwardTiles(NamedTuple):
     stages: int
     """Tiles of what is swept, in shared memory at once."""
     cramped: bool = False
-    """Whether keys and values take turns in one place, because not even the smallest tiles fit otherwise."""
+    """Whether keys and values take turns in one place, as float32's widest heads must in 99 KiB."""
 
     @property
     def warps(self) -> int:
@@ -238,7 +239,9 @@ def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
     """A thread holds its sums of dk and dv throughout, and beside them first two tiles of scores and then dq."""
     passing = max(2 * tiles.rows * tiles.keys, tiles.rows * tiles.head)
     sums = (tiles.partial_floats + passing) // tiles.threads
-    return sums <= (128 if problem.dtype == "float32" else 192)
+    if problem.dtype == "float32" or problem.keeps:  # split operands, or the addresses of `dscores`, take more
+        return sums <= 128
+    return sums <= (160 if problem.dropout and tiles.head + tiles.value_head > 256 else 192)
 
 
 def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
@@ -252,7 +255,8 @@ def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
             shapes.insert(0, (128, 128))
 
     def fits(tiles: BackwardTiles) -> bool:
-        return tiles.shared_bytes(problem) <= target.shared_bytes and _fits_registers(problem, tiles)
+        is_smallest = (tiles.rows, tiles.keys) == shapes[-1]
+        return tiles.shared_bytes(problem) <= target.shared_bytes and (is_smallest or _fits_registers(problem, tiles))
 
     staged = ([BackwardTiles(*shape, *widths, stages) for stages in (2, 1)] for shape in shapes)
     space = [tiles for choices in staged for tiles in _first(filter(fits, choices), 1)]

@@ -11,7 +11,7 @@ from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES, Tiles
 from _hpex_kernels.attention.dropout import RUN_KEYS
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.kernel import ITEM_BYTES, Target, ceil_div
+from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader, storer
@@ -44,7 +44,7 @@ def _output_writer(sweep: Sweep) -> Function:
 def build(problem: Problem, tiles: Tiles, target: Target):
     sweep, slices = Sweep(problem, tiles), tiles.slices(problem)
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
-    find_work = work_finder(problem.causal, (problem.head + problem.value_head) * ITEM_BYTES[problem.dtype])
+    find_work = work_finder(problem)
     read_spans, lane_rows = span_reader(tiles.rows), sweep.outputs.lane_rows
     write_output, extras = _output_writer(sweep), sweep.extras
 

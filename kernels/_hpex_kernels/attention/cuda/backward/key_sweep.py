@@ -1,5 +1,5 @@
 """The main stage. A block keeps a tile of keys, and meets every tile of queries that sees them, in all the group's
-heads. With `splits`, so many blocks take those tiles in turn.
+heads. If `splits` blocks share the keys, they take those tiles in turn.
 
 Shared memory holds dS, P, the keys' side, and `stages` times the queries' side.
 """
@@ -14,7 +14,7 @@ from _hpex_kernels.attention.cuda.backward.layout import Layout
 from _hpex_kernels.attention.cuda.backward.step import Step, await_copies
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES
-from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
+from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.reduce import WARP, lowest_bit, vote
 from _hpex_kernels.lib.cuda.warp_tile import LANE
@@ -137,9 +137,7 @@ def _sweeper(step: Step, places: _Places) -> Function:
 def key_sweep(step: Step) -> Function:
     layout, problem, tiles = step.layout, step.layout.problem, step.layout.tiles
     dk, dv, places = layout.dk, layout.dv, _Places(layout)
-    sweep = _sweeper(step, places)
-    query_bytes = (problem.head + problem.value_head) * ITEM_BYTES[problem.dtype] + 4 * problem.head  # with dq's sums
-    find_work = work_finder(problem.causal, query_bytes, last_is_longest=False)
+    sweep, find_work = _sweeper(step, places), work_finder(problem, sweeps_queries=True)
 
     @script
     def attention_backward_keys(arguments: layout.Parameters):

@@ -11,7 +11,6 @@ from _hpex_kernels.attention.cuda.backward.call import named
 from _hpex_kernels.attention.cuda.backward.step import Step, await_copies
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.dropout import RUN_KEYS
-from _hpex_kernels.kernel import ITEM_BYTES
 from _hpex_kernels.lib.script import script, smaller
 
 _SLOPES = 0
@@ -55,8 +54,7 @@ def _sweeper(step: Step) -> Function:
 
 def query_sweep(step: Step) -> Function:
     layout, problem, tiles = step.layout, step.layout.problem, step.layout.tiles
-    dq, sweep = layout.dq, _sweeper(step)
-    find_work = work_finder(problem.causal, (problem.head + problem.value_head) * ITEM_BYTES[problem.dtype])
+    dq, sweep, find_work = layout.dq, _sweeper(step), work_finder(problem)
 
     @script
     def attention_backward_queries(arguments: layout.Parameters):
