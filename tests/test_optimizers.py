@@ -171,6 +171,15 @@ def test_a_tensor_rate_is_read_by_the_kernel_and_follows_a_scheduler(make):
     assert_identical(params, expected)
 
 
+def test_a_first_step_in_inference_mode_leaves_ordinary_state():
+    params = parameters(CPU)
+    optimizer = FusedAdamW(params)
+    give_gradients(params, 0)
+    torch.inference_mode()(optimizer.step)()
+    optimizer.step()
+    assert optimizer.state_dict()["param_groups"][0]["step"] == 2
+
+
 def test_a_compiled_training_step_calls_the_optimizer():
     params = parameters(CPU)
     expected = twins(params)
@@ -290,6 +299,8 @@ def test_the_functional_adamw_ignores_grad_and_uses_the_first_step_count(make):
     assert_identical([functional.state[param]["step"] for param in params], list(torch.tensor([3.0, 3, 2, 1])))
     with pytest.raises(ValueError, match="one item a parameter, 4, got 1"):
         functional.step([None])
+    with pytest.raises(ValueError, match=r"grad of tensor 0 must have shape \[5, 7\], got \[7, 5\]"):
+        functional.step([make.normal(7, 5), None, None, None])
     with pytest.raises(RuntimeError, match="call step"):
         functional.step_param(params[0], params[0].grad)
     with pytest.raises(ValueError, match="empty list"):

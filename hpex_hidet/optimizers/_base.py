@@ -54,7 +54,7 @@ class FusedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         check_rates_for_capture(self.param_groups)
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # state made in inference mode could not change outside it
             step = Step(self.state, self._counters)
             self._update(step)
             step.commit()

@@ -19,8 +19,8 @@ def check_layout(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
         raise ValueError(f"the state dict has format {version!r}, and this release reads up to {FORMAT}; upgrade it")
     if not isinstance(saved.get("state"), Mapping) or not isinstance(saved.get("param_groups"), Sequence):
         raise ValueError(f"the state dict must have `state` and `param_groups`, got the keys {list(saved)}")
-    if not all(isinstance(group, Mapping) and "params" in group for group in saved["param_groups"]):
-        raise ValueError("each of the state dict's `param_groups` must be a dict with `params`")
+    if not all(isinstance(g, Mapping) and isinstance(g.get("params"), Sequence) for g in saved["param_groups"]):
+        raise ValueError("each of the state dict's `param_groups` must be a dict with a list of `params`")
     if not all(isinstance(state, Mapping) for key, state in saved["state"].items() if isinstance(key, int)):
         raise ValueError("each parameter's state must be a dict")
     expected, found = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))

@@ -42,6 +42,7 @@ class FusedAdamW:
         raise RuntimeError("FusedAdamW steps all its parameters at once: call step(gradients)")
 
     @capture.never_traced
+    @torch.inference_mode(False)
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         """One gradient or None for each parameter. All take the step count of the first that has a gradient."""
@@ -51,9 +52,10 @@ class FusedAdamW:
         capture.refuse("distributed.FusedAdamW", "it counts its steps on the host")
         params = [param for param, grad in zip(everything, gradients, strict=True) if grad is not None]
         grads = [grad for grad in gradients if grad is not None]
-        for kind in set(map(type, grads)):
-            if not issubclass(kind, Tensor):
-                raise TypeError(f"gradients must hold tensors or None, got {kind.__name__}")
+        for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            if not isinstance(grad, Tensor) or grad.shape != param.shape:  # which torch ensures only for `.grad`
+                checks.is_tensor(f"the grad of tensor {number}", grad)
+                checks.has_shape(f"the grad of tensor {number}", grad, param.shape)
         if not params:
             return
         step, defaults = Step(self.state, {}), self.defaults

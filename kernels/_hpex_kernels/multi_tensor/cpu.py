@@ -1,4 +1,4 @@
-"""A rule on the CPU. Each thread takes the next free chunk, and streams through it one vector at a time."""
+"""A rule on the CPU. Each thread takes the next free chunk, and streams through it two vectors at a time."""
 
 from hidet.ir.expr import Expr
 from hidet.lang import cast, f32, f64, i32, i64, meta, register_tensor, repeat, u32
