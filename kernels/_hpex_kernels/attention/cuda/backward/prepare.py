@@ -73,6 +73,7 @@ def prepare(layout: Layout) -> Function:
         call = named(arguments)
         attrs.cuda.grid_dim = tiles.query_tiles(call.sizes)
         attrs.cuda.block_dim = threads
+        attrs.cuda.min_blocks = 2  # or ptxas would spill to fit the most
         attrs.cuda.dynamic_smem_bytes = tiles.prepare_bytes(problem)
         number = cast(blockIdx.x, i32)
         sequence, head, first_query = layout.locate_queries(call, number)
