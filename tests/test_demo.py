@@ -149,7 +149,8 @@ def small_workloads(monkeypatch):
     return models.model_workloads(torch.device("cpu"))
 
 
-def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads):
+def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads, monkeypatch):
+    monkeypatch.setattr(models, "_has_fast_matmul", lambda device, dtype: True)
     workloads = list(small_workloads)
     assert len(workloads) == 6
     for _, patched, stock in workloads:

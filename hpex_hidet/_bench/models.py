@@ -81,6 +81,10 @@ def _check(label: str, patched: Tensor, stock: Tensor, exact: Tensor) -> None:
         raise RuntimeError(f"{label}: the patched model errs by {error:.1e}, and the stock one by {stock_error:.1e}")
 
 
+def _has_fast_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" or dtype is torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Workload, Workload]]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -94,6 +98,8 @@ def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, 
         (f"{_NEW_TOKENS} tokens after {_SHORT_PROMPT}", _generation),
         (f"training step on {_TRAINING_TOKENS} tokens", _training),
     ):
+        if prepare is _training and not _has_fast_matmul(device, dtype):
+            continue  # one step would take minutes
         label = f"SmolLM2-135M {SHORT_NAMES[dtype]}, {work}"
         run_patched, run_stock = prepare(patched, tokens), prepare(stock, tokens)
         _check(label, run_patched(), run_stock(), prepare(exact, tokens)())
