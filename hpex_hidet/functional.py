@@ -85,14 +85,17 @@ def scaled_dot_product_attention(
     """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`, without ever storing the scores.
 
     A boolean mask is True where a query may look. With `is_causal`, query i sees keys 0 to i. With `sliding_window`,
-    it sees the keys j for which `abs(i - j) < sliding_window`. `cu_seqlens`, of shape `[N]` or `[batch, N]`, holds the
-    boundaries of sequences that are packed along the axis of tokens, and each sees only itself. All that are given
-    apply, and a query that sees no key gets zeros.
+    it sees the keys j for which `abs(i - j) < sliding_window`, where under `causal_lower_right` the last query stands
+    at the last key. `cu_seqlens`, of shape `[N]` or `[batch, N]`, holds the boundaries of sequences that are packed
+    along the axis of tokens, and each sees only itself. All that are given apply, and a query that sees no key gets
+    zeros.
     """
     call.check_tensors(query, key, value, attn_mask)
-    visible = None if sliding_window is None else spans.of_window(sliding_window, query)
-    if attn_mask is not None and spans.is_causal_bias(attn_mask):
-        visible, attn_mask = spans.intersection(visible, spans.of_causal_bias(attn_mask, query, key)), None
+    visible, lead = None, 0
+    if spans.is_causal_bias(attn_mask):
+        visible, lead, attn_mask = spans.of_causal_bias(attn_mask, query, key), spans.lead_of(attn_mask), None
+    if sliding_window is not None:
+        visible = spans.intersection(visible, spans.of_window(sliding_window, query, lead))
     if cu_seqlens is not None:
         visible = spans.intersection(visible, spans.of_boundaries(cu_seqlens, query, key))
     if enable_gqa:

@@ -79,6 +79,13 @@ def test_torchs_causal_bias(bias, function, make):
         function(q, k, v, bias(3, 7))
 
 
+@pytest.mark.parametrize("queries", [1, 8])
+def test_a_window_follows_a_lower_right_bias(queries, make):
+    q, k, v = qkv(make, 40, 40, kv_heads=2)
+    last_rows = attention(q[:, :, -queries:], k, v, causal_lower_right(queries, 40), sliding_window=8)
+    torch.testing.assert_close(last_rows, attention(q, k, v, is_causal=True, sliding_window=8)[:, :, -queries:])
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("leading", [(3,), (3, 2), (3, 2, 2)], ids=lambda leading: f"rank {len(leading) + 2}")
 def test_a_padded_sequence_is_the_bare_one_and_its_padding_is_zero(side, leading, make):

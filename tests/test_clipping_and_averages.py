@@ -130,3 +130,15 @@ def test_update_attr_copies_public_attributes():
     assert [hasattr(ema.ema, name) for name in ("names", "stride", "reducer", "_hidden")] == [True, False, False, False]
     ema.update_attr(model)
     assert ema.ema.stride == 8
+
+
+def test_clipping_looks_past_a_frozen_integer_parameter():
+    assert FusedClipNorm([torch.ones(2, dtype=torch.int8), torch.ones(2).bfloat16()], 1.0).dtype is torch.bfloat16
+
+
+def test_an_average_refuses_entries_that_overlap():
+    model = torch.nn.Module()
+    model.register_buffer("flat", torch.ones(8))
+    model.register_buffer("part", model.flat[:4])
+    with pytest.raises(ValueError, match="memory of its own"):
+        FusedEMA(model).update(model)

@@ -13,7 +13,7 @@ from helpers import assert_accurate, recorded
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._cases.optimizers import samples
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
-from hpex_hidet.optimizers import FusedAdamW
+from hpex_hidet.optimizers import FusedAdamW, FusedLamb
 from test_avx512 import Modelled
 from test_schedules import check_every_schedule
 from training import FP8
@@ -179,3 +179,13 @@ def test_fp8_moments_work_where_there_are_no_kernels(monkeypatch):
     monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
     monkeypatch.setattr(plans, "device_for", lambda place: "this is a test")
     assert_accurate(samples.fp8_sample(fp32), Inputs("cpu"))
+
+
+def test_lamb_refuses_parameters_that_have_come_to_share_memory_before_it_changes_a_moment():
+    first, second = params = [torch.ones(3, requires_grad=True) for _ in range(2)]
+    first.grad, second.grad, optimizer = torch.ones(3), torch.ones(3), FusedLamb(params)
+    optimizer.step()
+    second.data, moment = first.data, optimizer.state[first]["exp_avg"].clone()
+    with pytest.raises(ValueError, match="memory of its own"):
+        optimizer.step()
+    assert torch.equal(optimizer.state[first]["exp_avg"], moment)

@@ -174,7 +174,8 @@ UNFIT = {
     r"exp_avg must have shape \[2, 3, 4\], got \[24\]": lambda saved: saved["state"][3].update(exp_avg=torch.ones(24)),
     "exp_avg must be a tensor, got list": lambda saved: saved["state"][3].update(exp_avg=[1.0]),
     "step must be a whole number": lambda saved: saved["param_groups"][0].update(step=-1),
-    "lr must be at least 0": lambda saved: saved["param_groups"][0].update(lr=-1.0),
+    "eps must be at least 0": lambda saved: saved["param_groups"][0].update(eps=-1.0),
+    "only minimizes": lambda saved: saved["param_groups"][0].update(maximize=True),
 }
 
 
@@ -206,3 +207,22 @@ def test_checkpoint_hooks_see_the_whole_state(name):
     resumed.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
     resumed.load_state_dict(optimizer.state_dict())
     assert seen == [len(params)]
+
+
+def test_a_rate_that_a_scheduler_left_below_zero_loads():
+    param = torch.ones(3, requires_grad=True)
+    saved, resumed = FusedAdamW([param]).state_dict(), FusedAdamW([param])
+    saved["param_groups"][0]["lr"] = -1e-5
+    resumed.load_state_dict(saved)
+    assert resumed.param_groups[0]["lr"] == -1e-5
+
+
+def test_steps_taken_in_torch_outrank_the_group_step_that_it_carried_along():
+    param = torch.ones(3, requires_grad=True)
+    param.grad, ours, theirs = torch.ones(3), FusedAdamW([param]), torch.optim.AdamW([param])
+    ours.step()
+    theirs.load_state_dict(ours.state_dict())
+    for _ in range(5):
+        theirs.step()
+    ours.load_state_dict(theirs.state_dict())
+    assert ours.param_groups[0]["step"] == 5

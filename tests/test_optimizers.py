@@ -437,3 +437,9 @@ def test_a_captured_step_replays_with_a_new_count_and_rate(name):
         return graph.replay
 
     replays_like_eager_steps(name, Inputs("cuda"), capture)
+
+
+def test_lars_takes_a_closure():
+    param = torch.ones(3, requires_grad=True)
+    FusedLars(FusedSGD([param], lr=0.5), [False]).step(lambda: param.sum().backward())
+    assert param.tolist() == [0.75] * 3

@@ -29,7 +29,9 @@ CALLS = {
     "rope_cache": lambda x, c: kernels.apply_rotary_pos_emb(x, c[:, 0, 0].view(2, 32, 2)),
     "FusedSDPA": lambda x, c: kernels.FusedSDPA.apply(x, c, -c, None, 0.0, True),
     "scaled_dot_product_attention": lambda x, c: functional.scaled_dot_product_attention(x, c, c, is_causal=True),
-    "attention at rank 3": lambda x, c: functional.scaled_dot_product_attention(x[0], x[1], c[0], None, 0, True).expand_as(x),
+    "attention at rank 3": lambda x, c: functional.scaled_dot_product_attention(
+        x[0], x[1], c[0], None, 0, True
+    ).expand_as(x),
     "windowed and packed": lambda x, c: functional.scaled_dot_product_attention(
         x, x, c, is_causal=True, sliding_window=2, cu_seqlens=torch.tensor([0, 3])
     ),

@@ -53,3 +53,14 @@ def test_smollm2_follows_plain_pytorch_for_20_steps():
     expected = loss_curve(load(), batches, plain.AdamW, plain.ClipNorm, lr=2e-5)
     assert expected.losses[-4:].mean() < expected.losses[:4].mean() / 2 and expected.norms.min() > 1
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("second", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_moments_take_no_huge_steps_where_gradients_are_small(second, make):
+    param = make.normal(4096).zero_().requires_grad_()
+    sizes = torch.logspace(-6, 0, 4096, device=make.device)
+    optimizer = FusedAdamW([param], lr=1.0, eps=1e-12, moments_dtype=(torch.float8_e4m3fn, second))
+    for _ in range(12):
+        before, param.grad = param.detach().clone(), make.normal(4096) * sizes
+        optimizer.step()
+        assert (param - before).abs().max() < 3

@@ -141,3 +141,19 @@ def test_trainer_in_bfloat16_follows_the_stock_model(tmp_path):
     assert {problem.dtype for problem in attention_problems(launches)} == {"bfloat16"}
     assert ours == pytest.approx(losses(build("llama")), rel=0.01)
     assert ours[-1] < 0.9 * ours[0]
+
+
+def test_a_callers_mask_of_integers_is_not_taken_for_spans():
+    with pytest.raises(TypeError, match=r"attn_mask must have dtype.*int32"):
+        patch(build("llama"))(TOKENS, attention_mask=torch.ones(2, 1, 50, 50).tril().int())
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_rule_that_adds_distant_keys_keeps_its_dense_mask(nested):
+    masks = transformers.masking_utils
+    rule = masks.or_masks(masks.causal_mask_function, lambda batch, head, query, key: key == 40)
+    rule = masks.and_masks(rule, masks.sliding_window_overlay(9)) if nested else rule
+    sizes = {"batch_size": 1, "q_length": 50, "cache_position": POSITIONS, "kv_length": 50}
+    options = {"mask_function": rule, "allow_is_causal_skip": False, "config": build("llama").config, **sizes}
+    ours, stock = (transformers.AttentionMaskInterface()[name](**options) for name in ("hpex_hidet", "sdpa"))
+    assert torch.equal(ours, stock)

@@ -42,7 +42,7 @@ def _moment_peaks(s: Scalars, m: Tensor, v: Tensor, g: Tensor) -> Results:
 def _scaled_adamw(s: Scalars, w: Tensor, m: Tensor, v: Tensor, g: Tensor) -> Results:
     w, m, v = _adamw(s, w, m / s.exp_avg_scale, v / s.exp_avg_sq_scale, g)
     first, second = _rescale(s, s.exp_avg_scale, s.exp_avg_sq_scale)
-    return w, m * first, v * second
+    return w, m * first, (v * second).clamp(min=s.floor2).where(v > 0, v)
 
 
 def _torch_adam(s: Scalars, w: Tensor, m: Tensor, v: Tensor, *rest: Tensor) -> Results:

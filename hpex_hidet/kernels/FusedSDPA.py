@@ -47,7 +47,7 @@ class FusedSDPA(call.Attention):
         visible = None
         if valid_seq_len is not None:
             visible = spans.of_lengths(valid_seq_len, _is_left(seq_padding_type), q, k)
-        if attn_mask is not None and spans.is_causal_bias(attn_mask):
+        if spans.is_causal_bias(attn_mask):
             visible, attn_mask = spans.intersection(visible, spans.of_causal_bias(attn_mask, q, k)), None
         prepared = call.prepare(q, k, v, attn_mask, visible, bool(is_causal), scale, dropout_p, q.dim() == 4)
         out = call.saved_for_backward(ctx, prepared, q, k, v)[0] if any(ctx.needs_input_grad) else prepared.output()

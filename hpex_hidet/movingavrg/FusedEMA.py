@@ -50,7 +50,7 @@ class FusedEMA:
                 if not isinstance(source, Tensor) or source.shape != average.shape:
                     checks.is_tensor(f"the model's {name}", source)
                     checks.has_shape(f"the model's {name}", source, average.shape)
-                pairs[average.data_ptr() or id(average)] = average, source
+                pairs[average.data_ptr() or id(average), average.numel()] = average, source
         return list(pairs.values())
 
     @capture.never_traced

@@ -24,11 +24,12 @@ def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 class FusedClipNorm:
     """Scales gradients in place, so that their joint L2 norm is at most `max_norm`.
 
-    The constructor only learns the dtype and the device of the first of `parameters`.
+    The constructor only learns the dtype and the device of the first floating-point one of `parameters`.
     """
 
     def __init__(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> None:
-        first = next(iter(_listed(parameters)), torch.empty(0, dtype=torch.float32))
+        listed = _listed(parameters) or [torch.empty(0, dtype=torch.float32)]
+        first = next(filter(Tensor.is_floating_point, listed), listed[0])  # quantized models have integer ones
         checks.has_dtype("parameters", first)
         if not checks.real_number("max_norm", max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0, got {max_norm}")

@@ -94,7 +94,9 @@ class FusedLamb(FusedOptimizer):
             if params:
                 tensors = [*columns(step.states(params, "exp_avg", _new_state), *_MOMENTS), params, grads]
                 batches.append(Batch("lamb_moments", tensors, self._settings(group), group["lr"], done, squares))
-        if batches and step.is_first:  # the second pass must not fail once the first has changed the moments
+        # The second pass must not fail once the first has changed the moments, and only it writes the parameters.
+        addresses = [param.data_ptr() for params, _ in stepped for param in params]
+        if batches and (step.is_first or len(set(addresses)) < len(addresses)):
             multi_tensor.rehearse([_descent(batch, squares.new_empty(1, 2)) for batch in batches])
         multi_tensor.apply(list(map(_descent, batches, multi_tensor.measure(batches))))
 

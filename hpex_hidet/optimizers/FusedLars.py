@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from hpex_hidet._ops import capture, checks, multi_tensor
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet.optimizers import _arguments
-from hpex_hidet.optimizers._base import check_rates_for_capture
+from hpex_hidet.optimizers._base import Closure, check_rates_for_capture
 from hpex_hidet.optimizers._step import Group
 
 __all__ = ["FusedLars"]
@@ -85,10 +85,14 @@ class FusedLars(Optimizer):
         )
 
     @capture.never_traced
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Closure = None) -> None:  # type: ignore[override]
+        """Gaudi's takes no closure, but accelerate and torch's distributed checkpoints always pass one."""
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
         check_rates_for_capture(self.param_groups)
-        self._rewrite_gradients()
+        with torch.no_grad():
+            self._rewrite_gradients()
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
         try:
             for group, _ in decays:

@@ -16,6 +16,7 @@ MomentsDtype = torch.dtype | tuple[torch.dtype, torch.dtype] | None
 
 _MOMENTS, _SCALES = ("exp_avg", "exp_avg_sq"), ("exp_avg_scale", "exp_avg_sq_scale")
 _CEILINGS = {torch.float8_e4m3fn: 240.0, torch.float8_e5m2: 57344.0}  # Gaudi 2's largest values
+_FLOORS = {240.0: 2.0**-9, 57344.0: 2.0**-16}  # the smallest positive value of the format with each ceiling
 _DTYPES = (*checks.FLOATS, *_CEILINGS)
 
 
@@ -89,6 +90,12 @@ class Update(NamedTuple):
         return Batch(rule, tensors, self.settings, self.lr, self.steps_done, given)
 
 
+def _range_settings(ceilings: tuple[float, ...]) -> dict[str, float]:
+    if not ceilings:
+        return {}
+    return {"ceiling1": ceilings[0], "ceiling2": ceilings[1], "floor2": _FLOORS.get(ceilings[1], 0.0)}
+
+
 def _by_ceilings(update: Update) -> list[Update]:
     """Splits off the rows with scaled moments, whose settings gain the ceilings. A ceiling of 0 keeps the scale."""
     if not any(_SCALES[0] in state for state in update.states):
@@ -102,7 +109,7 @@ def _by_ceilings(update: Update) -> list[Update]:
             params=[update.params[row] for row in rows],
             grads=[update.grads[row] for row in rows],
             states=[update.states[row] for row in rows],
-            settings=update.settings | dict(zip(("ceiling1", "ceiling2"), ceilings, strict=False)),
+            settings=update.settings | _range_settings(ceilings),
         )
         for ceilings, rows in kinds.items()
     ]

@@ -1,7 +1,7 @@
 """Checks of hyperparameters, and what the kernels need to know of betas."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +24,8 @@ def not_negative(group: Mapping[str, Any], *names: str) -> None:
             raise ValueError(f"{name} must be at least 0, got {group[name]}")
 
 
-def betas(pair: object) -> tuple[float, float]:
-    if not isinstance(pair, Sequence) or len(pair) != 2:
+def betas(pair: Any) -> tuple[float, float]:
+    if not hasattr(pair, "__len__") or len(pair) != 2:
         raise ValueError(f"betas must be a pair of numbers, got {pair!r}")
     first, second = number("betas[0]", pair[0]), number("betas[1]", pair[1])
     if not (0 <= first < 1 and 0 <= second < 1):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpex_hidet._ops import capture
-from hpex_hidet.optimizers import _checkpoint
+from hpex_hidet.optimizers import _arguments, _checkpoint
 from hpex_hidet.optimizers._step import Counter, Group, State, Step
 
 Closure = Callable[[], Any] | None
@@ -89,7 +89,10 @@ class FusedOptimizer(Optimizer):
             group = {key: own[key] for key in self.defaults if key in own} | copy.deepcopy(dict(saved_group))
             if isinstance(group["lr"], Tensor) and isinstance(own["lr"], Tensor):
                 group["lr"] = group["lr"].to(own["lr"].device)
-            self._check_group(group)
+            # A scheduler may leave the rate just below zero.
+            self._check_group(group | {"lr": abs(_arguments.number("lr", group["lr"]))})
+            if group.get("maximize") and "maximize" not in self.defaults:
+                raise ValueError(f"the state dict has maximize=True, and {type(self).__name__} only minimizes")
             self._adapt_loaded_group(group, saved_group | {"params": own["params"]}, states)
             groups.append(group)
         state.update(left)  # what belongs to no parameter, which torch keeps too

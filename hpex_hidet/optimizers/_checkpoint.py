@@ -46,10 +46,12 @@ def tensor_like(param: Tensor, saved: State, key: str, dtypes: tuple[torch.dtype
 
 
 def steps_done(group: Group, key: str, states: Sequence[State]) -> int:
-    """Gaudi counts in the group. Torch counts for each parameter, and then the furthest stands for the group."""
-    if key in group:
-        return step_count(key, group[key])
-    return max((step_count("step", state["step"]) for state in states if "step" in state), default=0)
+    """Gaudi counts in the group. Torch counts for each parameter, and then the furthest stands for the group.
+
+    Torch also carries along a group's count that it once loaded, so its own comes first.
+    """
+    furthest = max((step_count("step", state["step"]) for state in states if "step" in state), default=0)
+    return furthest or step_count(key, group.get(key, 0))
 
 
 def momentum_state(param: Tensor, saved: State) -> State:

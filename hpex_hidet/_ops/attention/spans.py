@@ -31,12 +31,13 @@ def up_to_itself(spans: Tensor, q: Tensor) -> Tensor:
     return between(spans[..., 0], torch.minimum(spans[..., 1], _positions(q) + 1))
 
 
-def of_window(sliding_window: int, q: Tensor) -> Tensor:
+def of_window(sliding_window: int, q: Tensor, lead: int) -> Tensor:
+    """Query i stands at key `i + lead`."""
     if not isinstance(sliding_window, (int, numbers.Integral, torch.SymInt)) or isinstance(sliding_window, bool):
         raise TypeError(f"sliding_window must be an integer, got {type(sliding_window).__name__}")
     if sliding_window < 1:
         raise ValueError(f"sliding_window must be at least 1, got {sliding_window}")
-    reach, positions = min(sliding_window, checks.MAX_EXTENT), _positions(q)
+    reach, positions = min(sliding_window, checks.MAX_EXTENT - 1), _positions(q) + lead
     return between(positions - (reach - 1), positions + reach)
 
 
@@ -87,14 +88,19 @@ def of_boundaries(cu_seqlens: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return _by_sequence("cu_seqlens", between(ends.gather(1, sequence), ends.gather(1, sequence + 1)), q, k)
 
 
-def is_causal_bias(mask: Tensor) -> bool:
+def is_causal_bias(mask: Tensor | None) -> bool:
     """Torch's `CausalBias` is a rule in the guise of a tensor, whose contents mean nothing. Its module loads slowly."""
     return type(mask) is not Tensor and hasattr(mask, "variant") and hasattr(mask, "seq_len_kv")
+
+
+def lead_of(bias: Any) -> int:
+    """How many keys come before the first query."""
+    return bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
 
 
 def of_causal_bias(bias: Any, q: Tensor, k: Tensor) -> Tensor:
     lengths, wanted = [bias.seq_len_q, bias.seq_len_kv], [q.shape[-2], k.shape[-2]]
     if lengths != wanted:
         raise ValueError(f"attn_mask must be a CausalBias for the lengths {wanted}, got one for {lengths}")
-    positions, lead = _positions(q), wanted[1] - wanted[0] if bias.variant.name == "LOWER_RIGHT" else 0
-    return between(torch.zeros_like(positions), positions + (lead + 1))
+    positions = _positions(q)
+    return between(torch.zeros_like(positions), positions + (lead_of(bias) + 1))

@@ -9,6 +9,7 @@ whose attention we know, in which every query's keys lie in one run around its o
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +36,7 @@ def make_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
         )
     queries = options["q_length"] if "q_length" in options else len(options["cache_position"])
     is_known = getattr(config, "model_type", None) in _MODEL_TYPES and not options.get("use_vmap")
-    if not is_known or not _FEW_QUERIES < queries <= options["kv_length"]:
+    if not is_known or not _FEW_QUERIES < queries <= options["kv_length"] or _adds_keys(mask_function):
         return sdpa_mask(config=config, mask_function=mask_function, **options)
 
     indices: list[Tensor] = []
@@ -53,9 +54,16 @@ def make_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
 
 def unpack(mask: Tensor | None, queries: int) -> tuple[Tensor | None, Tensor | None]:
     """Attention's mask and spans."""
-    if mask is None or mask.dtype is not torch.int32:
-        return mask, None
+    if mask is None or mask.dtype is not torch.int32 or queries <= _FEW_QUERIES or mask.shape[-1] not in (2, 3):
+        return mask, None  # a caller's own mask of integers goes on to be refused
     return mask[:, :, None, :, 2].bool() if mask.shape[3] == 3 else None, mask[:, :, :queries, :2]
+
+
+def _adds_keys(rule: Rule) -> bool:
+    """Whether the rule is a union, as for blocks of tokens that see each other. Its keys need not be one run."""
+    if torch.compiler.is_compiling() or rule.__name__ != "and_mask":  # Dynamo cannot look into a closure
+        return rule.__name__ == "or_mask"
+    return any(map(_adds_keys, inspect.getclosurevars(rule).nonlocals["mask_functions"]))
 
 
 def _spans_of(rule: Rule, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

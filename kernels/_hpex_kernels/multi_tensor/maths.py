@@ -59,7 +59,8 @@ def scaled_adamw(s: Scalars, w: Expr, m: Expr, v: Expr, g: Expr):
     """Given the peaks. Other blocks still read the old scales, so `rescale` stores the new ones afterwards."""
     w, m, v = adamw(s, w, *_unscaled(s, m, v), g)
     first, second = map(s.once, rescale(s, s.exp_avg_scale, s.exp_avg_sq_scale))
-    return w, m * first, v * second
+    # A second moment that rounded to zero beside a first that did not would make the next step enormous.
+    return w, m * first, if_less(0.0, v, maximum(v * second, s.broadcast(s.floor2)), v)
 
 
 def rescale(s: Scalars, first: Expr, second: Expr):

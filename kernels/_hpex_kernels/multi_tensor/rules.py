@@ -41,7 +41,7 @@ _MOMENTUM = "weight_decay", "momentum", "undamped"
 RULES = {
     "adamw": Rule(("param", *_MOMENTS), ("grad",), settings=_ADAM),
     "moment_peaks": Rule((), (*_MOMENTS, "grad"), _SCALES, _DECAYS, measures=2, combine="max"),
-    "scaled_adamw": Rule(("param", *_MOMENTS), ("grad",), _SCALES, (*_ADAM, *_CEILINGS), given=2),
+    "scaled_adamw": Rule(("param", *_MOMENTS), ("grad",), _SCALES, (*_ADAM, *_CEILINGS, "floor2"), given=2),
     "rescale": Rule(_SCALES, settings=_CEILINGS, given=2),
     "adam": Rule(("param", *_MOMENTS), ("grad",), ("step",), _TORCH_ADAM),
     "amsgrad": Rule(("param", *_MOMENTS, "max_exp_avg_sq"), ("grad",), ("step",), _TORCH_ADAM),
