@@ -7,12 +7,13 @@ from _hpex_kernels.attention.cpu.rows import BATCH, HEAD, QUERY
 from _hpex_kernels.attention.dropout import RUN_CALLS, RUN_KEYS
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.loops import in_registers
-from _hpex_kernels.lib.cpu.philox import philox, rising_words, same_words
+from _hpex_kernels.lib.cpu.philox import philox
 from _hpex_kernels.lib.cpu.vector import vec
+from _hpex_kernels.lib.cpu.words import count_from, same_words, words
 from _hpex_kernels.lib.script import primitive, script
 
 _store_four_lanes = primitive(
-    "store_four_lanes", [~u16, vec, i32], void, "(void)__builtin_memcpy(a, (char *)&b + 16 * c, 16)"
+    "store_four_lanes", [~u16, words, i32], void, "(void)__builtin_memcpy(a, (char *)&b + 16 * c, 16)"
 )
 _if_reached = primitive(
     "if_reached", [~u16, i32, f32], vec, "(integers)vpmovzxwd(*(halves *)a) >= b ? c - vec{} : vec{}"
@@ -36,13 +37,13 @@ class RandomBits:
 
         @script
         def draw(bits: ~u16, row: ~i64, seed: i64, start: i32, first: i32, end: i32):
-            words, first_run = register_tensor(vec, [4]), first // RUN_KEYS
+            state, first_run = register_tensor(words, [4]), first // RUN_KEYS
             for turn in range(ceil_div(end - first_run * RUN_KEYS, runs * RUN_KEYS)):
                 run = first_run + turn * runs
-                words[0], words[1] = rising_words((start // RUN_KEYS + run) * RUN_CALLS), same_words(row[QUERY])
-                words[2], words[3] = same_words(row[HEAD]), same_words(row[BATCH])
-                philox(words, seed)
+                state[0], state[1] = count_from((start // RUN_KEYS + run) * RUN_CALLS), same_words(row[QUERY])
+                state[2], state[3] = same_words(row[HEAD]), same_words(row[BATCH])
+                philox(state, seed)
                 for n, word in in_registers(runs, 4):  # a run's four calls are neighbouring lanes
-                    _store_four_lanes(bits + (run + n) * RUN_KEYS + 8 * word, words[word], n)
+                    _store_four_lanes(bits + (run + n) * RUN_KEYS + 8 * word, state[word], n)
 
         self.draw = draw

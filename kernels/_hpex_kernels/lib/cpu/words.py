@@ -19,5 +19,6 @@ class _CpuWords(VectorType):
 words = name2dtype["words"] = _CpuWords()
 promotion._promotion_table.update({(words, words): words, (words, u32): words, (u32, words): words})
 
+same_words = primitive("same_words", [u32], words, "a + words{}")
 count_from = primitive("count_from", [u32], words, "a + (words)LANE")
 """Each lane holds one more than the last."""
