@@ -19,6 +19,7 @@ QUICK = [
     softmax.sample((3, 1025), fp32),
     softmax.sample((3, 4096), fp16),
     rope.llama_sample((2, 70, 3, 64), bf16, indexed=True),
+    rms_norm.sample((3, 576), fp32),  # where ptxas, left to itself, spills
 ]
 WIDTHS = (3, 8, 100, 128, 576, 2048, 4097, 8192, 16384, 32768, 32776)
 THOROUGH = [

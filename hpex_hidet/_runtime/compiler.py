@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 import time
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def cache_key(name: str, family: str, target: Target, description: str) -> str:
     return f"{name}-{target.kind}-{target.arch}-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
 
 
+def _with_binary(program: Program, source: str, target: Target) -> Program:
+    compile_source = nvrtc.compile_source if target.kind == "cuda" else cxx.compile_library
+    binary, log = compile_source(source, flags(target))
+    return dataclasses.replace(program, source=source, binary=binary, log=log)
+
+
 def compiled(build: Build) -> Program:
     target, description = build.target, f"{build.problem} {build.schedule}"
     key = cache_key(build.kernel.name, build.kernel.family, target, description)
@@ -54,9 +61,10 @@ def compiled(build: Build) -> Program:
 
     started = time.perf_counter()
     program = client.lower(build.kernel.builder(target), build.problem, build.schedule, target)
-    compile_source = nvrtc.compile_source if target.kind == "cuda" else cxx.compile_library
-    binary, log = compile_source(program.source, flags(target))
-    program = dataclasses.replace(program, binary=binary, log=log)
+    program = _with_binary(program, program.source, target)
+    if target.kind == "cuda" and re.search(r"[1-9]\d* bytes spill", program.log):
+        # Unless it is told how many blocks must fit, ptxas may spill a few bytes to make room for one more.
+        program = _with_binary(program, re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", program.source), target)
     cache.write(key, program, description)
     events.publish(events.Compiled(build, time.perf_counter() - started))
     return program
