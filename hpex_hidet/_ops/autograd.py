@@ -25,7 +25,9 @@ class _UnusedContext:
     save_for_backward = mark_non_differentiable = set_materialize_grads = _ignore
 
 
-_apply = vars(torch.autograd.Function)["apply"].__func__  # Dynamo fails on `super().apply`
+# Dynamo fails on `super().apply`. From torch 2.14 it is written in C, and takes the class without being unwrapped.
+_apply = vars(torch.autograd.Function)["apply"]
+_apply = getattr(_apply, "__func__", _apply)
 
 
 class Function(torch.autograd.Function):
