@@ -53,6 +53,8 @@ def test_every_op_passes_opcheck(make):
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
+        (ops.rms_norm_with_statistics, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
+        (ops.rms_norm_backward_from_statistics, (c, x, c[0, 0, 0], c[..., :1])),
         (ops.softmax, (transposed, torch.float32, False)),
         (ops.softmax_backward, (c, x, torch.float32)),
         (ops.rope, (transposed, c[:, :1], c[:, 1:2], None, "halves", False, torch.float32)),

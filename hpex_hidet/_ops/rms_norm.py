@@ -1,4 +1,4 @@
-"""RMSNorm over the last axis."""
+"""RMSNorm over the last axis. Its statistics are each row's 1 / rms, which Gaudi's operators hand to their caller."""
 
 from typing import Any
 
@@ -27,10 +27,10 @@ def _check(input: Tensor, weight: Tensor | None) -> None:
         checks.is_beside(WEIGHT, weight, input)
 
 
-def _problem(device: Device, x: Tensor, weight: Tensor | None, output: Tensor) -> Problem:
+def _problem(device: Device, x: Tensor, weight: Tensor | None, output: Tensor, r: Tensor | None) -> Problem:
     weight_dtype = None if weight is None else DTYPE_NAMES[weight.dtype]
     aligned = layout.aligned(device, x, weight, output)
-    return Problem(DTYPE_NAMES[x.dtype], weight_dtype, DTYPE_NAMES[output.dtype], x.shape[-1], aligned)
+    return Problem(DTYPE_NAMES[x.dtype], weight_dtype, DTYPE_NAMES[output.dtype], x.shape[-1], aligned, r is not None)
 
 
 def _allocate(input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
@@ -39,7 +39,13 @@ def _allocate(input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dty
 
 
 def _run(
-    device: Device, y: Tensor, input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype
+    device: Device,
+    y: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    r: Tensor | None = None,
 ) -> Launch | None:
     if not (size := y.numel()):
         return None
@@ -48,7 +54,24 @@ def _run(
     x, x_rows = layout.as_rows(input, size // width, width)
     weight = None if weight is None else weight.contiguous()
     scalars = size // width, layout.cpu_workers(device, y), *x_rows, eps
-    return Launch(plan(FORWARD, _problem(device, x, weight, y), device), (x, weight, y), scalars)
+    return Launch(plan(FORWARD, _problem(device, x, weight, y, r), device), (x, weight, y, r), scalars)
+
+
+def _allocate_with_statistics(
+    input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    y = _allocate(input, weight, eps, dtype)
+    return y, y.new_empty((*y.shape[:-1], 1), dtype=torch.promote_types(dtype, torch.float32))
+
+
+def _run_with_statistics(
+    device: Device, outputs: tuple[Tensor, Tensor], input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype
+) -> None:
+    y, r = outputs
+    if launch := _run(device, y, input, weight, eps, dtype, r):
+        launch.start()
+    else:
+        r.fill_(torch.nan)  # the mean of no elements
 
 
 def _allocate_backward(grad: Tensor, input: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
@@ -60,7 +83,13 @@ def _allocate_backward(grad: Tensor, input: Tensor, weight: Tensor | None, eps: 
 
 
 def _run_backward(
-    device: Device, outputs: tuple[Tensor, Tensor], grad: Tensor, input: Tensor, weight: Tensor | None, eps: float
+    device: Device,
+    outputs: tuple[Tensor, Tensor],
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    r: Tensor | None = None,
 ) -> None:
     dx, dweight = outputs
     if not dx.numel():
@@ -71,14 +100,28 @@ def _run_backward(
     rows = dx.numel() // width
     (grad, grad_rows), (x, x_rows) = layout.as_rows(grad, rows, width), layout.as_rows(input, rows, width)
     weight = None if weight is None else weight.contiguous()
-    chosen = plan(BACKWARD, _problem(device, x, weight, grad), device)
+    chosen = plan(BACKWARD, _problem(device, x, weight, grad, r), device)
     workers = (
         layout.cpu_workers(device, dx) if device.target.is_cpu else _BLOCKS_PER_MULTIPROCESSOR * device.processors()
     )
     workers = min(workers, ceil_div(rows, chosen.schedule.rows))
     levels = 2 if device.target.is_cpu else 1  # a thread has so many rows that it sums them in segments
     partials = None if weight is None else x.new_empty((levels, workers, width), dtype=torch.float32)
-    chosen.launch((grad, x, weight, dx, dweight, partials), (rows, workers, *grad_rows, *x_rows, eps))
+    chosen.launch((grad, x, weight, r, dx, dweight, partials), (rows, workers, *grad_rows, *x_rows, eps))
+
+
+def _allocate_from_statistics(grad: Tensor, input: Tensor, weight: Tensor | None, r: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = _allocate_backward(grad, input, weight, 0.0)
+    checks.has_dtype("inverse_rms", r)
+    checks.has_shape("inverse_rms", r, (*input.shape[:-1], 1))
+    checks.is_beside("inverse_rms", r, input)
+    return outputs
+
+
+def _run_from_statistics(
+    device: Device, outputs: tuple[Tensor, Tensor], grad: Tensor, input: Tensor, weight: Tensor | None, r: Tensor
+) -> None:
+    _run_backward(device, outputs, grad, input, weight, 0.0, r.float().contiguous())
 
 
 forward_op = define(
@@ -90,6 +133,19 @@ backward_op = define(
     _run_backward,
     reference.backward,
 )
+statistics_op = define(
+    "rms_norm_with_statistics(Tensor input, Tensor? weight, float eps, ScalarType dtype) -> (Tensor, Tensor)",
+    _allocate_with_statistics,
+    _run_with_statistics,
+    reference.with_statistics,
+)
+backward_from_statistics_op = define(
+    "rms_norm_backward_from_statistics(Tensor grad, Tensor input, Tensor? weight, Tensor inverse_rms)"
+    " -> (Tensor, Tensor)",
+    _allocate_from_statistics,
+    _run_from_statistics,
+    reference.backward_from_statistics,
+)
 
 
 class RmsNorm(Function):
@@ -100,10 +156,23 @@ class RmsNorm(Function):
         return forward_op(input, weight, eps, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         dx, dweight = first_derivative(backward_op, grad, input, weight, ctx.eps)
         return gradients_for(ctx, dx, None if weight is None else dweight)
 
 
+class _RmsNormWithStatistics(RmsNorm):
+    """Backward computes the statistics again, so a caller may do as it likes with them."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Any:
+        ctx.save_for_backward(input, weight)
+        ctx.eps = eps
+        y, r = statistics_op(input, weight, eps, dtype)
+        ctx.mark_non_differentiable(r)
+        return y, r
+
+
 differentiate_with(RmsNorm.apply, forward_op)
+differentiate_with(_RmsNormWithStatistics.apply, statistics_op)

@@ -36,6 +36,7 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
     width, lanes, ways = problem.width, target.lanes, schedule.ways
     inputs, weights, outputs = _elements(problem, lanes)
     weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+    stores_r = problem.statistics
 
     @script
     def sum_squares(x: inputs.pointer, columns: i32) -> f32:
@@ -48,7 +49,9 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
         return total(squares)
 
     @script
-    def normalize_row(x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer):
+    def normalize_row(
+        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer
+    ) -> f32:
         squares = cast(0.0, f64)
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
             squares += sum_squares(x + start, columns)
@@ -57,16 +60,26 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
             if way % 2 == 0:
                 prefetch(next_x + column)
             outputs.store(y + column, weigh(inputs.load(x + column, count) * r, weight + column, count), count)
+        return r
 
     @script
     def rms_norm(
-        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, rows: i64, workers: i64, x_rows: Rows, eps: f32
+        x: inputs.pointer,
+        weight: weights.pointer,
+        y: outputs.pointer,
+        statistics: ~f32,
+        rows: i64,
+        workers: i64,
+        x_rows: Rows,
+        eps: f32,
     ):
         for worker in parallel(workers):
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
-                    normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x)
+                    r = normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x)
+                    if stores_r:
+                        statistics[row] = r
 
     return [rms_norm]
 
@@ -75,6 +88,7 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
     width, lanes, ways, weighted = problem.width, target.lanes, schedule.ways, problem.weight is not None
     inputs, weights, grads = _elements(problem, lanes)
     floats, weigh, total = Elements("float32", lanes), _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+    is_given_r = problem.statistics
 
     @script
     def add_sums(sums: ~f64, grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, columns: i32):
@@ -96,13 +110,21 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
 
     @script
     def differentiate_row(
-        grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, dx: inputs.pointer, partial: ~f32, eps: f32
+        grad: grads.pointer,
+        x: inputs.pointer,
+        weight: weights.pointer,
+        given_r: ~f32,
+        dx: inputs.pointer,
+        partial: ~f32,
+        eps: f32,
     ):
         sums = register_tensor(f64, [2])
         sums[0], sums[1] = 0.0, 0.0
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
             add_sums(sums, grad + start, x + start, weight + start, columns)
         r = inverse_rms(cast(sums[0], f32), width, eps)
+        if is_given_r:
+            r = given_r[0]
         projected = projection(cast(sums[1], f32), r, width)
         for column, count in chunks(width, lanes):
             prefetch(x + width + column)
@@ -118,6 +140,7 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         grad: grads.pointer,
         x: inputs.pointer,
         weight: weights.pointer,
+        statistics: ~f32,
         dx: inputs.pointer,
         dweight: weights.pointer,
         partials: ~f32,
@@ -136,7 +159,8 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_grad, this_x = grad + row_offset(row, *grad_rows), x + row_offset(row, *x_rows)
-                    differentiate_row(this_grad, this_x, weight, dx + cast(row, i64) * width, segment, eps)
+                    this_dx = dx + cast(row, i64) * width
+                    differentiate_row(this_grad, this_x, weight, statistics + row, this_dx, segment, eps)
                     if weighted and row % _SEGMENT_ROWS == _SEGMENT_ROWS - 1:
                         move_segment(partial, segment)
             if weighted:

@@ -37,10 +37,18 @@ def forward(problem: Problem, schedule: CudaRows, target: Target):
     inputs, weights, outputs = _elements(problem, lanes)
     tile = RowTile(schedule, lanes, width)
     load_gain, total = _gain_loader(problem, weights), tile.reducer(add)
+    stores_r = problem.statistics
 
     @script
     def rms_norm(
-        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, rows: i64, workers: i64, x_rows: Rows, eps: f32
+        x: inputs.pointer,
+        weight: weights.pointer,
+        y: outputs.pointer,
+        statistics: ~f32,
+        rows: i64,
+        workers: i64,
+        x_rows: Rows,
+        eps: f32,
     ):
         attrs.cuda.grid_dim = ceil_div(rows, tile.rows)
         attrs.cuda.block_dim = tile.block_threads
@@ -56,6 +64,8 @@ def forward(problem: Problem, schedule: CudaRows, target: Target):
         r = inverse_rms(total(squares), width, eps)
 
         if row < rows:
+            if stores_r and tile.member == 0:
+                statistics[row] = r
             for slot, column in tile.chunks(width):
                 if not tile.held:
                     inputs.load(~values[slot, 0], source + column)
@@ -73,7 +83,7 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
     inputs, weights, grads = _elements(problem, lanes)
     floats, tile = Elements("float32", lanes), RowTile(schedule, lanes, width)
     load_gain, total = _gain_loader(problem, weights), tile.reducer(add)
-    store_partial = _partial_storer(tile, width)
+    store_partial, is_given_r = _partial_storer(tile, width), problem.statistics
     sums_in_memory, sums_in_registers = weighted and not tile.held, weighted and tile.held
 
     @script
@@ -81,6 +91,7 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
         grad: grads.pointer,
         x: inputs.pointer,
         weight: weights.pointer,
+        statistics: ~f32,
         dx: inputs.pointer,
         dweight: weights.pointer,
         partials: ~f32,
@@ -115,7 +126,11 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
                 for i in unrolled(lanes):
                     squares += values[slot, i] * values[slot, i]
                     products += incoming[slot, i] * gain[i] * values[slot, i]
-            r = inverse_rms(total(squares), width, eps)
+            r = 0.0
+            if is_given_r:
+                r = statistics[read_row]
+            else:
+                r = inverse_rms(total(squares), width, eps)
             projected = projection(total(products), r, width)
 
             if row < rows:

@@ -1,7 +1,7 @@
 """y = x * r * weight, where r = 1 / sqrt(mean(x^2) + eps).
 
 With u = grad * weight: dx = r * (u - x * r^2 * mean(u * x)), and dweight is the sum over rows of grad * x * r.
-Backward reads x anyway, so it computes r again and forward saves nothing.
+Backward reads x anyway, so it computes r again and forward saves nothing, unless the caller wants r as `statistics`.
 """
 
 from hidet.ir.expr import Expr

@@ -11,6 +11,8 @@ class Problem(NamedTuple):
     width: int
     aligned: bool
     """Whether every row starts on a 16-byte boundary and is a multiple of 16 bytes long."""
+    statistics: bool
+    """Whether forward stores each row's 1 / rms, and backward reads it in place of computing it."""
 
     @property
     def cuda_lanes(self) -> int:
