@@ -1,11 +1,14 @@
 """What the runtime tells its listeners, so that it need not import them."""
 
+import functools
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from _hpex_kernels.kernel import Kernel, Target
+from hpex_hidet._runtime import ledger, settings
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,12 @@ class Build:
     problem: Any
     schedule: Any
     target: Target
+
+    @functools.cached_property
+    def recipe(self) -> str:
+        """A short name that is the same in every process."""
+        digest = zlib.crc32(f"{self.problem} {self.schedule} {self.target.kind} {self.target.arch}".encode())
+        return f"{self.kernel.name}_{digest:08x}"
 
 
 @dataclass(frozen=True)
@@ -38,9 +47,14 @@ class FellBack:
 Event = Compiled | Launched | FellBack
 
 listeners: list[Callable[[Event], None]] = []
+"""While there is one, every launch is published too, which a small op can feel."""
 
 
 def publish(event: Event) -> None:
+    if isinstance(event, Compiled):
+        ledger.count_compilation(event.build.recipe, event.seconds)
+    elif isinstance(event, FellBack):
+        ledger.count_fallback(event.op)
     for listener in tuple(listeners):
         listener(event)
 
@@ -52,3 +66,18 @@ def subscribe(listener: Callable[[Event], None]) -> Iterator[None]:
         yield
     finally:
         listeners.remove(listener)
+
+
+def _count_launch(event: Event) -> None:
+    if isinstance(event, Launched):
+        ledger.count_launch(event.build.recipe)
+
+
+def count_launches_if_asked() -> bool:
+    """Whether launches are being counted. They are from the first call that finds the variable set."""
+    if _count_launch not in listeners and settings.gaudi_flag("PT_HPU_ENABLE_CACHE_METRICS"):
+        listeners.append(_count_launch)
+    return _count_launch in listeners
+
+
+count_launches_if_asked()

@@ -8,7 +8,7 @@ from typing import Any, Generic
 import torch
 
 from _hpex_kernels.kernel import Kernel, Problem, Schedule
-from hpex_hidet._runtime import compiler, cpu, events, settings
+from hpex_hidet._runtime import compiler, cpu, events, ledger, settings
 from hpex_hidet._runtime.device import Device, Memory
 from hpex_hidet._runtime.emulator.launcher import Emulator
 
@@ -31,6 +31,7 @@ class Plan(Generic[Schedule]):
         self.build = build
         self.schedule: Schedule = build.schedule
         self._run = device.load(compiler.compiled(build))
+        ledger.count_load(build.recipe)
 
     def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
         if events.listeners:

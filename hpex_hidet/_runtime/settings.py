@@ -16,6 +16,11 @@ def strict() -> bool:
     return choice("HPEX_HIDET_STRICT", ("0", "1", "false", "true")) in ("1", "true")
 
 
+def gaudi_flag(variable: str) -> bool:
+    """One of Gaudi's variables, where anything but a word for "yes" means no."""
+    return os.environ.get(variable, "").strip().lower() in ("1", "y", "yes", "t", "true", "on")
+
+
 def emulated_arch() -> str | None:
     """The architecture whose CUDA programs run on CPU tensors, if the emulator is on."""
     if choice("HPEX_HIDET_BACKEND", ("auto", "emulator")) != "emulator":
