@@ -11,13 +11,16 @@ import pytest
 import torch
 
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._runtime import plans
+from hpex_hidet._runtime import card, plans
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(2)  # so that work is split the same way on every machine
 
-BACKENDS = ["cpu", "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
+# Gaudi mode cannot be turned off, so test_gaudi_mode.py runs its tests in a process of their own.
+collect_ignore = [] if hasattr(torch, "hpu") else ["in_gaudi_mode"]
+
+BACKENDS = ["cpu", "emulator", *(["cuda"] if card.is_gpu() else [])]
 
 
 @pytest.fixture(params=BACKENDS)

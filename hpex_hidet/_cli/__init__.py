@@ -14,16 +14,17 @@ import hpex_hidet
 from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.program import CompileError
+from hpex_hidet.gaudi._paths import GaudiModeError
 
-_COMMANDS = ("demo", "info", "check", "bench", "cache")
+_COMMANDS = ("demo", "info", "check", "bench", "cache", "run", "enable", "disable")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     # An abbreviated flag would stop working as soon as another flag began the same way.
     parser = argparse.ArgumentParser("hpex-hidet", description=hpex_hidet.__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"%(prog)s {hpex_hidet.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in _COMMANDS:
+    for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
         summary = str(module.__doc__).partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -41,16 +42,18 @@ def _check_variables() -> None:
 
 
 def main(command_line: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if command_line is None else command_line
     try:
-        arguments = _parser().parse_args(command_line)
+        # Most commands import torch, for which `run` need not wait.
+        arguments = _parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS).parse_args(words)
         _check_variables()
         status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status
-    except (UsageError, CompileError) as error:
+    except (UsageError, GaudiModeError, CompileError) as error:
         message = str(error).strip()  # a compiler's log follows the first line
-        print(f"hpex-hidet: {message.splitlines()[0] if isinstance(error, UsageError) else message}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        print(f"hpex-hidet: {message if isinstance(error, CompileError) else message.splitlines()[0]}", file=sys.stderr)
+        return 1 if isinstance(error, CompileError) else 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

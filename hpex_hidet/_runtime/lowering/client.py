@@ -22,7 +22,8 @@ _worker: subprocess.Popen[bytes] | None = None
 
 def _start() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-W", "ignore", "-m", f"{__package__}.worker"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join(filter(None, sys.path))
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PT_HPU_AUTOLOAD": "0"}
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0)
 
 

@@ -1,6 +1,8 @@
 """Process groups, barriers, DDP and device meshes take "hpu", and the card's number as a Gaudi script knows it."""
 
 import inspect
+import sys
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hpex_hidet.distributed  # noqa: F401  # registers the backend
 from hpex_hidet._runtime import card
+from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import names, real, real_type
 from hpex_hidet.gaudi._patches.replacing import Function, assign, check, translate, wrap
 
@@ -20,8 +23,6 @@ def _real_backend(backend: Any) -> Any:
     """Torch would file the second half of "cpu:gloo,hpu:hccl" under a device that no tensor has."""
     if not isinstance(backend, str):
         return backend
-    if backend.lower() == "nccl" and "cuda" in names:  # under `gpu_migration`, with no GPU
-        return "hccl"
     pairs = [pair.partition(":") for pair in backend.lower().split(",")]
     if not any(device in names and name in ("hccl", "nccl") for device, _, name in pairs):
         return backend
@@ -72,6 +73,18 @@ def _barrier(original: Function) -> Function:
     return wrapper
 
 
+def _all_reduce(original: Function) -> Function:
+    """Gaudi orders later work after a collective by itself, so programs drop the handle. That then counts as a wait."""
+
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        work = original(*arguments, **keywords)
+        if work is not None and _callers.sees_a_gaudi(sys._getframe(1).f_globals):
+            weakref.finalize(work, work.get_future().wait).atexit = False
+        return work
+
+    return wrapper
+
+
 def _wrap_everywhere(name: str, make_wrapper: Function) -> None:
     wrap(dist.distributed_c10d, name, make_wrapper)
     for module in (dist, dist.device_mesh):
@@ -87,6 +100,7 @@ def install() -> None:
     _wrap_everywhere("init_process_group", _creating_a_group(default_backend="hccl"))
     _wrap_everywhere("new_group", _creating_a_group(default_backend=None))
     _wrap_everywhere("barrier", _barrier)
+    wrap(dist, "all_reduce", _all_reduce)
     translate(DistributedDataParallel, "__init__", "device_ids", _real_ids)
     translate(DistributedDataParallel, "__init__", "output_device", _real_id)
-    translate(dist.DeviceMesh, "__init__", "device_type", real_type)
+    translate(dist.device_mesh.DeviceMesh, "__init__", "device_type", real_type)

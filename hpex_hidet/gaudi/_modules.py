@@ -1,0 +1,49 @@
+"""Makes Intel's module paths lead to ours. Both names give the same module."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_KERNEL_PACKAGES = ("experimental", "kernels", "movingavrg", "normalization", "optimizers")
+_DEVICE_PACKAGES = ("core", "distributed", "hpu", "utils")
+_OUR_PACKAGES = {
+    **{f"habana_frameworks.torch.hpex.{name}": f"hpex_hidet.{name}" for name in _KERNEL_PACKAGES},
+    **{f"habana_frameworks.torch.{name}": f"hpex_hidet.{name}" for name in _DEVICE_PACKAGES},
+    "torch.hpu": "hpex_hidet.hpu",
+}
+
+
+def _our_name(name: str) -> str | None:
+    for theirs, ours in _OUR_PACKAGES.items():
+        if name == theirs or name.startswith(f"{theirs}."):
+            return ours + name.removeprefix(theirs)
+    return None
+
+
+class Finder:
+    """A finder and loader, for `sys.meta_path`."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if (ours := _our_name(name)) and (spec := importlib.util.find_spec(ours)):
+            return ModuleSpec(name, self, origin=spec.origin, is_package=bool(spec.submodule_search_locations))  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        theirs = placeholder.__name__
+        ours = importlib.import_module(str(_our_name(theirs))).__name__
+        # Importing `kernels.FusedSDPA` anew would replace the class of that name with its module.
+        for name, module in list(sys.modules.items()):
+            if name == ours or name.startswith(f"{ours}."):
+                sys.modules[theirs + name.removeprefix(ours)] = module
+
+
+def import_attribute(package: str, name: str) -> ModuleType:
+    """For a package's `__getattr__`: its submodules load when they are first used."""
+    if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")

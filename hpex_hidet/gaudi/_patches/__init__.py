@@ -1,0 +1,52 @@
+"""Every change that Gaudi mode makes to torch, one module for each. docs/porting.md lists them."""
+
+import warnings
+from types import ModuleType
+
+from hpex_hidet.gaudi._patches import (
+    autocast,
+    checkpoints,
+    cuda_module,
+    default_device,
+    device_arguments,
+    device_type,
+    dispatch_key,
+    distributed,
+    generator,
+    host_operands,
+    pinning,
+    profiler,
+    replacing,
+    streams,
+)
+
+PATCHES = (
+    device_arguments,
+    dispatch_key,
+    default_device,
+    generator,
+    autocast,
+    checkpoints,
+    profiler,
+    pinning,
+    streams,
+    host_operands,
+    distributed,
+    device_type,
+    cuda_module,
+)
+
+
+def apply(patch: ModuleType) -> None:
+    """A patch that does not fit this torch is left out, so that programs that do not need it still run."""
+    try:
+        with replacing.all_or_nothing():
+            patch.install()
+    except Exception as error:
+        name = patch.__name__.rpartition(".")[2]
+        warnings.warn(f"Gaudi mode goes without its patch {name}, which failed its check: {error!r}", stacklevel=1)
+
+
+def install() -> None:
+    for patch in PATCHES:
+        apply(patch)

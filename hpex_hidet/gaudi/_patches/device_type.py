@@ -1,0 +1,47 @@
+"""To the program, the card's `device.type` is "hpu". That is how Gaudi code chooses its fused kernels."""
+
+import ctypes
+import gc
+import sys
+
+import torch
+
+from hpex_hidet.gaudi import _callers
+from hpex_hidet.gaudi._alias import real_type
+from hpex_hidet.gaudi._patches.replacing import check, never_compiled
+
+_true_type = torch.device.type.__get__  # type: ignore[attr-defined]
+
+
+@never_compiled
+def _type(device: torch.device) -> str:
+    truth: str = _true_type(device)
+    asker = sys._getframe().f_back
+    question = asker and _callers.question(asker, "type")
+    if not question or truth != real_type("hpu"):
+        return truth
+    # Where the card is the host, it is the CPU too; under `gpu_migration`, it is CUDA too.
+    for name in ("cpu", "cuda"):
+        if name in question.compared_with and (name == truth == "cpu" or name in _callers.card_names):
+            return "hpu" if "hpu" in question.compared_with else name
+    return "hpu"
+
+
+def _set_descriptor(descriptor: object) -> None:
+    # `torch.device` is a built-in type, which refuses `setattr`. Its dict lies behind the proxy that `vars` gives.
+    (attributes,) = gc.get_referents(vars(torch.device))
+    attributes["type"] = descriptor
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+
+def install() -> None:
+    if not _callers.allowlist:
+        return
+    check(sys.implementation.name == "cpython", "Python is CPython")
+    original = vars(torch.device)["type"]
+    try:
+        _set_descriptor(property(lambda device: "probe"))
+        check(torch.device("cpu").type == "probe", "`torch.device.type` can be replaced")
+    finally:
+        _set_descriptor(original)
+    _set_descriptor(property(_type, doc=original.__doc__))

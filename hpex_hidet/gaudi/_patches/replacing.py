@@ -1,0 +1,97 @@
+"""Puts a function in the place of one of torch's, so that the rest of torch takes it for the original."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.jit import _builtins as script_builtins
+from torch.nn.parameter import UninitializedTensorMixin
+from torch.utils._device import _device_constructors
+
+Function = Callable[..., Any]
+
+_undo = ExitStack()
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    with _undo:
+        yield
+        _undo.pop_all()
+
+
+def assign(owner: object, name: str, value: object) -> None:
+    """Like `setattr`, for an attribute that must exist already."""
+    _undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo compiles each frame outside torch that it meets. This keeps it out of one, at no cost to eager calls."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _introduce(wrapper: Function, original: Function) -> None:
+    """Adds the wrapper to the tables in which torch looks its own functions up."""
+    if operator := script_builtins._find_builtin(original):
+        script_builtins._register_builtin(wrapper, operator)
+    if original in _device_constructors():
+        _device_constructors().add(wrapper)
+    if original in UninitializedTensorMixin._allowed_methods:
+        UninitializedTensorMixin._allowed_methods.append(wrapper)
+    if "torch._dynamo" in sys.modules:  # if it is imported later, it finds the wrapper by name
+        from torch._dynamo import trace_rules
+        from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, constant_fold_functions
+
+        tables: list[Any] = [trace_rules.get_torch_obj_rule_map(), TorchInGraphFunctionVariable._get_handlers()]
+        for table in (*tables, constant_fold_functions):
+            if original in table:
+                table[wrapper] = table[original]
+
+
+def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+    """Replaces the function or method `owner.name` with `make_wrapper(original)`."""
+    original = getattr(owner, name)
+    wrapper: Function = functools.update_wrapper(never_compiled(make_wrapper(original)), original)
+    # Pickle and FX find a function again by these names.
+    wrapper.__name__ = name
+    if isinstance(owner, ModuleType):
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+    else:
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    _introduce(wrapper, original)
+    assign(owner, name, wrapper)
+
+
+def translate(owner: Any, name: str, parameter: str, translation: Function, position: int | None = None) -> None:
+    """Passes one argument of `owner.name` through `translation`. A function written in C needs its `position` given."""
+    if position is None:
+        parameters = inspect.signature(getattr(owner, name)).parameters
+        is_keyword_only = parameters[parameter].kind is inspect.Parameter.KEYWORD_ONLY
+        position = sys.maxsize if is_keyword_only else list(parameters).index(parameter)
+    index = position
+
+    def translating(original: Function) -> Function:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if len(arguments) > index:
+                arguments = *arguments[:index], translation(arguments[index]), *arguments[index + 1 :]
+            elif parameter in keywords:
+                keywords[parameter] = translation(keywords[parameter])
+            return original(*arguments, **keywords)
+
+        return wrapper
+
+    wrap(owner, name, translating)
+
+
+def check(holds: bool, expectation: str) -> None:
+    if not holds:
+        raise RuntimeError(f"expected that {expectation}, in torch {torch.__version__}")

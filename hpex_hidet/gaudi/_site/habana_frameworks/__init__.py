@@ -1,0 +1,1 @@
+"""Intel's package name, in the Gaudi mode of hpex_hidet."""

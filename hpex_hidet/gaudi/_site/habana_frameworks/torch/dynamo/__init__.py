@@ -1,0 +1,1 @@
+"""Gaudi's additions to `torch.compile`."""

@@ -1,0 +1,27 @@
+"""What importing `habana_frameworks.torch` does."""
+
+import functools
+import os
+import sys
+
+import torch
+
+from hpex_hidet import hpu
+from hpex_hidet._runtime import card
+from hpex_hidet.gaudi import _backend, _modules, _operators, _patches, _paths
+
+
+@functools.cache
+def start() -> None:
+    _paths.refuse_beside_intels_package()
+    torch._register_device_module("hpu", hpu)
+    card.poses_as_gaudi = True
+    os.environ.update(_paths.child_variables())
+    sys.meta_path.insert(0, _modules.Finder())
+    _operators.install()
+    _backend.install()
+    _patches.install()
+
+
+def migration_is_asked_for() -> bool:
+    return os.environ.get("PT_HPU_GPU_MIGRATION", "").strip().lower() in ("1", "true")

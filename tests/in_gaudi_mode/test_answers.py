@@ -1,0 +1,143 @@
+"""The program is told that it is on a Gaudi, in eager and in compiled code. Libraries are told the truth."""
+
+import sysconfig
+
+import pytest
+import torch
+
+from hpex_hidet._runtime import card
+
+TRUTH = "cuda" if card.is_gpu() else "cpu"
+SOURCE = """
+def kind(x):
+    return x.device.type
+
+def branch(x):
+    return x + 1 if x.device.type == "hpu" else x - 1
+"""
+
+
+def library(name, folder=sysconfig.get_path("purelib")):  # noqa: B008
+    namespace = {"__name__": name, "__file__": f"{folder}/{name.replace('.', '/')}.py"}
+    exec(SOURCE, namespace)
+    return namespace
+
+
+@pytest.mark.parametrize(
+    ("module", "answer"),
+    [
+        (library("__main__"), "hpu"),
+        (library("models.resnet", "/home/user/project"), "hpu"),
+        (library("optimum.habana.models"), "hpu"),
+        (library("optimum.habanas"), TRUTH),
+        (library("timm.layers"), TRUTH),
+        (library("transformers.trainer", "/home/user/checkout"), TRUTH),
+    ],
+    ids=lambda value: value["__name__"] if isinstance(value, dict) else value,
+)
+def test_who_sees_a_gaudi(module, answer):
+    x = torch.zeros(1, device="hpu")
+    assert module["kind"](x) == answer
+    branch = module["branch"]
+    compiled = torch.compile(lambda x: branch(x), backend="eager", fullgraph=True)
+    assert compiled(x).item() == branch(x).item() == (1 if answer == "hpu" else -1)
+
+
+def test_a_host_tensor_is_on_the_cpu_even_where_the_host_is_the_card():
+    x = torch.zeros(1, device="hpu")
+    assert x.cpu().device.type == "cpu" and x.cpu().device.type in ("cpu", "mps")
+    assert x.device.type == torch.device("hpu").type and x.device.type in {"cuda", "hpu"}
+    assert torch.device("meta").type == "meta"
+
+
+def test_on_a_gpu_the_host_is_not_the_card(monkeypatch):
+    monkeypatch.setattr(card, "is_gpu", lambda: True)
+    gpu, host = torch.device("cuda", 0), torch.device("cpu")
+    assert [gpu.type, host.type] == ["hpu", "cpu"]
+    assert gpu.type != "cuda" and host.type != "hpu"
+
+
+def test_there_is_no_cuda_for_the_program_alone():
+    asked_by_library = eval("lambda: torch.cuda.is_available()", {"__name__": "torch.somewhere", "torch": torch})
+    assert not torch.cuda.is_available()
+    assert asked_by_library() == card.is_gpu()
+
+
+def test_overwriting_current_device_changes_it_for_the_program_alone():
+    original = vars(torch.cuda)["current_device"]
+    torch.cuda.current_device = lambda: None
+    assert torch.cuda.current_device() is None
+    assert eval("torch.cuda.current_device", {"__name__": "torch.somewhere", "torch": torch}) is original
+    assert torch.hpu.current_stream().query()
+
+
+class Gaudi(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.device = torch.nn.Linear(4, 4, device="hpu"), torch.device("hpu")
+
+    def forward(self, x):
+        x = x.to("hpu") + torch.ones(4, device="hpu") + torch.zeros_like(x, device=self.device)
+        x = x * torch.tensor(2.0, device="hpu") + x.new_ones(4, device="hpu").to(self.device)
+        if x.device.type == "hpu" and not torch.cuda.is_available():
+            x = x * 3
+        if x.cpu().device.type != "cpu" or getattr(x.device, "type") != self.device.type:  # noqa: B009
+            x = x * 5
+        with torch.autocast("hpu"):
+            y = self.linear(x)
+            return y + 1 if torch.is_autocast_enabled("hpu") else y
+
+
+def assert_compiles_alike(**options):
+    torch.compiler.reset()
+    model, x = Gaudi(), torch.randn(2, 4)
+    results = []
+    for run in (model, torch.compile(model, fullgraph=True, **options)):
+        y = run(x)
+        results.append((y, *torch.autograd.grad(y.sum(), model.parameters())))
+    assert results[0][0].dtype is torch.bfloat16
+    torch.testing.assert_close(*results)
+
+
+def test_compiled_code_takes_the_branches_of_eager_code():
+    assert_compiles_alike(backend="aot_eager")
+
+
+def test_compiled_code_follows_a_graph_break_and_a_default_device():
+    def function(x):
+        torch._dynamo.graph_break()
+        with torch.device("hpu"):
+            return x + torch.ones(1) if x.device.type == "hpu" else x
+
+    assert torch.compile(function, backend="aot_eager")(torch.zeros(1, device="hpu")).item() == 1
+
+
+def test_compiled_code_may_use_what_dynamo_cannot_trace():
+    def function(x):
+        generator = torch.Generator("hpu").manual_seed(1)
+        x = torch.Tensor.to(x, torch.device("hpu")) + torch.rand(1, generator=generator, device="hpu")
+        print(x.device.type, torch.get_autocast_dtype("hpu"))
+        return x.pin_memory() if x.cpu().device.type == "cpu" and x.is_cpu else x
+
+    assert torch.compile(function, backend="aot_eager")(torch.zeros(1)) == function(torch.zeros(1))
+
+
+def test_hpu_backend():
+    assert_compiles_alike(backend="hpu_backend", options={"keep_input_mutations": True, "epilogue_fusion": False})
+
+
+def test_hpu_backend_names_an_unknown_option():
+    with pytest.raises(Exception, match=r"options must be Inductor's or among .* got \['fast'\]"):
+        torch.compile(lambda x: x + 1, backend="hpu_backend", options={"fast": True})(torch.ones(1))
+
+
+@pytest.mark.slow
+def test_hpu_backend_takes_a_mode_and_our_kernels():
+    from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+
+    def function(x):
+        return FusedRMSNorm.apply(x * 2, torch.ones(64, device="hpu"), 1e-6) + 1
+
+    x = torch.randn(3, 64, device="hpu")
+    compiled = torch.compile(function, backend="hpu_backend", mode="max-autotune-no-cudagraphs", fullgraph=True)
+    torch.testing.assert_close(compiled(x), function(x))
