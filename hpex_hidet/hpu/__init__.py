@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hpex_hidet.hpu import memory, metrics, random
+from hpex_hidet.hpu import graphs, memory, metrics, random
 from hpex_hidet.hpu._attention import enable_recompute_sdp, recompute_sdp_enabled, sdp_kernel
 from hpex_hidet.hpu._autocast import (
     get_amp_supported_dtype,
@@ -71,6 +71,18 @@ from hpex_hidet.hpu._tensors import (
     LongTensor,
     ShortTensor,
 )
+from hpex_hidet.hpu.graphs import (
+    CachedParams,
+    HPUGraph,
+    ModuleCacher,
+    copy_to,
+    graph,
+    input_hash,
+    is_current_stream_capturing,
+    make_graphed_callables,
+    wrap_in_hpu_graph,
+    wrap_in_hpu_graph_func,
+)
 from hpex_hidet.hpu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -102,17 +114,21 @@ __all__ = [
     "BFloat16Tensor",
     "BoolTensor",
     "ByteTensor",
+    "CachedParams",
     "CharTensor",
     "DoubleTensor",
     "Event",
     "FloatTensor",
+    "HPUGraph",
     "HalfTensor",
     "IntTensor",
     "LongTensor",
+    "ModuleCacher",
     "ShortTensor",
     "Stream",
     "StreamContext",
     "can_device_access_peer",
+    "copy_to",
     "current_device",
     "current_stream",
     "default_stream",
@@ -145,12 +161,17 @@ __all__ = [
     "get_rng_state",
     "get_rng_state_all",
     "get_sync_debug_mode",
+    "graph",
+    "graphs",
     "init",
     "initial_seed",
+    "input_hash",
     "is_autocast_hpu_enabled",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
@@ -184,6 +205,8 @@ __all__ = [
     "stream",
     "synchronize",
     "utilization",
+    "wrap_in_hpu_graph",
+    "wrap_in_hpu_graph_func",
 ]
 
 

@@ -57,8 +57,8 @@ class FusedAdagrad(FusedOptimizer):
         for group in self.param_groups:
             params, grads = with_gradients(group)
             if params and group["step_t"].device != params[0].device:
-                capture.refuse("A first step", "step_t must move to the device: take one step before capturing")
-                group["step_t"] = group["step_t"].to(params[0].device)
+                with capture.only_once("A first step", "step_t must move to the device: take a step before capturing"):
+                    group["step_t"] = group["step_t"].to(params[0].device)
             sums = columns(step.states(params, "sum", partial(_new_state, group)), "sum")
             settings = _arguments.numbers(group, "lr_decay", "weight_decay", "eps")
             batches.append(Batch("adagrad", [params, *sums, grads], settings, group["lr"], group["step_t"]))

@@ -95,7 +95,8 @@ class FusedLamb(FusedOptimizer):
                 tensors = [*columns(step.states(params, "exp_avg", _new_state), *_MOMENTS), params, grads]
                 batches.append(Batch("lamb_moments", tensors, self._settings(group), group["lr"], done, squares))
         # The second pass must not fail once the first has changed the moments, and only it writes the parameters.
-        addresses = [param.data_ptr() for params, _ in stepped for param in params]
+        with torch._C.DisableTorchFunction():  # a graph's tape takes `data_ptr` for a sign of a launch that it missed
+            addresses = [param.data_ptr() for params, _ in stepped for param in params]
         if batches and (step.is_first or len(set(addresses)) < len(addresses)):
             multi_tensor.rehearse([_descent(batch, squares.new_empty(1, 2)) for batch in batches])
         multi_tensor.apply(list(map(_descent, batches, multi_tensor.measure(batches))))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops import capture, multi_tensor
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet.optimizers import _arguments, _checkpoint
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
@@ -41,6 +41,8 @@ class FusedResourceApplyMomentum(FusedOptimizer):
             params, grads = with_gradients(group)
             if params and (momentum := _arguments.number("momentum", group["momentum"])):
                 is_first = self.state.get(params[0], {}).get(_BUFFER) is None
+                if is_first:
+                    capture.refuse("A first step", "it follows a rule of its own: take one step before capturing")
                 settings = (
                     {"momentum": 0.0, "grad_sign": 1.0} if is_first else {"momentum": momentum, "grad_sign": -1.0}
                 )

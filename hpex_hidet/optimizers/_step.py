@@ -1,6 +1,7 @@
 """One step of an optimizer. What it adds to the state waits here until the kernels have accepted the step."""
 
 from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,25 +51,25 @@ class Step:
         self.is_first = False
         """Whether some state or counter is new, so that the step's kernels may not have run before."""
 
-    def _note_first(self) -> None:
-        capture.refuse("A first step", "each replay would reset the state: take one step before capturing")
+    def _making_state(self) -> AbstractContextManager[None]:
         self.is_first = True
+        return capture.only_once("A first step", "each replay would reset the state: take one step before capturing")
 
     def states(self, params: Sequence[Tensor], key: str, new: Callable[[Tensor], State]) -> list[State]:
         """Each parameter's state, made by `new` if it lacks `key`."""
         states: list[Any] = list(map(self._state.get, params))
         for i, state in enumerate(states):
             if not state or state.get(key) is None:
-                self._note_first()
-                states[i] = self._new_states[params[i]] = self._new_states.get(params[i]) or new(params[i])
+                with self._making_state():
+                    states[i] = self._new_states[params[i]] = self._new_states.get(params[i]) or new(params[i])
         return states
 
     def count(self, index: int, group: Group, device: torch.device) -> Tensor:
         """The steps that the group has done, on the device. `commit` adds one."""
         counter, done = self._counters.get(index), step_count("a group's step", group.get("step", 0))
         if counter is None or counter.mirrored != done or counter.tensor.device != device:
-            self._note_first()
-            counter = Counter(torch.full((1,), done, dtype=torch.int32, device=device), done)
+            with self._making_state():
+                counter = Counter(torch.full((1,), done, dtype=torch.int32, device=device), done)
         self._counted.append((index, group, counter))
         return counter.tensor
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from hpex_hidet._ops import capture
 from hpex_hidet._ops.attention import spans
 from hpex_hidet.integrations.transformers._modules import FAMILIES
 
@@ -94,7 +95,7 @@ def _with_padding(visible: Tensor, real: Tensor) -> Tensor:
 def _can_read_values(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch._C._is_tracing() or tensor.is_meta:
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not capture.is_under_way()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

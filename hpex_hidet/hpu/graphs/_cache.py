@@ -1,0 +1,176 @@
+"""A function that records a graph for each kind of call, and replays it for the next call of that kind."""
+
+import inspect
+import threading
+import types
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from hpex_hidet._ops import capture
+from hpex_hidet.hpu.graphs._arguments import Arguments
+from hpex_hidet.hpu.graphs._call import CallGraph, RecordedCall, SideEffectError, Unused
+from hpex_hidet.hpu.graphs._state import Unwatched
+from hpex_hidet.hpu.graphs._tape import NotCapturableError
+
+_MOST_WASTED_RECORDINGS = 8  # in a row, with no replay between them
+
+
+def _is_being_traced() -> bool:
+    """Another capture, a tracer or a transform must see the ops themselves."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or forward_ad._current_level >= 0:
+        return True
+    return torch._C._are_functorch_transforms_active() or capture.is_under_way()
+
+
+class GraphCache(Unwatched):
+    """Stands for `function`, or with None for the `forward` of the module's class. A copy starts with no graphs."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | None,
+        module: torch.nn.Module | None,
+        max_graphs: int | None,
+        unused: Unused = "none",
+    ) -> None:
+        self._function, self._module, self._max_graphs, self._unused = function, module, max_graphs, unused
+        self._has_warned = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._graphs: dict[Hashable, CallGraph] = {}
+        self._refused: set[Hashable] = set()
+        self._had_side_effect: set[Hashable] = set()
+        self._wasted, self._recording = 0, threading.Lock()
+        self.counts = Counter[str]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        fresh = object.__new__(type(self))
+        fresh._start_afresh()
+        return {name: value for name, value in vars(self).items() if name not in vars(fresh)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Which also gives `inspect` the signature."""
+        if self._function is not None:
+            return self._function
+        assert self._module is not None
+        return types.MethodType(type(self._module).forward, self._module)
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.__wrapped__, "__name__", type(self.__wrapped__).__name__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def clear_cache(self) -> None:
+        """Frees every graph."""
+        self._start_afresh()
+
+    def uncaptured(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._function is not None:
+            return self._function(*args, **kwargs)
+        return type(self._module).forward(self._module, *args, **kwargs)  # type: ignore[union-attr]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.uncaptured(*args, **kwargs)
+        return self._call(args, kwargs)
+
+    def _key(self, arguments: Arguments) -> Hashable:
+        return arguments.key, self._module is not None and self._module.training
+
+    def _admits(self, key: Hashable) -> bool:
+        return self._max_graphs is None or len(self._graphs) < self._max_graphs
+
+    def _replay(self, key: Hashable, graph: CallGraph, arguments: Arguments) -> Any:
+        return graph(arguments)
+
+    def _warn(self, reason: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            name = self.__name__ if self._module is None else type(self._module).__name__
+            warnings.warn(f"{name} runs without an HPU graph, as {reason}", stacklevel=1)
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if _is_being_traced():
+            return None
+        try:
+            if torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
+                raise NotCapturableError("it is called under checkpointing, or other hooks on saved tensors")
+            return Arguments(args, kwargs)
+        except NotCapturableError as error:
+            self._warn(error)
+            return None
+
+    @capture.never_traced
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if arguments := self._arguments(args, kwargs):
+            key = self._key(arguments)
+            if graph := self._graphs.get(key):
+                if graph.serves(arguments):
+                    self._wasted = 0
+                    self.counts["replayed"] += 1
+                    return self._replay(key, graph, arguments)
+                self._graphs.pop(key, None)
+                self._waste("its attributes or parameters are replaced between calls")
+            may_record = self._wasted < _MOST_WASTED_RECORDINGS and key not in self._refused and self._admits(key)
+            if may_record and (lock := self._recording).acquire(blocking=False):
+                try:
+                    return self._record(key, arguments)
+                finally:
+                    lock.release()
+        self.counts["uncaptured"] += 1
+        return self.uncaptured(*args, **kwargs)
+
+    def _waste(self, reason: object) -> None:
+        self._wasted += 1
+        if self._wasted >= _MOST_WASTED_RECORDINGS:
+            self._warn(reason)
+
+    def _record(self, key: Hashable, arguments: Arguments, *, undoes: bool = False) -> Any:
+        call = RecordedCall(self.__wrapped__, self._module, arguments, undoes)
+        try:
+            graph = CallGraph(call, self._unused)
+        except NotCapturableError as error:
+            self.counts["uncaptured"] += 1
+            self._waste(error)
+            if isinstance(error, SideEffectError) and key not in self._had_side_effect:
+                self._had_side_effect.add(key)
+            else:
+                self._refused.add(key)
+                self._warn(error)
+            return call.result
+        self.counts["captured"] += 1
+        self._had_side_effect.discard(key)
+        result = self._replay(key, graph, arguments)
+        self._graphs[key] = graph
+        return result
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def check_module(name: str, value: object) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")
+
+
+def own_forward(module: torch.nn.Module, kind: type[GraphCache]) -> Callable[..., Any] | None:
+    """The `forward` that was set on the module itself, if any, less a wrapper of the kind that will replace it."""
+    forward: Any = vars(module).get("forward")
+    return forward._function if type(forward) is kind else forward

@@ -1,0 +1,196 @@
+"""`HPUGraph`: a capture of any stretch of code, replayed on the same tensors."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hpex_hidet._ops import capture
+from hpex_hidet._runtime import card
+from hpex_hidet.hpu.graphs._by_hand import copy_to
+from hpex_hidet.hpu.graphs._cuda import Runner
+from hpex_hidet.hpu.graphs._program import Program
+from hpex_hidet.hpu.graphs._recorder import Recorder
+from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, storage_key
+
+
+def is_current_stream_capturing() -> bool:
+    return capture.is_under_way()
+
+
+def _tensors(name: str, value: object) -> list[Tensor]:
+    if not isinstance(value, tuple | list) or not all(isinstance(item, Tensor) for item in value):
+        raise TypeError(f"{name} must be a list or tuple of tensors, got {type(value).__name__}")
+    return list(value)
+
+
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Those that reach the kernels by value."""
+    return [
+        {name: value for name, value in group.items() if name != "step" and _is_number(value)}
+        for group in optimizer.param_groups
+    ]
+
+
+def _is_number(value: object) -> bool:
+    return all(map(_is_number, value)) if isinstance(value, tuple) else isinstance(value, int | float)
+
+
+def _copy_back(slot: Slot) -> list[Step]:
+    """A replay works in fresh memory, and ends by updating the captured tensors that are still in use."""
+    if (storage := slot.storage()) is None or not storage.nbytes():
+        return []
+    whole = Layout.flat(storage, slot.layout.dtype)
+    return [Step(torch.ops.aten.copy_.default, (whole.over(storage), Ref(slot, whole)), {})]
+
+
+class HPUGraph:
+    """Unlike a CUDA graph's, a capture computes its results, and may be on any stream."""
+
+    def __init__(self) -> None:
+        self._capture: ExitStack | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Frees the graph, and abandons a capture that is under way."""
+        self._stop_recording()
+        self._recorder: Recorder | None = None
+        self._runner: Runner | None = None
+        self._inputs: list[Tensor] = []
+        self._outputs: set[int] | None = None
+        self._settings: list[tuple[Optimizer, list[dict[str, Any]]]] = []
+
+    def _stop_recording(self) -> None:
+        recording, self._capture = self._capture, None
+        if recording:
+            recording.close()
+
+    def capture_begin(self, dry_run: bool = False) -> None:
+        """With `dry_run`, `capture_end` puts older tensors and the random generators back as they were."""
+        if self._capture or capture.is_under_way():
+            raise RuntimeError("capture_begin() came during another capture: end that one, or reset() its graph")
+        self._recorder, self._runner, self._outputs = Recorder(undoes=bool(dry_run)), None, None
+        self._capture = ExitStack()
+        self._capture.enter_context(self._recorder.recording(raises_refusals=True))
+
+    def capture_end(self) -> None:
+        if not (self._capture and self._recorder):
+            raise RuntimeError("capture_end() needs a capture_begin() before it")
+        if not self._recorder.is_current():
+            raise RuntimeError("capture_end() must be called on the thread that called capture_begin()")
+        self._stop_recording()
+        recorder = self._recorder
+        if recorder.fatal:
+            self.reset()
+            raise RuntimeError(f"the code ran, but cannot be an HPU graph, as {recorder.fatal[0]}")
+        self._settings = [(optimizer, _settings(optimizer)) for optimizer in recorder.optimizers]
+        if recorder.frozen:
+            message = f"replays of this HPU graph may differ from running its code, as {recorder.frozen[0]}"
+            warnings.warn(message, stacklevel=2)
+
+    def _captured(self, method: str) -> Recorder:
+        if self._recorder is None or self._capture:
+            raise RuntimeError(f"{method}() needs a finished capture")
+        return self._recorder
+
+    def _check_unchanged(self, recorder: Recorder) -> None:
+        for reference, slot, address in recorder.outsiders:
+            if (tensor := reference()) is not None and (
+                storage_key(tensor) != slot.key or tensor.data_ptr() != address
+            ):
+                raise RuntimeError(
+                    f"a captured tensor of shape {list(slot.layout.size)} has moved to other memory, as after .to() or "
+                    "`.data =`: capture again"
+                )
+        for optimizer, captured in self._settings:
+            for old, new in zip(captured, _settings(optimizer), strict=False):
+                if name := next((name for name in old if old[name] != new.get(name)), None):
+                    raise RuntimeError(
+                        f"{type(optimizer).__name__}'s {name} was captured as {old[name]} and is now {new.get(name)}: "
+                        "capture again, or give lr as a tensor on the device"
+                    )
+
+    def _prepare(self, recorder: Recorder) -> Runner:
+        made = [slot for slot in recorder.slots.values() if slot.held is None]
+        made = [slot for slot in made if self._outputs is None or slot.key in self._outputs]
+        copies = [step for slot in made for step in _copy_back(slot)]
+        away = [slot for slot in made if slot.device != card.device() and slot.varies and slot.storage() is not None]
+        needs_host = recorder.needs_host + [f"it keeps a tensor on {slot.device}" for slot in away]
+        return Runner(Program(recorder.steps + copies), [], needs_host)
+
+    def replay(self, asynchronous: bool = False) -> None:
+        """Does the captured work again, from what its tensors hold now. `asynchronous` has no meaning here."""
+        recorder = self._captured("replay")
+        with torch._C.DisableTorchFunction():
+            self._check_unchanged(recorder)
+            self._runner = self._runner or self._prepare(recorder)
+        self._runner.run([])
+
+    def _replay_on(self, captured: list[Tensor], name: str, given: list[Tensor]) -> None:
+        slots = self._captured("replay").slots
+        if (shapes := [list(tensor.shape) for tensor in captured]) != (got := [list(t.shape) for t in given]):
+            raise ValueError(f"{name} must have tensors of shapes {shapes}, got {got}")
+        copy_to(captured, given)
+        self.replay()
+        written = [n for n, tensor in enumerate(captured) if (s := slots.get(storage_key(tensor))) and s.is_written]
+        copy_to([given[number] for number in written], [captured[number] for number in written])
+
+    def replayV2(self, static_tlist: Sequence[Tensor], tlist: Sequence[Tensor], asynchronous: bool = False) -> None:
+        """Copies `tlist` into the captured tensors `static_tlist`, and replays."""
+        self._replay_on(_tensors("static_tlist", static_tlist), "tlist", _tensors("tlist", tlist))
+
+    def replayV3(self, tlist: Sequence[Tensor], asynchronous: bool = False) -> None:
+        """`replayV2` for the marked inputs: all of them, or those in `get_user_input_match_indices()`."""
+        given, used = _tensors("tlist", tlist), sorted(self.get_user_input_match_indices())
+        self._replay_on(self._inputs if len(given) != len(used) else [self._inputs[n] for n in used], "tlist", given)
+
+    def mark_user_inputs(self, static_tlist: Sequence[Tensor]) -> None:
+        """Names the tensors that `replayV3` fills."""
+        self._inputs = _tensors("static_tlist", static_tlist)
+
+    def mark_user_outputs(self, static_tlist: Sequence[Tensor]) -> None:
+        """Of the tensors that the capture made, replays will update only these."""
+        self._outputs, self._runner = set(map(storage_key, _tensors("static_tlist", static_tlist))), None
+
+    def get_user_input_match_indices(self) -> set[int]:
+        """The positions of the marked inputs that the capture used."""
+        slots = self._captured("get_user_input_match_indices").slots
+        return {number for number, tensor in enumerate(self._inputs) if storage_key(tensor) in slots}
+
+    def clear_inputs(self) -> None:
+        """Has no meaning here: replays read the captured inputs, so only `reset` frees them."""
+
+
+@contextmanager
+def graph(hpu_graph: HPUGraph, stream: Any = None, dry_run: bool = False) -> Iterator[None]:
+    """Captures a `with` block, on `stream` if one is given. After an exception the graph is empty."""
+    from hpex_hidet import hpu  # which imports this module
+
+    if not isinstance(hpu_graph, HPUGraph):
+        raise TypeError(f"hpu_graph must be an HPUGraph, got {type(hpu_graph).__name__}")
+    with ExitStack() as streams:
+        if stream is not None:
+            streams.enter_context(_ordered_on(hpu, stream))
+        hpu_graph.capture_begin(dry_run)
+        try:
+            yield
+        except BaseException:
+            hpu_graph.reset()
+            raise
+        hpu_graph.capture_end()
+
+
+@contextmanager
+def _ordered_on(hpu: Any, stream: Any) -> Iterator[None]:
+    """The captured work really runs, so it must follow what came before, and precede what comes after."""
+    outer = hpu.current_stream()
+    with hpu.stream(stream):
+        stream.wait_stream(outer)
+        try:
+            yield
+        finally:
+            outer.wait_stream(stream)

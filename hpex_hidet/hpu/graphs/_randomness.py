@@ -1,0 +1,32 @@
+"""The states of the random generators. A replay draws afresh from torch's, and cannot draw from any other."""
+
+import pickle
+import random
+import sys
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._runtime import card
+
+
+class TorchState:
+    def __init__(self) -> None:
+        self._generators = [torch.default_generator]
+        if (device := card.device()).type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+        self._states: list[Tensor] = [generator.get_state() for generator in self._generators]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TorchState) and all(map(torch.equal, self._states, other._states))
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generator.set_state(state)
+
+
+def python_state() -> object:
+    numpy_random = sys.modules.get("numpy.random")
+    return random.getstate(), numpy_random and pickle.dumps(numpy_random.get_state())
