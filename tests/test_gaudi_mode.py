@@ -139,7 +139,8 @@ def test_gpu_migration_runs_a_cuda_program():
         torch.cuda.synchronize()
         assert start.elapsed_time(end) > 0 and torch.cuda.memory_allocated() > 0
         assert y.device.type == "cuda" and y.device.type == "hpu"
-        print(y.dtype, torch.compile(lambda x: x.cuda() + torch.cuda.is_available(), backend="eager")(torch.ones(())).item())
+        compiled = torch.compile(lambda x: x.cuda() + torch.cuda.is_available(), backend="eager")
+        print(y.dtype, compiled(torch.ones(())).item())
     """
     assert output_of(code, PT_HPU_GPU_MIGRATION="1") == "torch.bfloat16 2.0"
 

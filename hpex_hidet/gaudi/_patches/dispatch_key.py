@@ -25,7 +25,7 @@ def _on_the_card(operator: Function) -> Function:
 
 
 def install() -> None:
-    hpu._lazy_init = hpu.init  # type: ignore[attr-defined]  # torch calls this before it dispatches
+    hpu._lazy_init = hpu.init  # torch calls this before it dispatches
     for name in _FACTORIES.split():
         overloads = getattr(torch.ops.aten, name)
         for operator in (getattr(overloads, overload) for overload in overloads.overloads()):

@@ -15,7 +15,8 @@ _SHARED_NAMES = (
     "Event Stream current_device current_stream default_stream device device_count get_device_name get_rng_state "
     "get_rng_state_all graph init initial_seed is_bf16_supported is_current_stream_capturing make_graphed_callables "
     "max_memory_allocated max_memory_reserved mem_get_info memory_allocated memory_reserved memory_summary "
-    "reset_accumulated_memory_stats reset_peak_memory_stats set_device set_rng_state set_rng_state_all set_stream stream"
+    "reset_accumulated_memory_stats reset_peak_memory_stats set_device set_rng_state set_rng_state_all set_stream "
+    "stream"
 )
 
 

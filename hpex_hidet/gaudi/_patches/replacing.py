@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame
 from torch.jit import _builtins as script_builtins
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import _device_constructors
 
 Function = Callable[..., Any]
@@ -51,8 +51,12 @@ def _introduce(wrapper: Function, original: Function) -> None:
         from torch._dynamo import trace_rules
         from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, constant_fold_functions
 
-        tables: list[Any] = [trace_rules.get_torch_obj_rule_map(), TorchInGraphFunctionVariable._get_handlers()]
-        for table in (*tables, constant_fold_functions):
+        tables: list[Any] = [
+            trace_rules.get_torch_obj_rule_map(),
+            TorchInGraphFunctionVariable._get_handlers(),
+            constant_fold_functions,
+        ]
+        for table in tables:
             if original in table:
                 table[wrapper] = table[original]
 
