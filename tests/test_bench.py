@@ -198,3 +198,12 @@ def test_every_real_case_is_right_and_keeps_all_its_peers(name):
     assert [
         (result.label, result.failure, result.left_out) for result in results if result.failure or result.left_out
     ] == []
+
+
+@pytest.mark.slow
+def test_gaudi_mode_is_timed_on_the_same_training():
+    from hpex_hidet._bench import gaudi_mode
+    from hpex_hidet._runtime import card
+
+    with gaudi_mode.trainer("MLP", "hpu") as ours, gaudi_mode.trainer("MLP", str(card.device())) as plain:
+        assert ours() == pytest.approx(plain())

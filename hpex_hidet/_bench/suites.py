@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet import functional
-from hpex_hidet._bench import case, clocks
+from hpex_hidet._bench import case, clocks, gaudi_mode
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result, one_line
@@ -16,7 +16,8 @@ from hpex_hidet._cases.case import Benchmark, Inputs, Sample
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet.normalization import FusedRMSNorm
 
-NAMES = (*ALL_CASES, "host", "model")
+ONLY_WHEN_NAMED = ("model", "gaudi")
+NAMES = (*ALL_CASES, "host", *ONLY_WHEN_NAMED)
 
 Job = Callable[[], Result]
 
@@ -64,12 +65,20 @@ def _model_jobs(workloads: Iterable[tuple[str, Call, Call]]) -> Iterator[Job]:
         yield partial(Result, _MODEL_GROUP, "patched model", failure=one_line(error))
 
 
+def _time_gaudi_mode(model: str, device: torch.device) -> Result:
+    with gaudi_mode.trainer(model, "hpu") as ours, gaudi_mode.trainer(model, str(device)) as plain:
+        timings = race({"ours": [ours], "plain torch": [plain]}, Rules(clocks.host_time, seconds=20.0))
+    return Result("Gaudi mode", f"{gaudi_mode.STEPS} training steps, {model}", timings.pop("ours"), timings)
+
+
 def jobs(name: str, device: torch.device) -> Iterable[Job]:
     """Each job times one case. `model` raises ImportError without transformers."""
     if name == "model":
         from hpex_hidet._bench.models import model_workloads
 
         return _model_jobs(model_workloads(device))
+    if name == "gaudi":
+        return [partial(_time_gaudi_mode, model, device) for model in gaudi_mode.MODELS]
     if name == "host":
         return [partial(case.run, benchmark, device, _HOST_RULES) for benchmark in host_benchmarks()]
     rules = _GPU_RULES if device.type == "cuda" else _CPU_RULES

@@ -11,7 +11,9 @@ from hpex_hidet._runtime import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help=f"{', '.join(suites.NAMES)} (default: all but model)")
+    parser.add_argument(
+        "ops", nargs="*", metavar="OP", help=f"{', '.join(suites.NAMES)} (default: all but the last two)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
 
 
@@ -24,7 +26,9 @@ def _write(file: Path, text: str, mode: str = "w") -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = known_ops(arguments.ops, suites.NAMES) or [name for name in suites.NAMES if name != "model"]
+    names = known_ops(arguments.ops, suites.NAMES) or [
+        name for name in suites.NAMES if name not in suites.ONLY_WHEN_NAMED
+    ]
     if settings.emulated_arch():
         raise UsageError("the emulator's time says nothing of a GPU's; unset HPEX_HIDET_BACKEND to time this machine")
     device = device_with_kernels()
