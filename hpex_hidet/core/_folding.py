@@ -19,6 +19,10 @@ def check_is_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module or None, got {type(model).__name__}")
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _trace(model: nn.Module) -> fx.Graph:
     for parameter in inspect.signature(model.forward).parameters.values():
         # A trace follows one path, and does not notice a test such as `mask is None`.
@@ -26,6 +30,9 @@ def _trace(model: nn.Module) -> fx.Graph:
             raise TypeError(f"its forward has an optional argument, {parameter.name}")
     if "forward" in vars(model):
         raise TypeError("its forward has been replaced")
+    for name, module in model.named_modules():
+        if _has_hooks(module) and module._modules:  # the trace would call them with its proxies
+            raise TypeError(f"{name or 'it'} has hooks")
     # Tracing runs `forward`, which may write to the modules. The copy shares their tensors.
     tensors = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     return fx.Tracer().trace(copy.deepcopy(model, tensors))
@@ -38,11 +45,7 @@ def _single_calls(model: nn.Module, graph: fx.Graph) -> dict[fx.Node, nn.Module]
     uses = Counter(calls.values())
     uses.update(str(node.target).rpartition(".")[0] for node in graph.nodes if node.op == "get_attr")
     modules = {node: model.get_submodule(name) for node, name in calls.items() if uses[name] == 1}
-    return {
-        node: module
-        for node, module in modules.items()
-        if names[id(module)] == 1 and not module._forward_hooks and not module._forward_pre_hooks
-    }
+    return {node: module for node, module in modules.items() if names[id(module)] == 1 and not _has_hooks(module)}
 
 
 def _pairs(model: nn.Module, graph: fx.Graph) -> Iterator[tuple[nn.Module, str]]:
@@ -52,7 +55,9 @@ def _pairs(model: nn.Module, graph: fx.Graph) -> Iterator[tuple[nn.Module, str]]
         if type(conv) in _NORM_AFTER and len(node.users) == 1:
             (user,) = node.users
             norm = calls.get(user)
-            if type(norm) is _NORM_AFTER[type(conv)] and not norm.training and norm.running_var is not None:
+            if norm is None or type(norm) is not _NORM_AFTER[type(conv)]:
+                continue
+            if not norm.training and norm.running_var is not None and norm.num_features == conv.out_channels:
                 yield conv, str(user.target)
 
 

@@ -5,6 +5,7 @@ import numbers
 import torch
 
 from hpex_hidet._runtime import card
+from hpex_hidet.hpu._untraced import untraced
 
 DeviceLike = torch.device | str | int | None
 
@@ -16,6 +17,7 @@ def _parse(text: str) -> torch.device:
         raise ValueError(f"device must be 'hpu' or 'hpu:<index>', got {text!r}") from None
 
 
+@untraced
 def _is_the_card(device: torch.device) -> bool:
     """A tensor on "hpu" reports the real device, and programs hand that back."""
     real = card.device()

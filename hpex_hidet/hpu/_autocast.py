@@ -28,10 +28,11 @@ def get_autocast_hpu_dtype() -> torch.dtype:
 
 
 def set_autocast_hpu_enabled(enabled: bool) -> None:
+    """Turn it off before an optimizer's step, as you would leave `torch.autocast`: it keeps copies of the weights."""
     if enabled:
         torch.set_autocast_dtype(_device_type(), get_autocast_hpu_dtype())
     else:
-        torch.clear_autocast_cache()  # as leaving `torch.autocast` does, or stale copies of weights would be used
+        torch.clear_autocast_cache()
     torch.set_autocast_enabled(_device_type(), bool(enabled))
 
 

@@ -11,6 +11,7 @@ from hpex_hidet._runtime import card
 from hpex_hidet.hpu import _backends
 from hpex_hidet.hpu._arguments import DeviceLike, device_index
 from hpex_hidet.hpu._backends.facts import Hardware
+from hpex_hidet.hpu._untraced import untraced
 
 _SYNC_DEBUG_MODES = ("default", "warn", "error")
 
@@ -20,6 +21,7 @@ def is_available() -> bool:
     return True
 
 
+@untraced
 def init() -> None:
     """Takes the card now, and not at its first use."""
     card.device()
@@ -38,6 +40,7 @@ def current_device() -> int:
     return 0
 
 
+@untraced
 def set_device(device: DeviceLike) -> None:
     """Before the card's first use, chooses it among the job's cards. Index 0 always means the process's own."""
     if _means_no_device(device):
@@ -56,6 +59,7 @@ def _means_no_device(device: DeviceLike) -> bool:
     return isinstance(device, int) and device < 0
 
 
+@untraced
 class device:
     """Makes the card the current CUDA device for the length of a `with` block. A negative index does nothing."""
 
@@ -71,6 +75,7 @@ class device:
         self._entered.close()
 
 
+@untraced
 class device_of(device):
     """`device` for a tensor or a storage. It does nothing for one that is not on the card."""
 
@@ -80,12 +85,14 @@ class device_of(device):
         super().__init__(0 if place == card.device() else -1)
 
 
+@untraced
 def synchronize(device: DeviceLike = None) -> None:
     """Waits for the work on all of the card's streams."""
     device_index(device)
     _backends.current().synchronize()
 
 
+@untraced
 def _hardware(device: DeviceLike) -> Hardware:
     device_index(device)
     return _backends.current().hardware

@@ -8,29 +8,34 @@ from torch import Tensor
 from hpex_hidet._ops import checks
 from hpex_hidet.hpu import _backends
 from hpex_hidet.hpu._arguments import DeviceLike, device_index
+from hpex_hidet.hpu._untraced import untraced
 
 
-class Stream(torch.Stream):
-    """A queue of work on the card. A lower `priority` runs sooner.
+@untraced
+class Stream:
+    """A queue of work on the card. A lower `priority` runs sooner."""
 
-    It is a `torch.Stream` with the identity of the real one, so `Tensor.record_stream` and `torch.cuda` take it too.
-    """
-
-    _native: Any
-
-    def __new__(cls, device: DeviceLike = None, priority: int = 0) -> Self:
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
         device_index(device)
         if not isinstance(priority, int):
             raise TypeError(f"priority must be an int, got {type(priority).__name__}")
-        return cls._around(_backends.current().new_stream(priority))
+        self._native: Any = _backends.current().new_stream(priority)
 
     @classmethod
     def _around(cls, native: Any) -> Self:
-        stream = super().__new__(
-            cls, stream_id=native.stream_id, device_index=native.device_index, device_type=native.device_type
-        )
+        stream = cls.__new__(cls)
         stream._native = native
         return stream
+
+    @property
+    def device(self) -> torch.device:
+        """The real device, as for a tensor."""
+        return self._native.device
+
+    @property
+    def stream_id(self) -> int:
+        """0 for the default stream."""
+        return self._native.stream_id
 
     @property
     def priority(self) -> int:
@@ -51,30 +56,31 @@ class Stream(torch.Stream):
     def synchronize(self) -> None:
         self._native.synchronize()
 
-    def record_event(self, event: "Event | None" = None) -> "Event":  # type: ignore[override]
+    def record_event(self, event: "Event | None" = None) -> "Event":
         event = Event() if event is None else _checked_event("event", event)
         event.record(self)
         return event
 
-    def wait_event(self, event: "Event") -> None:  # type: ignore[override]
+    def wait_event(self, event: "Event") -> None:
         """Makes the stream's later work wait for the event. The host does not wait."""
         _checked_event("event", event).wait(self)
 
-    def wait_stream(self, stream: torch.Stream) -> None:
+    def wait_stream(self, stream: "AnyStream") -> None:
         """Makes the stream's later work wait for all that `stream` has been given so far."""
         self._native.wait_stream(_native_stream(stream))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, torch.Stream) and (self.stream_id, self.device) == (other.stream_id, other.device)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+        return isinstance(other, Stream) and self.stream_id == other.stream_id
 
     def __hash__(self) -> int:
-        return super().__hash__()
+        return hash(self.stream_id)
 
     def __repr__(self) -> str:
         return f"<hpu.Stream device={self.device} stream_id={self.stream_id}>"
+
+
+AnyStream = Stream | torch.Stream
+"""Libraries hand over torch's own streams too."""
 
 
 def _native_stream(stream: object) -> Any:
@@ -88,31 +94,35 @@ def _native_stream(stream: object) -> Any:
     return backend.adopt_stream(stream)
 
 
-def _native_or_current(stream: torch.Stream | None) -> Any:
+def _native_or_current(stream: AnyStream | None) -> Any:
     return _backends.current().current_stream() if stream is None else _native_stream(stream)
 
 
+@untraced
 def current_stream(device: DeviceLike = None) -> Stream:
     """This thread's stream."""
     device_index(device)
     return Stream._around(_backends.current().current_stream())
 
 
+@untraced
 def default_stream(device: DeviceLike = None) -> Stream:
     device_index(device)
     return Stream._around(_backends.current().default_stream())
 
 
-def set_stream(stream: torch.Stream | None) -> None:
+@untraced
+def set_stream(stream: AnyStream | None) -> None:
     """Sends this thread's later work to `stream`. None does nothing."""
     if stream is not None:
         _backends.current().set_stream(_native_stream(stream))
 
 
+@untraced
 class StreamContext:
     """`set_stream` for the length of a `with` block."""
 
-    def __init__(self, stream: torch.Stream | None) -> None:
+    def __init__(self, stream: AnyStream | None) -> None:
         self.stream = stream
         self._native = None if stream is None else _native_stream(stream)
         self._outer: list[Any] = []
@@ -128,11 +138,13 @@ class StreamContext:
             _backends.current().set_stream(self._outer.pop())
 
 
-def stream(stream: torch.Stream | None) -> StreamContext:
+@untraced
+def stream(stream: AnyStream | None) -> StreamContext:
     return StreamContext(stream)
 
 
-def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
+@untraced
+def record_stream(tensor: Tensor, stream: AnyStream) -> None:
     """Keeps the tensor's memory from being used again until the work now on `stream` is done."""
     checks.is_tensor("tensor", tensor)
     native = _native_stream(stream)
@@ -140,6 +152,7 @@ def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
         torch._C.TensorBase.record_stream(tensor, native)  # Gaudi mode may send `Tensor.record_stream` here
 
 
+@untraced
 class Event:
     """A place in a stream, to wait for or to time."""
 
@@ -148,11 +161,11 @@ class Event:
         self._native: Any = _backends.current().new_event(self.enable_timing)
         self._is_recorded = False
 
-    def record(self, stream: torch.Stream | None = None) -> None:
+    def record(self, stream: AnyStream | None = None) -> None:
         self._native.record(_native_or_current(stream))
         self._is_recorded = True
 
-    def wait(self, stream: torch.Stream | None = None) -> None:
+    def wait(self, stream: AnyStream | None = None) -> None:
         """Makes the stream's later work wait for the event. The host does not wait."""
         self._native.wait(_native_or_current(stream))
 

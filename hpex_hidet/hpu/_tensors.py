@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._runtime import card
+from hpex_hidet.hpu._untraced import untraced
 
 
+@untraced
 class _TensorType(type):
     dtype: torch.dtype
 

@@ -7,6 +7,7 @@ import torch
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu._backends.cuda import Cuda
 from hpex_hidet.hpu._backends.host import Host
+from hpex_hidet.hpu._untraced import untraced
 
 Backend = Cuda | Host
 
@@ -16,6 +17,7 @@ def _backend(device: torch.device) -> Backend:
     return Cuda(device) if device.type == "cuda" else Host()
 
 
+@untraced
 def current() -> Backend:
     """The card's backend. The first call takes the card, and so initialises CUDA."""
     return _backend(card.device())

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from hpex_hidet.hpu._backends.facts import Allocations, Defragmentations, Hardware
+from hpex_hidet.hpu._untraced import untraced
 
 _MADE, _FREED = "allocation.all.allocated", "allocation.all.freed"
 _RETRIES, _FAILURES = "num_alloc_retries", "num_ooms"
 
 
+@untraced
 class Cuda:
     memory_label = "CUDA tensors"
 

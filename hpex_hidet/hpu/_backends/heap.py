@@ -85,10 +85,9 @@ def look() -> None:
     if card.is_gpu():
         next_look = math.inf
         return
-    started = time.perf_counter()
+    started = time.thread_time()
     in_use()
-    ended = time.perf_counter()
-    next_look = ended + _REST_PER_LOOK * (ended - started)
+    next_look = time.perf_counter() + _REST_PER_LOOK * (time.thread_time() - started)
 
 
 def trim() -> None:

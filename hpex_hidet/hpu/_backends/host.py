@@ -16,14 +16,14 @@ import torch
 
 from hpex_hidet.hpu._backends import heap
 from hpex_hidet.hpu._backends.facts import Allocations, Defragmentations, Hardware
+from hpex_hidet.hpu._untraced import untraced
 
 
 @dataclass(frozen=True)
 class HostStream:
     stream_id: int
     priority: int = 0
-    device_index: ClassVar[int] = -1
-    device_type: ClassVar[int] = 0  # c10::DeviceType::CPU
+    device: ClassVar[torch.device] = torch.device("cpu")
 
     def query(self) -> bool:
         return True
@@ -64,6 +64,7 @@ def _processor_name() -> str:
     return model[1].strip() if model else platform.machine()
 
 
+@untraced
 class Host:
     device = torch.device("cpu")
     generator = torch.default_generator
