@@ -188,7 +188,7 @@ def test_the_json_has_its_format_machine_and_quantiles():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in suites.NAMES if name != "model"])
+@pytest.mark.parametrize("name", [name for name in suites.NAMES if name not in suites.ONLY_WHEN_NAMED])
 def test_every_real_case_is_right_and_keeps_all_its_peers(name):
     cases = suites.host_benchmarks() if name == "host" else suites.ALL_CASES[name].benchmarks(CPU)
     results = [case.run(benchmark, CPU, Rules(lambda calls: 1.0, seconds=0)) for benchmark in cases]
