@@ -14,7 +14,7 @@ NAME = "hccl"
 def _gloo(request: _DistributedBackendOptions, options: Any) -> Any:
     if options is not None:
         raise TypeError(f'pg_options must be None where "hccl" runs on gloo, got {type(options).__name__}')
-    backend = dist.ProcessGroupGloo(request.store, request.group_rank, request.group_size, timeout=request.timeout)
+    backend: Any = dist.ProcessGroupGloo(request.store, request.group_rank, request.group_size, timeout=request.timeout)
     backend.options.global_ranks_in_group = request.global_ranks_in_group
     backend.options.group_name = request.group_id
     return backend
