@@ -12,7 +12,7 @@ from hpex_hidet._cli.gpu_report import steps
 from hpex_hidet._cli.isolation import Outcome
 
 REHEARSAL = "This is a rehearsal in the emulator. Nothing ran on a GPU, and no time here is a measurement."
-_LISTED_IN_FULL = (steps.LAUNCHES, steps.INSTRUCTIONS, steps.INTEGRATION)
+_LISTED_IN_FULL = (steps.LAUNCHES, steps.INSTRUCTIONS, steps.INTEGRATION, steps.SHIM)
 _UNKNOWN = About(hardware={"gpu": "unknown"}, versions={"hpex-hidet": "unknown"}, method="")
 
 

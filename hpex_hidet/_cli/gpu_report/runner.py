@@ -77,7 +77,8 @@ def write_report(path: Path) -> int:
         run_phase(checklist.first_checks(), folder, log, processes, left(0))
         others = checklist.other_schedules(folder.outcomes[steps.DEFAULTS])
         run_phase([*others, *checklist.compile_ahead()], folder, log, processes, left(1))
-        run_phase(checklist.benchmarks(), folder, log, 1, left(2))  # alone on the machine
+        timed = [*checklist.decode_step(), *checklist.benchmarks()]
+        run_phase(timed, folder, log, 1, left(2))  # alone on the machine
     print(folder.markdown())
     verdict = "All is well" if folder.all_is_well else "SOME CHECKS DID NOT PASS"
     print(f"{verdict} after {time.monotonic() - started:.0f} s. The report is in {path}")

@@ -9,11 +9,12 @@ import torch
 from hpex_hidet._bench import machine
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cli import info
-from hpex_hidet._cli.gpu_report import instructions, launches, ops, timings
+from hpex_hidet._cli.gpu_report import instructions, launches, ops, shim, timings
 from hpex_hidet._cli.isolation import Finding, Outcome, Task
 
 MACHINE, LAUNCHES, INSTRUCTIONS = "Machine", "Launches", "Instructions"
 DEFAULTS, OTHERS, INTEGRATION = "Default schedules", "Other schedules", "Graphs and torch.compile"
+SHIM = "The hpu device"
 COMPILE_AHEAD, BENCHMARKS = "Benchmarks compiled ahead", "Benchmarks"
 
 _TASKS_A_STEP = 5  # enough to repay starting a process, and few enough to keep every core busy
@@ -76,6 +77,20 @@ class Checklist:
         ]
         return [*(Step(LAUNCHES, [task]) for task in anywhere), *self._gpu_only(LAUNCHES, ([t] for t in on_a_gpu))]
 
+    def _shim(self) -> list[Step]:
+        """A capture is cold only as the first thing in its process."""
+        tasks = [
+            self._task("a cold HPUGraph of a training step", shim.cold_training_step),
+            self._task("ModuleCacher, with two forwards before a backward", shim.cached_module),
+            self._task("streams and events", shim.streams_and_events),
+            self._task("memory statistics", shim.memory_statistics),
+        ]
+        return [Step(SHIM, tasks)]
+
+    def decode_step(self) -> list[Step]:
+        """A timing, so it is run alone."""
+        return [Step(SHIM, [self._task("a wrapped decode step", shim.decode_step, seconds=60)])]
+
     def _schedule(self, label: str, op: str, number: int, rank: int) -> Task:
         return self._task(label, ops.check_schedule, op, number, rank, 2 if self.is_rehearsal else 100)
 
@@ -88,6 +103,7 @@ class Checklist:
             Step(MACHINE, [self._task("info", _info), self._task("versions", _describe)]),
             *self._launches(),
             Step(INTEGRATION, [self._task(f"fullgraph with {backend}", ops.compiles_whole, backend, seconds=90)]),
+            *self._shim(),
             *_in_steps(INSTRUCTIONS, probes),
             *_in_steps(DEFAULTS, [self._schedule(*sample, rank=0) for sample in self._samples]),
             *self._gpu_only(INTEGRATION, [replays]),
