@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from hpex_hidet._ops.multi_tensor import shards
@@ -32,7 +33,8 @@ def measure(batches: Sequence[Batch]) -> Sequence[Tensor]:
 
 def rehearse(batches: Sequence[Batch]) -> None:
     """Raises whatever `apply` would, and runs nothing."""
-    prepare([shards.local(batch) for batch in batches])
+    with torch._C.DisableTorchFunction():  # a graph's tape takes `data_ptr` for a sign of a launch that it missed
+        prepare([shards.local(batch) for batch in batches])
 
 
 def sum_of_squares(grads: Sequence[Tensor]) -> Tensor:

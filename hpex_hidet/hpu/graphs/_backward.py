@@ -1,139 +1,122 @@
-"""Records the backward pass of a recorded call, by running it on zeros and undoing what it wrote."""
+"""The backward pass of a call's graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from hpex_hidet.hpu.graphs import _trial
+from hpex_hidet.hpu.graphs._call import RecordedCall
 from hpex_hidet.hpu.graphs._cuda import Runner
-from hpex_hidet.hpu.graphs._program import Program, spans, view
-from hpex_hidet.hpu.graphs._recorder import IN_BACKWARD, Recorder
-from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, Ref, Slot
+from hpex_hidet.hpu.graphs._program import Program, spans
+from hpex_hidet.hpu.graphs._tape import Layout, Ref, storage_key
 
-_MOST_SINGLE_OUTPUTS = 3
-
-
-def _upstream(edges: Iterable[tuple[Any, int]], stops: set[tuple[Node, int]]) -> Iterator[tuple[Any, int]]:
-    """Each edge of the autograd graph from `edges` back to the leaves, or to `stops`."""
-    pending, seen = list(edges), set()
-    while pending:
-        node, _ = edge = pending.pop()
-        if node is not None and edge not in seen:
-            seen.add(edge)
-            yield edge
-            pending += () if edge in stops else node.next_functions
+Unused = Literal["none", "zeros", "error"]
+"""What an argument or parameter gets that requires a gradient, if the results do not depend on it."""
 
 
-def _edges(tensors: Iterable[Tensor]) -> list[tuple[Node, int]]:
-    return [(edge.node, edge.output_nr) for edge in map(get_gradient_edge, tensors)]
+class _Shape(NamedTuple):
+    size: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.size, dtype=self.dtype, device=self.device)
 
 
-def reached(outputs: Sequence[Tensor], inputs: Sequence[Tensor], first_node: int) -> list[Tensor]:
-    """The inputs and other leaves that the outputs depend on. The call's own nodes are numbered from `first_node`."""
-    by_edge, found = dict(zip(_edges(inputs), inputs, strict=True)), []
-    for edge in _upstream(_edges(outputs), set(by_edge)):
-        if edge in by_edge or hasattr(edge[0], "variable"):
-            found.append(by_edge[edge] if edge in by_edge else edge[0].variable)
-        elif edge[0]._sequence_nr() < first_node:
-            raise NotCapturableError("it uses a tensor with a history that is not among its arguments")
-    return found
+def _shapes(tensors: Sequence[Tensor]) -> list[_Shape]:
+    return [_Shape(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
-def check_independent(sources: Sequence[Tensor]) -> None:
-    """Autograd would pass a gradient on from one to another, and then do so again outside the graph."""
-    edges = _edges(sources)
-    before = _upstream([edge for node, _ in edges for edge in node.next_functions], set())
-    if not set(edges).isdisjoint(before):
-        raise NotCapturableError("one of its arguments was computed from another, or from a parameter that it uses")
-    if any(source.retains_grad for source in sources):
-        raise NotCapturableError("one of its arguments retains its gradient")
+class _Pass:
+    """For gradients from one choice of outputs. The last `borrowed` of `carried` lie in the forward graph's memory."""
 
-
-@contextmanager
-def _hooks_silenced(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """They will see the real gradients, outside the graph."""
-    hooks = [(tensor._backward_hooks, dict(tensor._backward_hooks)) for tensor in tensors if tensor._backward_hooks]
-    for own, _ in hooks:
-        own.clear()
-    try:
-        yield
-    finally:
-        for own, saved in hooks:
-            own.update(saved)
-
-
-class Recording(NamedTuple):
-    recorder: Recorder
-    incoming: list[Ref]
-    gradients: list[Ref | None]
-
-
-def _record(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> Recording:
-    zeros = [torch.zeros(output.shape, dtype=output.dtype, device=output.device) for output in outputs]
-    # Given tensors, `grad` would turn off the mode that watches Python.
-    roots, ends = ([get_gradient_edge(tensor) for tensor in tensors] for tensors in (outputs, sources))
-    recorder = Recorder(undoes=True)
-    try:
-        with _hooks_silenced(sources), torch._C._DisableAutocast(), recorder.recording():
-            gradients = _owned(_gradients(roots, ends, zeros), recorder)
-    except Exception as error:
-        raise NotCapturableError(f"its backward pass failed in a trial: {str(error).partition(chr(10))[0]}") from None
-    if reasons := [*recorder.fatal, *recorder.frozen, *(r for r in recorder.needs_python if r != IN_BACKWARD)]:
-        raise NotCapturableError(f"in its backward pass {reasons[0]}")
-    refs = [None if gradient is None else recorder.ref(gradient) for gradient in gradients]
-    return Recording(recorder, list(map(recorder.ref, zeros)), refs)
-
-
-def _gradients(roots: list[GradientEdge], ends: list[GradientEdge], zeros: list[Tensor]) -> Sequence[Tensor | None]:
-    return torch.autograd.grad(roots, ends, zeros, retain_graph=True, allow_unused=True)
-
-
-def _owned(gradients: Sequence[Tensor | None], recorder: Recorder) -> list[Tensor | None]:
-    """Autograd may adopt a gradient as `.grad` and add to it, so each needs a storage of its own."""
-    owned: list[Tensor | None] = []
-    taken: set[Slot] = set()
-    for gradient in gradients:
-        if gradient is not None and not recorder.fatal:
-            slot = recorder.ref(gradient).slot
-            gradient = gradient.clone() if slot.held is not None or slot in taken else gradient
-            taken.add(slot)
-        owned.append(gradient)
-    return owned
-
-
-def record(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> dict[tuple[int, ...], Recording]:
-    """For a gradient from every output, and from each of the first few alone: a loss often comes with its logits."""
-    every = tuple(range(len(outputs)))
-    choices = dict.fromkeys([every, *((number,) for number in every[:_MOST_SINGLE_OUTPUTS])])
-    return {used: _record([outputs[number] for number in used], sources) for used in choices}
-
-
-class Backward:
-    """`carried` has the layout of each tensor that the forward pass hands over, by its recorded storage.
-
-    The last `borrowed` of them are the forward graph's own.
-    """
-
-    def __init__(self, recording: Recording, carried: dict[int, Layout], borrowed: int) -> None:
-        recorder, incoming, gradients = recording
-        self._taken = [number for number, key in enumerate(carried) if key in recorder.slots]
-        inputs = incoming + [Ref(recorder.slots[key], carried[key]) for key in carried if key in recorder.slots]
-        self._layouts = [ref and (ref.layout, ref.slot.layout) for ref in gradients]
+    def __init__(self, trial: _trial.Trial, carried: Sequence[Ref], borrowed: int) -> None:
+        recorder, incoming, gradients = trial
+        self._incoming = [ref.layout for ref in incoming]
+        self._taken = [number for number, ref in enumerate(carried) if ref.slot.key in recorder.slots]
+        inputs = incoming + [Ref(recorder.slots[carried[n].slot.key], carried[n].layout) for n in self._taken]
+        self._views = [None if not ref or ref.layout == ref.slot.layout else ref.layout for ref in gradients]
+        self._bases = [ref and ref.slot.layout for ref in gradients]
         program = Program(recorder.steps, inputs, [ref.slot for ref in gradients if ref])
         borrowed = sum(number >= len(carried) - borrowed for number in self._taken)
         self._runner = Runner(program, spans(inputs, recorder.steps), recorder.needs_host, borrowed=borrowed)
 
     def __call__(self, incoming: Sequence[Tensor], carried: Sequence[Tensor], is_graphed: bool) -> list[Tensor | None]:
-        inputs = [*map(_dense, incoming), *(carried[number] for number in self._taken)]
+        inputs = [*map(_laid_out, incoming, self._incoming), *(carried[number] for number in self._taken)]
         written = self._runner.program.written
         for number in written:  # neither the caller's gradient nor a second backward pass may see the change
             inputs[number] = Layout.of(inputs[number]).over(inputs[number].untyped_storage().clone())
-        bases = iter(self._runner.run(inputs) if is_graphed and not written else self._runner.program(inputs))
-        return [layouts and view(next(bases), *layouts) for layouts in self._layouts]
+        made = iter(self._runner.run(inputs) if is_graphed and not written else self._runner.program(inputs))
+        return [
+            base and (view.beside(next(made), base) if view else next(made))
+            for view, base in zip(self._views, self._bases, strict=True)
+        ]
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
+def _laid_out(tensor: Tensor, dense: Layout) -> Tensor:
+    """Even the stride of an axis of one element can decide the layout of a kernel's result."""
+    return tensor.resolve_conj().resolve_neg().contiguous().as_strided(dense.size, dense.stride)
+
+
+class Backward:
+    """`arguments` are the numbers of the call's tensors that may differ in a replay, and `inputs` their storages."""
+
+    def __init__(
+        self, call: RecordedCall, outputs: Sequence[Tensor], arguments: list[int], inputs: list[Ref], unused: Unused
+    ) -> None:
+        self.differentiable = [number for number, output in enumerate(outputs) if output.requires_grad]
+        roots = [outputs[number] for number in self.differentiable]
+        given = {number: t for number in arguments if (t := call.arguments.tensors[number]).requires_grad}
+        reached = [_trial.reached([root], list(given.values()), call.first_node) for root in roots]
+        self._find_sources(call, given, {id(t): t for each in reached for t in each}, inputs, unused)
+        sources = self.sources(call.arguments.tensors)
+        _trial.check_independent(sources)
+        numbers = {id(source): number for number, source in enumerate(sources)}
+        self._reached = [{numbers[id(tensor)] for tensor in each if id(tensor) in numbers} for each in reached]
+        self._root_shapes, self._zero_shapes = _shapes(roots), _shapes(sources) if unused == "zeros" else None
+
+        trials = _trial.trials(roots, sources) if sources else {}
+        self.read = {key for trial in trials.values() for key in trial.recorder.slots}
+        """The storages that it needs."""
+        self.saved = [slot for slot in call.recorder.slots.values() if slot.held is None and slot.key in self.read]
+        self.saved_inputs = [number for number, ref in enumerate(inputs) if ref.slot.key in self.read]
+        carried = [inputs[number] for number in self.saved_inputs] + [Ref(slot, slot.layout) for slot in self.saved]
+        self._passes = {used: _Pass(trial, carried, len(self.saved)) for used, trial in trials.items()}
+
+    def _find_sources(
+        self, call: RecordedCall, given: dict[int, Tensor], found: dict[int, Tensor], inputs: list[Ref], unused: Unused
+    ) -> None:
+        named = {f"argument tensor {number}": tensor for number, tensor in given.items()}
+        named |= {f"parameter {name}": param for name, param in call.module.named_parameters()} if call.module else {}
+        idle = {name: tensor for name, tensor in named.items() if tensor.requires_grad and id(tensor) not in found}
+        if idle and unused == "error":
+            raise RuntimeError(f"{next(iter(idle))} requires a gradient but gets none: pass allow_unused_input=True")
+        if unused == "zeros":
+            found |= {id(tensor): tensor for tensor in idle.values()}
+
+        # A leaf that the call made for itself has no one to read its gradient.
+        passing = {key for key, slot in call.recorder.slots.items() if slot.held is None}
+        passing |= {ref.slot.key for ref in inputs}
+        self._numbers = [number for number, tensor in given.items() if id(tensor) in found]
+        self._leaves = [tensor for tensor in found.values() if storage_key(tensor) not in passing]
+
+    def sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What gets a gradient: some of a call's tensors, and then leaves such as parameters."""
+        return [*(tensors[number] for number in self._numbers), *self._leaves]
+
+    def __call__(
+        self, grads: Sequence[Tensor | None], carried: Sequence[Tensor], is_graphed: bool
+    ) -> list[Tensor | None]:
+        incoming = [grads[number] for number in self.differentiable]
+        used = tuple(number for number, grad in enumerate(incoming) if grad is not None)
+        recorded = used if used in self._passes else tuple(range(len(incoming)))
+        given = [self._root_shapes[n].zeros() if (grad := incoming[n]) is None else grad for n in recorded]
+        gradients = self._passes[recorded](given, carried, is_graphed)
+        if used != recorded:
+            reached = set().union(*(self._reached[number] for number in used))
+            gradients = [gradient if number in reached else None for number, gradient in enumerate(gradients)]
+        if self._zero_shapes:
+            return [shape.zeros() if g is None else g for g, shape in zip(gradients, self._zero_shapes, strict=True)]
+        return gradients

@@ -13,7 +13,9 @@ from torch.autograd import forward_ad
 
 from hpex_hidet._ops import capture
 from hpex_hidet.hpu.graphs._arguments import Arguments
-from hpex_hidet.hpu.graphs._call import CallGraph, RecordedCall, SideEffectError, Unused
+from hpex_hidet.hpu.graphs._backward import Unused
+from hpex_hidet.hpu.graphs._call import RecordedCall, SideEffectError
+from hpex_hidet.hpu.graphs._forward import CallGraph
 from hpex_hidet.hpu.graphs._state import Unwatched
 from hpex_hidet.hpu.graphs._tape import NotCapturableError
 

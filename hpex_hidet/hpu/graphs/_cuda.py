@@ -15,7 +15,8 @@ from torch import Tensor
 
 from hpex_hidet._ops import capture
 from hpex_hidet._runtime import card
-from hpex_hidet.hpu.graphs._program import Program, flat, untracked
+from hpex_hidet.hpu.graphs._program import Program, flat
+from hpex_hidet.hpu.graphs._tape import untracked
 
 _capturing = threading.Lock()
 
@@ -58,7 +59,7 @@ class _Graph:
 
     def __init__(self, program: Program, inputs: Sequence[Tensor], spans: Sequence[int], bound: Sequence[int]) -> None:
         self._spans, self._addresses = spans, {number: inputs[number].data_ptr() for number in bound}
-        self._buffers = {n: t.new_empty(spans[n]) for n, t in enumerate(inputs) if n not in self._addresses}
+        self._buffers = {n: t.new_zeros(spans[n]) for n, t in enumerate(inputs) if n not in self._addresses}
         self._written = [number for number in program.written if number in self._buffers]
         self._device, self._graph, self.replays = card.device(), torch.cuda.CUDAGraph(), 0
         staged = [_like(t, self._buffers[n], 0) if n in self._buffers else t for n, t in enumerate(inputs)]

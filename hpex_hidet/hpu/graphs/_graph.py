@@ -1,6 +1,7 @@
 """`HPUGraph`: a capture of any stretch of code, replayed on the same tensors."""
 
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from hpex_hidet._ops import capture
 from hpex_hidet._runtime import card
+from hpex_hidet.hpu._streams import Stream, StreamContext, current_stream
 from hpex_hidet.hpu.graphs._by_hand import copy_to
 from hpex_hidet.hpu.graphs._cuda import Runner
 from hpex_hidet.hpu.graphs._program import Program
@@ -61,6 +63,7 @@ class HPUGraph:
         self._recorder: Recorder | None = None
         self._runner: Runner | None = None
         self._inputs: list[Tensor] = []
+        self._watched: list[tuple[weakref.ref[Tensor], Slot, int]] = []
         self._outputs: set[int] | None = None
         self._settings: list[tuple[Optimizer, list[dict[str, Any]]]] = []
 
@@ -87,6 +90,8 @@ class HPUGraph:
         if recorder.fatal:
             self.reset()
             raise RuntimeError(f"the code ran, but cannot be an HPU graph, as {recorder.fatal[0]}")
+        # A tensor that was empty moves when an op resizes it.
+        self._watched = [each for each in recorder.outsiders if 0 not in each[1].layout.size]
         self._settings = [(optimizer, _settings(optimizer)) for optimizer in recorder.optimizers]
         if recorder.frozen:
             message = f"replays of this HPU graph may differ from running its code, as {recorder.frozen[0]}"
@@ -97,11 +102,9 @@ class HPUGraph:
             raise RuntimeError(f"{method}() needs a finished capture")
         return self._recorder
 
-    def _check_unchanged(self, recorder: Recorder) -> None:
-        for reference, slot, address in recorder.outsiders:
-            if (tensor := reference()) is not None and (
-                storage_key(tensor) != slot.key or tensor.data_ptr() != address
-            ):
+    def _check_unchanged(self) -> None:
+        for reference, slot, address in self._watched:
+            if (tensor := reference()) is not None and tensor.data_ptr() != address:
                 raise RuntimeError(
                     f"a captured tensor of shape {list(slot.layout.size)} has moved to other memory, as after .to() or "
                     "`.data =`: capture again"
@@ -126,7 +129,7 @@ class HPUGraph:
         """Does the captured work again, from what its tensors hold now. `asynchronous` has no meaning here."""
         recorder = self._captured("replay")
         with torch._C.DisableTorchFunction():
-            self._check_unchanged(recorder)
+            self._check_unchanged()
             self._runner = self._runner or self._prepare(recorder)
         self._runner.run([])
 
@@ -166,15 +169,13 @@ class HPUGraph:
 
 
 @contextmanager
-def graph(hpu_graph: HPUGraph, stream: Any = None, dry_run: bool = False) -> Iterator[None]:
+def graph(hpu_graph: HPUGraph, stream: Stream | None = None, dry_run: bool = False) -> Iterator[None]:
     """Captures a `with` block, on `stream` if one is given. After an exception the graph is empty."""
-    from hpex_hidet import hpu  # which imports this module
-
     if not isinstance(hpu_graph, HPUGraph):
         raise TypeError(f"hpu_graph must be an HPUGraph, got {type(hpu_graph).__name__}")
     with ExitStack() as streams:
         if stream is not None:
-            streams.enter_context(_ordered_on(hpu, stream))
+            streams.enter_context(_ordered_on(stream))
         hpu_graph.capture_begin(dry_run)
         try:
             yield
@@ -185,10 +186,10 @@ def graph(hpu_graph: HPUGraph, stream: Any = None, dry_run: bool = False) -> Ite
 
 
 @contextmanager
-def _ordered_on(hpu: Any, stream: Any) -> Iterator[None]:
+def _ordered_on(stream: Stream) -> Iterator[None]:
     """The captured work really runs, so it must follow what came before, and precede what comes after."""
-    outer = hpu.current_stream()
-    with hpu.stream(stream):
+    outer = current_stream()
+    with StreamContext(stream):
         stream.wait_stream(outer)
         try:
             yield

@@ -9,7 +9,7 @@ import torch
 
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._cache import GraphCache, check_count, check_module, own_forward
-from hpex_hidet.hpu.graphs._call import CallGraph
+from hpex_hidet.hpu.graphs._forward import CallGraph
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
@@ -54,7 +54,7 @@ class _Wrapper(GraphCache):
     def _replay(self, key: Hashable, graph: CallGraph, arguments: Arguments) -> Any:
         self._last_results.pop(key, None)
         result = graph(arguments)
-        if self._keeps_results and not graph.has_backward:  # whose results would keep every saved tensor alive
+        if self._keeps_results and not graph.backward:  # whose results would keep every saved tensor alive
             self._last_results[key] = result
         return result
 

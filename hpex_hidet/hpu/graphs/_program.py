@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, leaves
+from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, leaves, untracked
 
 
 def _check_shape(op: object, tensor: Tensor, size: tuple[int, ...]) -> None:
@@ -38,7 +38,7 @@ class _Source:
         (name, base), layout = self._bases[ref.slot], ref.layout
         if layout == base and not ref.is_resized:
             return name
-        if (layout.dtype, layout.is_conj, layout.is_neg) != (base.dtype, base.is_conj, base.is_neg):
+        if not layout.reads_like(base):
             return f"{self._constant(layout.beside)}({name}, {self._constant(base)})"
         offset = "" if layout.offset == base.offset else f", {name}.storage_offset() + {layout.offset - base.offset}"
         return f"{name}.as_strided({layout.size}, {layout.stride}{offset})"
@@ -109,10 +109,6 @@ class Program:
             torch._C._set_grad_enabled(grad_mode)
 
 
-untracked = torch._C._AutoDispatchBelowADInplaceOrView
-"""Ops in this context leave no history, and their views are not known as views."""
-
-
 def flat(tensor: Tensor) -> Tensor:
     """All of its storage."""
     return tensor.as_strided(Layout.flat(tensor.untyped_storage(), tensor.dtype).size, (1,), 0)
@@ -126,7 +122,3 @@ def spans(inputs: Sequence[Ref], steps: Sequence[Step]) -> list[int]:
             if ref.slot in ends:
                 ends[ref.slot] = max(ends[ref.slot], ref.layout.end_byte)
     return [-(-(ends[ref.slot] - ref.layout.first_byte) // ref.layout.dtype.itemsize) for ref in inputs]
-
-
-def view(base: Tensor, layout: Layout, base_layout: Layout) -> Tensor:
-    return base if layout == base_layout else layout.beside(base, base_layout)

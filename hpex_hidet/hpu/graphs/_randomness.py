@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import sys
 
 import torch
 from torch import Tensor
@@ -28,5 +27,6 @@ class TorchState:
 
 
 def python_state() -> object:
-    numpy_random = sys.modules.get("numpy.random")
-    return random.getstate(), numpy_random and pickle.dumps(numpy_random.get_state())
+    import numpy.random  # which NumPy loads only on demand
+
+    return random.getstate(), pickle.dumps(numpy.random.get_state())

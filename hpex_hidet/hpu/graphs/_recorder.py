@@ -1,5 +1,6 @@
 """Lets ops run as usual, once, and writes them on a tape along with whatever a replay would get wrong."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,24 @@ from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, is_plain, leave
 _aten = torch.ops.aten
 IN_BACKWARD = "it runs a backward pass"
 UNSEEN_WRITE = "a tensor is filled by code that is not a torch op"
+_recordings, _stance, _stance_lock = 0, ExitStack(), threading.Lock()
+
+
+@contextmanager
+def _compiler_off() -> Iterator[None]:
+    """Compiled kernels are not ops, and a function that dynamo meets under a tape would never be compiled again."""
+    global _recordings
+    with _stance_lock:
+        if not _recordings:  # the stance is one for all threads
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _recordings += 1
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _recordings -= 1
+            if not _recordings:
+                _stance.close()
 
 
 class Recorder:
@@ -45,11 +64,13 @@ class Recorder:
 
     @contextmanager
     def recording(self, *, raises_refusals: bool = False) -> Iterator[None]:
-        torch_state, python_state = self._random_state, _randomness.python_state()
+        torch_state = self._random_state
         torch.clear_autocast_cache()  # a weight that was cast earlier would never be cast again
         try:
-            with self._watching_optimizers(), _Functions(self), _Ops(self, raises_refusals):
-                yield
+            with _compiler_off(), self._watching_optimizers():
+                python_state = _randomness.python_state()
+                with _Functions(self), _Ops(self, raises_refusals):
+                    yield
             self._check_random_state()
             if python_state != _randomness.python_state():
                 self.frozen.append("it draws from Python's or NumPy's random generator")

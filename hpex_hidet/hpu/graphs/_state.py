@@ -1,11 +1,13 @@
 """What a call may read besides its arguments. A graph is good for as long as none of it changes."""
 
+import dis
 import functools
+import inspect
 import itertools
 import operator
 import types
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,11 +29,10 @@ def _is_same(old: object, new: object) -> bool:
     return old is new or (type(old) is type(new) and type(old) in VALUES and old == new)
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+@functools.lru_cache(1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    inner = [_global_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL").union(*inner)
 
 
 class State:
@@ -66,6 +67,9 @@ class State:
         if wrapped := getattr(function, "__wrapped__", None):  # a decorator's own variables are not the model's
             self._visit_callable(wrapped)
             return
+        if id(function) in self.ids or str(function.__module__).startswith("torch."):
+            return
+        self.ids.add(id(function))
         cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
         scope = function.__globals__
         names = [name for name in _global_names(function.__code__) if name in scope]
@@ -84,6 +88,7 @@ class State:
             self.ids.add(id(value))
             self.modules.append(value)
             self._containers.append(vars(value).values())
+            self._visit_callable(inspect.getattr_static(type(value), "forward"))
             for name, attribute in vars(value).items():
                 if name not in _UNUSED_BY_FORWARD:
                     self._visit(attribute)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+untracked = torch._C._AutoDispatchBelowADInplaceOrView
+"""Ops in this context leave no history, and their views are not known as views."""
+
 
 class NotCapturableError(Exception):
     """Its message completes "runs uncaptured, as ..."."""
@@ -51,7 +54,14 @@ class Layout(NamedTuple):
     def beside(self, base: Tensor, recorded: "Layout") -> Tensor:
         """The view that lies relative to `base` as this layout did to `recorded`."""
         moved = (int(base.storage_offset()) - recorded.offset) * recorded.dtype.itemsize
-        return self._replace(offset=self.offset + moved // self.dtype.itemsize).over(base.untyped_storage())
+        offset = self.offset + moved // self.dtype.itemsize
+        if not self.reads_like(recorded):
+            return self._replace(offset=offset).over(base.untyped_storage())
+        with untracked():
+            return base.as_strided(self.size, self.stride, offset)
+
+    def reads_like(self, other: "Layout") -> bool:
+        return (self.dtype, self.is_conj, self.is_neg) == (other.dtype, other.is_conj, other.is_neg)
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -82,6 +92,12 @@ class Slot:
     def storage(self) -> UntypedStorage | None:
         """The recorded storage, if anything still uses it."""
         return UntypedStorage._new_with_weak_ptr(self._weak.cdata)
+
+    def tensor(self, layout: Layout | None = None) -> Tensor:
+        """Over the recorded storage, which must still be in use."""
+        storage = self.storage()
+        assert storage is not None
+        return (layout or self.layout).over(storage)
 
 
 @dataclass(frozen=True)

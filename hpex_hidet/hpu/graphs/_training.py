@@ -3,14 +3,15 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hpex_hidet.hpu.graphs._arguments import Arguments
+from hpex_hidet.hpu.graphs._backward import Unused
 from hpex_hidet.hpu.graphs._cache import GraphCache, check_count, check_module, own_forward
-from hpex_hidet.hpu.graphs._call import Unused
 from hpex_hidet.hpu.graphs._recorder import Recorder
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -79,14 +80,21 @@ def make_graphed_callables(
         _check_samples("sample_args" if is_one else "each of sample_args", own)
 
     wrappers = [_Graphed(target, _unused(allow_unused_input)) for target in targets]
-    for wrapper, own in zip(wrappers, samples, strict=True):
-        wrapper.rehearse(own, warmups)
-    results = []
-    for target, wrapper in zip(targets, wrappers, strict=True):
-        if isinstance(target, nn.Module):
-            vars(target)["forward"] = wrapper
-        results.append(target if isinstance(target, nn.Module) else wrapper)
+    with ExitStack() as undo:
+        for target, wrapper, own in zip(targets, wrappers, samples, strict=True):
+            if isinstance(target, nn.Module):
+                undo.callback(_restore_forward, target, vars(target).get("forward"))
+                vars(target)["forward"] = wrapper  # first, as a graph lasts only while the attributes do
+            wrapper.rehearse(own, warmups)
+        undo.pop_all()
+    results = [t if isinstance(t, nn.Module) else wrapper for t, wrapper in zip(targets, wrappers, strict=True)]
     return results[0] if is_one else tuple(results)
+
+
+def _restore_forward(module: nn.Module, forward: object) -> None:
+    vars(module)["forward"] = forward
+    if forward is None:
+        del vars(module)["forward"]
 
 
 class _CachedForward(GraphCache):

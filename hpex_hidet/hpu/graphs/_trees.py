@@ -41,7 +41,7 @@ class _Same:
 
 
 class Tree:
-    """Objects that were met in the tree `after` are referred to by number, and those whose id is in `kept` as they are."""
+    """Objects met in the tree `after` are referred to by number, and those whose id is in `kept` as they are."""
 
     def __init__(self, value: Any, after: "Tree | None" = None, kept: Container[int] = ()) -> None:
         self.tensors: list[Tensor] = []
