@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from helpers import recorded, run_python
-from hpex_hidet import functional, kernels
+from hpex_hidet import functional, hpu, kernels
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import events
 from hpex_hidet.normalization import FusedRMSNorm
@@ -85,6 +85,20 @@ def test_traces_as_one_graph_for_any_length(name):
         assert torch.equal(*(torch.autograd.grad(y, x, c)[0] for y in (traced, eager)))
     with torch.no_grad():
         assert torch.equal(compiled(x, c), eager)
+
+
+@pytest.mark.filterwarnings("error:.*without an HPU graph")
+@pytest.mark.parametrize("argument", ["valid_seq_len", "cu_seqlens"])
+def test_an_hpu_graph_replays_attention_with_other_lengths(argument):
+    def attend(x, lengths):
+        if argument == "cu_seqlens":
+            return functional.scaled_dot_product_attention(x, x, x, cu_seqlens=lengths)
+        return kernels.FusedSDPA.apply(x, x, x, None, 0.0, True, None, "None", None, lengths)
+
+    make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
+    x, graphed = make.normal(2, 3, 5, 64), hpu.wrap_in_hpu_graph_func(attend)
+    for lengths in torch.tensor([[2, 4], [1, 5], [3, 3]], device=make.device):
+        assert torch.equal(graphed(x, lengths), attend(x, lengths))
 
 
 def test_dropout_traces_and_backward_draws_the_same_mask():

@@ -39,10 +39,9 @@ def refuse(what: str, why: str) -> None:
 
 
 @contextmanager
-def only_once(what: str, why: str) -> Iterator[None]:
-    """For work that replays must not repeat. A tape leaves it out, and a CUDA capture, which cannot, is refused."""
+def unrecorded() -> Iterator[None]:
+    """Keeps work off the tape. A check of host values needs this, or its function could not be captured."""
     if (tape := current_tape()) is None:
-        refuse(what, why)
         yield
         return
     was_paused, tape.is_paused = tape.is_paused, True
@@ -50,3 +49,12 @@ def only_once(what: str, why: str) -> Iterator[None]:
         yield
     finally:
         tape.is_paused = was_paused
+
+
+@contextmanager
+def only_once(what: str, why: str) -> Iterator[None]:
+    """For work that replays must not repeat. A tape leaves it out, and a CUDA capture, which cannot, is refused."""
+    if current_tape() is None:
+        refuse(what, why)
+    with unrecorded():
+        yield

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops import capture, checks
 
 
 def between(first: Tensor, end: Tensor) -> Tensor:
@@ -42,14 +42,16 @@ def of_window(sliding_window: int, q: Tensor, lead: int) -> Tensor:
 
 
 def _integers(name: str, tensor: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """Positions in a sequence that attends to itself. Those that only a GPU can see are clamped to it."""
+    """Positions in a sequence that attends to itself. Those that only a GPU or a replay sees are clamped to it."""
     checks.is_tensor(name, tensor)
     checks.has_dtype(name, tensor, (torch.int32, torch.int64))
     tokens = q.shape[-2]
     if k.shape[-2] != tokens:
         raise ValueError(f"with {name}, key must have the query's {tokens} tokens, got {k.shape[-2]}")
-    if _is_on_host(tensor) and len(outside := tensor[(tensor < 0) | (tensor > tokens)]):
-        raise ValueError(f"{name} must hold values from 0 to {tokens}, got {int(outside[0])}")
+    if _is_on_host(tensor):
+        with capture.unrecorded():
+            if len(outside := tensor[(tensor < 0) | (tensor > tokens)]):
+                raise ValueError(f"{name} must hold values from 0 to {tokens}, got {int(outside[0])}")
     return tensor.to(q.device, torch.int64).clamp(0, tokens)
 
 
@@ -79,8 +81,10 @@ def of_boundaries(cu_seqlens: Tensor, q: Tensor, k: Tensor) -> Tensor:
     boundaries = _integers("cu_seqlens", cu_seqlens, q, k)
     if cu_seqlens.dim() not in (1, 2):
         raise ValueError(f"cu_seqlens must have shape [N] or [batch, N], got {list(cu_seqlens.shape)}")
-    if _is_on_host(cu_seqlens) and (cu_seqlens.diff() < 0).any():
-        raise ValueError(f"cu_seqlens must not decrease, got a step of {int(cu_seqlens.diff().min())}")
+    if _is_on_host(cu_seqlens):
+        with capture.unrecorded():
+            if (cu_seqlens.diff() < 0).any():
+                raise ValueError(f"cu_seqlens must not decrease, got a step of {int(cu_seqlens.diff().min())}")
     boundaries = torch.atleast_2d(boundaries).contiguous()
     rows = len(boundaries)
     sequence = torch.searchsorted(boundaries, _positions(q).repeat(rows, 1), right=True)
