@@ -16,6 +16,7 @@ from hpex_hidet.gaudi._patches import (
     host_operands,
     pinning,
     profiler,
+    recomputation,
     replacing,
     streams,
 )
@@ -27,6 +28,7 @@ PATCHES = (
     generator,
     autocast,
     checkpoints,
+    recomputation,
     profiler,
     pinning,
     streams,
