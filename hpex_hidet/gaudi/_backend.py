@@ -1,11 +1,13 @@
 """`torch.compile(backend="hpu_backend")`, which is Inductor."""
 
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from hpex_hidet._runtime import ledger
 from hpex_hidet.gaudi._alias import real
 
 # These steer Gaudi's graph compiler, and change no result.
@@ -41,7 +43,10 @@ def hpu_backend(
     from torch._inductor.compile_fx import compile_fx
 
     _name_the_card(module)
-    return compile_fx(module, inputs, config_patches=_inductor_options(mode, options or {}))  # type: ignore[return-value]
+    started = time.perf_counter()
+    compiled: Any = compile_fx(module, inputs, config_patches=_inductor_options(mode, options or {}))
+    ledger.count_compilation("hpu_backend", time.perf_counter() - started)
+    return compiled
 
 
 def install() -> None:

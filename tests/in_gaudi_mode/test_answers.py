@@ -123,7 +123,9 @@ def test_compiled_code_may_use_what_dynamo_cannot_trace():
 
 
 def test_hpu_backend():
-    assert_compiles_alike(backend="hpu_backend", options={"keep_input_mutations": True, "epilogue_fusion": False})
+    with torch.hpu.metrics.metric_localcontext("graph_compilation") as compilations:
+        assert_compiles_alike(backend="hpu_backend", options={"keep_input_mutations": True, "epilogue_fusion": False})
+    assert dict(compilations.stats())["TotalNumber"] == 1
 
 
 def test_hpu_backend_names_an_unknown_option():

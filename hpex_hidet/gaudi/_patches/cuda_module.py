@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from hpex_hidet.gaudi import _callers
-from hpex_hidet.gaudi._patches.replacing import Function, assign, never_compiled, wrap
+from hpex_hidet.gaudi._patches.replacing import Function, assign, wrap
+from hpex_hidet.hpu._untraced import never_compiled
 
 # Gaudi scripts replace these with functions that do nothing, which would break torch's own use of the GPU.
 _OVERWRITTEN = ("current_device", "set_device")

@@ -8,7 +8,8 @@ import torch
 
 from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import real_type
-from hpex_hidet.gaudi._patches.replacing import check, never_compiled
+from hpex_hidet.gaudi._patches.replacing import check
+from hpex_hidet.hpu._untraced import never_compiled
 
 _true_type = torch.device.type.__get__  # type: ignore[attr-defined]
 

@@ -6,7 +6,8 @@ import torch
 
 from hpex_hidet import hpu
 from hpex_hidet.gaudi._alias import real
-from hpex_hidet.gaudi._patches.replacing import Function, never_compiled
+from hpex_hidet.gaudi._patches.replacing import Function
+from hpex_hidet.hpu._untraced import never_compiled
 
 _FACTORIES = (
     "_to_copy arange bartlett_window blackman_window empty empty_permuted empty_strided eye fft_fftfreq fft_rfftfreq "

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from hpex_hidet.gaudi._alias import real
-from hpex_hidet.gaudi._patches.replacing import assign, check, never_compiled
+from hpex_hidet.gaudi._patches.replacing import assign, check
+from hpex_hidet.hpu._untraced import never_compiled
 
 _TorchGenerator = torch.Generator
 

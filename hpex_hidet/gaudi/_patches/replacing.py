@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.jit import _builtins as script_builtins
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import _device_constructors
+
+from hpex_hidet.hpu._untraced import never_compiled
 
 Function = Callable[..., Any]
 
@@ -30,13 +31,6 @@ def assign(owner: object, name: str, value: object) -> None:
     """Like `setattr`, for an attribute that must exist already."""
     _undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-
-
-def never_compiled(function: Function) -> Function:
-    """Dynamo compiles each frame outside torch that it meets. This keeps it out of one, at no cost to eager calls."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def _introduce(wrapper: Function, original: Function) -> None:
