@@ -578,6 +578,16 @@ def test_a_module_that_changes_before_every_call_stops_recording():
             assert_same(model(x), x * model.step)
 
 
+@torch.no_grad()
+def test_moving_the_weights_renews_any_number_of_graphs():
+    model = hpu.wrap_in_hpu_graph(Lambda(lambda module, x: x @ module.weight))
+    for _ in range(2):
+        for rows in [*range(1, 11)] * 2:
+            model(normal(rows, 4))
+        model.half().float()
+    assert model.runs.count == 20
+
+
 def test_an_exception_passes_through_and_leaves_no_capture_behind():
     model = hpu.wrap_in_hpu_graph(Net().eval())
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):

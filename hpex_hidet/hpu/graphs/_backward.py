@@ -37,8 +37,7 @@ class _Pass:
         self._incoming = [ref.layout for ref in incoming]
         self._taken = [number for number, ref in enumerate(carried) if ref.slot.key in recorder.slots]
         inputs = incoming + [Ref(recorder.slots[carried[n].slot.key], carried[n].layout) for n in self._taken]
-        self._views = [None if not ref or ref.layout == ref.slot.layout else ref.layout for ref in gradients]
-        self._bases = [ref and ref.slot.layout for ref in gradients]
+        self._layouts = [None if ref is None else (ref.layout, ref.slot.layout) for ref in gradients]
         program = Program(recorder.steps, inputs, [ref.slot for ref in gradients if ref])
         borrowed = sum(number >= len(carried) - borrowed for number in self._taken)
         self._runner = Runner(program, spans(inputs, recorder.steps), recorder.needs_host, borrowed=borrowed)
@@ -49,10 +48,11 @@ class _Pass:
         for number in written:  # neither the caller's gradient nor a second backward pass may see the change
             inputs[number] = Layout.of(inputs[number]).over(inputs[number].untyped_storage().clone())
         made = iter(self._runner.run(inputs) if is_graphed and not written else self._runner.program(inputs))
-        return [
-            base and (view.beside(next(made), base) if view else next(made))
-            for view, base in zip(self._views, self._bases, strict=True)
-        ]
+        return [None if layouts is None else _view(next(made), *layouts) for layouts in self._layouts]
+
+
+def _view(base: Tensor, layout: Layout, recorded: Layout) -> Tensor:
+    return base if layout == recorded else layout.beside(base, recorded)
 
 
 def _laid_out(tensor: Tensor, dense: Layout) -> Tensor:

@@ -121,11 +121,12 @@ class GraphCache(Unwatched):
             key = self._key(arguments)
             if graph := self._graphs.get(key):
                 if graph.serves(arguments):
-                    self._wasted = 0
+                    self._wasted, graph.was_replayed = 0, True
                     self.counts["replayed"] += 1
                     return self._replay(key, graph, arguments)
                 self._graphs.pop(key, None)
-                self._waste("its attributes or parameters are replaced between calls")
+                if not graph.was_replayed:
+                    self._waste("its attributes or parameters are replaced between calls")
             may_record = self._wasted < _MOST_WASTED_RECORDINGS and key not in self._refused and self._admits(key)
             if may_record and (lock := self._recording).acquire(blocking=False):
                 try:

@@ -56,6 +56,7 @@ class CallGraph:
         made = list(dict.fromkeys(ref.slot for ref in outputs if ref.slot.held is None))
         self._makers = _output_makers(outputs, inputs, made)
 
+        self.was_replayed = False
         self.backward: Backward | None = None
         if any(tensor.requires_grad for tensor in tree.tensors):
             free = [number for number in range(len(call.arguments.tensors)) if number not in self._pinned]

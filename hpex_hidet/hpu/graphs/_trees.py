@@ -55,7 +55,7 @@ class Tree:
         return tuple(map(self._visit, values))
 
     def _visit(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in VALUES:
             return _VALUE, value, kind, kind is float and value == 0 and str(value)  # 1 == 1.0, and 0.0 == -0.0
         if isinstance(value, tuple) and kind is not PackedSequence:  # whose batch sizes are read behind torch's back
