@@ -1,0 +1,20 @@
+"""The logits of optimum-habana's version of each tiny model."""
+
+import cases
+import torch
+from common import adapt_transformers, counted_launches, report
+
+# Gemma 2 has the switch too, but optimum-habana then drops its scale of the scores.
+WITH_FLASH_ATTENTION = "llama", "mistral", "qwen2", "qwen3", "starcoder2", "gpt_bigcode", "falcon"
+
+
+@torch.no_grad()
+def run(kind, inputs):
+    options = {"use_flash_attention": True} if kind in WITH_FLASH_ATTENTION else {}
+    model, inputs = cases.tiny(kind).to("hpu"), {name: tensor.to("hpu") for name, tensor in inputs.items()}
+    with counted_launches() as launches:
+        return {"logits": model(**inputs, **options).logits.cpu(), "launches": launches}
+
+
+adapt_transformers()
+report({kind: run(kind, inputs) for kind, (_, _, inputs) in cases.TINY.items()})
