@@ -101,9 +101,11 @@ def all_reduce_compiles_into_the_graph():
     @torch.compile(backend="aot_eager", fullgraph=True)
     def doubled_sum(tensor):
         dist.all_reduce(doubled := tensor * 2)
+        dist.all_reduce(doubled, dist.ReduceOp.SUM)
+        dist.all_reduce(doubled, op=dist.ReduceOp.MAX)
         return doubled
 
-    assert doubled_sum(own()).tolist() == [6, 6]
+    assert doubled_sum(own()).tolist() == [12, 12]
 
 
 SCENARIOS = (

@@ -22,7 +22,7 @@ class _Crossing:
         device = self.site.device if self.resident is None else self.resident.device
         if isinstance(leaf, Tensor):
             return move(leaf, device, self.site.pin_memory)
-        return leaf.to(device=device) if isinstance(leaf, PackedSequence) else leaf
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
 
 
 class _Inwards(_Crossing):

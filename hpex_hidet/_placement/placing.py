@@ -47,7 +47,7 @@ def _with_data_moved(objects: tuple[Any, ...], site: Site) -> tuple[Any, ...]:
                 copies[leaf] = move(leaf, site.device, site.pin_memory)
             return copies[leaf]
         if isinstance(leaf, PackedSequence):
-            return leaf.to(device=site.device)
+            return leaf.to(site.device)  # type: ignore[arg-type]
         if not _can_move_itself(leaf):
             return leaf
         twin = copy.copy(leaf)  # as `to` may work in place, and then may return nothing

@@ -86,10 +86,16 @@ def _all_reduce(original: Function) -> Function:
 
 
 def _wrap_everywhere(name: str, make_wrapper: Function) -> None:
+    original = getattr(dist.distributed_c10d, name)
     wrap(dist.distributed_c10d, name, make_wrapper)
+    wrapper = getattr(dist.distributed_c10d, name)
     for module in (dist, dist.device_mesh):
         if hasattr(module, name):
-            assign(module, name, getattr(dist.distributed_c10d, name))
+            assign(module, name, wrapper)
+    # Dynamo's table of collectives. If it is made later, it finds the wrapper by name.
+    functional = sys.modules.get("torch.distributed._functional_collectives")
+    if functional and original in (traceable := functional.traceable_collective_remaps):
+        traceable[wrapper] = traceable[original]
 
 
 def install() -> None:
@@ -100,7 +106,7 @@ def install() -> None:
     _wrap_everywhere("init_process_group", _creating_a_group(default_backend="hccl"))
     _wrap_everywhere("new_group", _creating_a_group(default_backend=None))
     _wrap_everywhere("barrier", _barrier)
-    wrap(dist, "all_reduce", _all_reduce)
+    _wrap_everywhere("all_reduce", _all_reduce)
     translate(DistributedDataParallel, "__init__", "device_ids", _real_ids)
     translate(DistributedDataParallel, "__init__", "output_device", _real_id)
     translate(dist.device_mesh.DeviceMesh, "__init__", "device_type", real_type)
