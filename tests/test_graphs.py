@@ -309,6 +309,24 @@ def test_a_tape_keeps_no_intermediates():
     assert [storage.expired() for storage in storages] == [True] * 4 + [False]
 
 
+@needs_no_gpu
+def test_a_replay_frees_each_intermediate_after_its_last_use():
+    x, graph, made, most_alive = normal(64), hpu.HPUGraph(), [], []
+    with hpu.graph(graph):
+        x.copy_(x.sin().cos().tan().exp().neg())
+    graph.replay()
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            made.append(StorageWeakRef((result := op(*args)).untyped_storage()))
+            most_alive.append(sum(not storage.expired() for storage in made))
+            return result
+
+    with Watch():
+        graph.replay()
+    assert (len(made), max(most_alive)) == (6, 2)
+
+
 def test_a_cache_kept_by_hand(device):
     cache = {}
 

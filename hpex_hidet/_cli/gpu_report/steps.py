@@ -80,7 +80,7 @@ class Checklist:
     def _shim(self) -> list[Step]:
         """A capture is cold only as the first thing in its process."""
         tasks = [
-            self._task("a cold HPUGraph of a training step", shim.cold_training_step),
+            self._task("a cold HPUGraph of a training step", shim.cold_training_step, seconds=90),
             self._task("ModuleCacher, with two forwards before a backward", shim.cached_module),
             self._task("streams and events", shim.streams_and_events),
             self._task("memory statistics", shim.memory_statistics),
