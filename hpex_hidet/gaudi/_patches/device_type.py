@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from typing import Any
 
 import torch
 
@@ -14,18 +15,26 @@ from hpex_hidet.hpu._untraced import never_compiled
 _true_type = torch.device.type.__get__  # type: ignore[attr-defined]
 
 
-@never_compiled
-def _type(device: torch.device) -> str:
-    truth: str = _true_type(device)
-    asker = sys._getframe().f_back
-    question = asker and _callers.question(asker, "type")
-    if not question or truth != real_type("hpu"):
+def _answer(truth: str, question: _callers.Question) -> str:
+    if truth != real_type("hpu"):
         return truth
     # Where the card is the host, it is the CPU too; under `gpu_migration`, it is CUDA too.
     for name in ("cpu", "cuda"):
         if name in question.compared_with and (name == truth == "cpu" or name in _callers.card_names):
             return "hpu" if "hpu" in question.compared_with else name
     return "hpu"
+
+
+class _TypeByCaller:
+    """Not a `property`, whose getter dynamo would trace, from torch 2.14, in place of asking it."""
+
+    @never_compiled
+    def __get__(self, device: torch.device | None, owner: type | None = None) -> Any:
+        if device is None:
+            return self
+        truth, asker = _true_type(device), sys._getframe().f_back
+        question = asker and _callers.question(asker, "type")
+        return _answer(truth, question) if question else truth
 
 
 def _set_descriptor(descriptor: object) -> None:
@@ -45,4 +54,4 @@ def install() -> None:
         check(torch.device("cpu").type == "probe", "`torch.device.type` can be replaced")
     finally:
         _set_descriptor(original)
-    _set_descriptor(property(_type, doc=original.__doc__))
+    _set_descriptor(_TypeByCaller())
