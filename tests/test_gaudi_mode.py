@@ -107,6 +107,7 @@ def test_our_own_modules_can_come_first_and_spawned_workers_follow(tmp_path):
     assert hpex_hidet("run", tmp_path / "spawn.py").stdout.split()[:3] == ["False", "hpu", "False"]
 
 
+@pytest.mark.slow
 def test_enabling_after_the_compiler_has_run():
     run_python("""
         import subprocess, sys, torch
