@@ -51,7 +51,10 @@ def test_bert(optimizer):
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI: apt install openmpi-bin")
 
 
-@pytest.mark.parametrize("launch", [launchers.torchrun, pytest.param(launchers.mpirun, marks=needs_mpirun)])
+@pytest.mark.parametrize(
+    "launch",
+    [pytest.param(launchers.torchrun, marks=pytest.mark.slow), pytest.param(launchers.mpirun, marks=needs_mpirun)],
+)
 def test_ddp(launch):
     output = launch(EXAMPLES / "ddp.py")
     assert_trains(output)
