@@ -91,8 +91,9 @@ def test_two_ranks_train_as_one(stock, in_gaudi_mode):
     assert_same_losses(in_gaudi_mode("torchrun", "--standalone", "--nproc-per-node=2", PROGRAMS / "train.py"), stock)
 
 
-def test_other_architectures_match_stock_transformers(stock, in_gaudi_mode):
-    models = in_gaudi_mode(PROGRAMS / "architectures.py")
+def test_other_architectures_match_stock_transformers(stock, scripts, tmp_path):
+    # Unlike `run`, this leaves the environment's pip, which optimum-habana calls at import, off the PATH.
+    models = findings_of(tmp_path, scripts / "python", PROGRAMS / "architectures.py")
     logits = {kind: model["logits"] for kind, model in models.items()}
     torch.testing.assert_close(logits, stock["logits"], atol=1e-4, rtol=0)
     assert {kind for kind, model in models.items() if not model["launches"]} <= {"phi", "gpt2", "vit"}

@@ -1,10 +1,12 @@
-"""The logits of optimum-habana's version of each tiny model."""
+"""The logits of optimum-habana's version of each tiny model. This program turns Gaudi mode on by itself."""
 
 import cases
 import torch
 from common import adapt_transformers, counted_launches, report
 
-# Gemma 2 has the switch too, but optimum-habana then drops its scale of the scores.
+from hpex_hidet import gaudi
+
+# Gemma 2 has the switch too, but optimum-habana then ignores its scale of the scores.
 WITH_FLASH_ATTENTION = "llama", "mistral", "qwen2", "qwen3", "starcoder2", "gpt_bigcode", "falcon"
 
 
@@ -16,5 +18,6 @@ def run(kind, inputs):
         return {"logits": model(**inputs, **options).logits.cpu(), "launches": launches}
 
 
+gaudi.enable()
 adapt_transformers()
 report({kind: run(kind, inputs) for kind, (_, _, inputs) in cases.TINY.items()})

@@ -5,7 +5,7 @@ import transformers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "Once upon a time, in a small village, there"]
-NEW_TOKENS = 8
+NEW_TOKENS = 5
 STEPS, LEARNING_RATE = 4, 1e-3
 EPSILON = 1e-12  # negligible, as Gaudi's AdamW adds it before the bias correction and torch's after
 

@@ -23,7 +23,7 @@ WAYS = {
         "hpu_graphs": True,
         "limit_hpu_graphs": True,
         "bucket_internal": True,
-        "bucket_size": 8,
+        "bucket_size": 4,
     },
 }
 
