@@ -3,10 +3,13 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint gpu-report
+.PHONY: demo notebooks test test-full lint gpu-report
 
 demo: $(VENV)/.installed
 	$(BIN)/hpex-hidet demo
+
+notebooks: $(VENV)/.installed-notebooks
+	$(BIN)/jupyter lab notebooks
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8
@@ -32,6 +35,6 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install "$(TORCH)" -e .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/pip install "$(TORCH)" -e ".[$*]"
 	touch $@
