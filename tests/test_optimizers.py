@@ -252,10 +252,10 @@ def test_lamb_compiles_its_last_pass_before_it_changes_the_moments():
     optimizer.load_state_dict(first.state_dict())
     before, plan = snapshot(optimizer, params), plans.plan
 
-    def fail_on_last_pass(kernel, problem, device):
+    def fail_on_last_pass(kernel, problem, *rest):
         if problem.rule == "lamb":
             raise CompileError("no compiler")
-        return plan(kernel, problem, device)
+        return plan(kernel, problem, *rest)
 
     with mock.patch.object(plans, "plan", fail_on_last_pass), pytest.raises(CompileError):
         optimizer.step()

@@ -2,8 +2,6 @@
 
 import ctypes
 import platform
-import re
-from pathlib import Path
 from typing import TypedDict
 
 import torch
@@ -24,13 +22,8 @@ class About(TypedDict):
     method: str
 
 
-def cpu_name() -> str:
-    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return model[1] if model else platform.machine()
-
-
 def describe(device: torch.device) -> About:
-    hardware = {"cpu": f"{cpu_name()} ({cpu.host_arch()}, {torch.get_num_threads()} threads)"}
+    hardware = {"cpu": f"{cpu.model_name()} ({cpu.host_arch()}, {torch.get_num_threads()} threads)"}
     if device.type == "cuda":
         served = plans.device_for(device)
         arch = served if isinstance(served, str) else served.target.arch

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops.autograd import tracks_gradient
-from hpex_hidet._runtime import events, plans, settings
+from hpex_hidet._runtime import events, plans, recording, settings
 from hpex_hidet._runtime.plans import Plan
 
 _LIBRARY = torch.library.Library("hpex_hidet", "DEF")
-_MOST_SHORTCUTS = 4096
 _PLAIN_KEYS = torch.DispatchKey.CPU, torch.DispatchKey.CUDA
 _warned: set[events.FellBack] = set()
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -36,6 +35,16 @@ class Launch(NamedTuple):
         self.plan.launch(self.tensors, self.scalars)
 
 
+class Definition(NamedTuple):
+    allocate: Callable[..., Any]
+    run: Callable[..., Launch | None]
+    reference: Callable[..., Any]
+
+
+definitions: dict[str, Definition] = {}
+"""By the op's name, for the tuner to make a recorded call again."""
+
+
 def define(
     schema: str, allocate: Callable[..., Any], run: Callable[..., Launch | None], reference: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -46,6 +55,7 @@ def define(
     """
     name, _, rest = schema.partition("(")
     tensor_count = rest.partition("->")[0].count("Tensor")
+    definitions[name] = Definition(allocate, run, reference)
 
     def implementation(*arguments: Any) -> Any:
         tensors = arguments[:tensor_count]
@@ -59,9 +69,16 @@ def define(
         if isinstance(device, str):
             report(events.FellBack(name, device))
             _copy_results(outputs, reference(*arguments))
-        elif launch := run(device, outputs, *arguments):
+            return outputs
+        if recording.listeners:
+            with recording.coming_from(recording.OpCall(name, arguments)):
+                launch = run(device, outputs, *arguments)
+        else:
+            launch = run(device, outputs, *arguments)
+        if launch:
             launch.start()
-            _remember(key, launch, tensors, outputs)
+            if shortcut := _shortcut(launch, tensors, outputs):
+                plans.keep(key, launch.plan, shortcut, partial(_call_with, implementation, key[1]))
         return outputs
 
     return register(schema, implementation, fake=allocate)
@@ -107,11 +124,15 @@ def _allocator(tensor: Tensor) -> Callable[[], Tensor]:
     return partial(torch.empty_strided, tuple(tensor.shape), tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
-def _remember(key: Hashable, launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> None:
+def _call_with(implementation: Callable[..., Any], others: Sequence[Any], tensors: Sequence[Tensor | None]) -> Any:
+    return implementation(*tensors, *others)
+
+
+def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> Callable[..., Tensor] | None:
     known = [id(tensor) for tensor in (*tensors, output, launch.scratch, None)]
     # Where one tensor came twice, there is no telling which argument the launch meant.
     if not all(tensor is None or known.count(id(tensor)) == 1 for tensor in launch.tensors):
-        return
+        return None
     pick = itemgetter(*(known.index(id(tensor)) for tensor in launch.tensors))
     plan, scalars, new_output = launch.plan, launch.scalars, _allocator(output)
     new_scratch = None if launch.scratch is None else _allocator(launch.scratch)
@@ -123,9 +144,7 @@ def _remember(key: Hashable, launch: Launch, tensors: Sequence[Tensor | None], o
         plan.launch(pick((*tensors, output, new_scratch and new_scratch(), None)), scalars)
         return output
 
-    if len(plans.shortcuts) >= _MOST_SHORTCUTS:
-        plans.shortcuts.clear()
-    plans.shortcuts[key] = shortcut
+    return shortcut
 
 
 def report(fallback: events.FellBack) -> None:

@@ -54,7 +54,9 @@ def _run(
     x, x_rows = layout.as_rows(input, size // width, width)
     weight = None if weight is None else weight.contiguous()
     scalars = size // width, layout.cpu_workers(device, y), *x_rows, eps
-    return Launch(plan(FORWARD, _problem(device, x, weight, y, r), device), (x, weight, y, r), scalars)
+    return Launch(
+        plan(FORWARD, _problem(device, x, weight, y, r), device, (size // width,)), (x, weight, y, r), scalars
+    )
 
 
 def _allocate_with_statistics(
@@ -100,7 +102,7 @@ def _run_backward(
     rows = dx.numel() // width
     (grad, grad_rows), (x, x_rows) = layout.as_rows(grad, rows, width), layout.as_rows(input, rows, width)
     weight = None if weight is None else weight.contiguous()
-    chosen = plan(BACKWARD, _problem(device, x, weight, grad, r), device)
+    chosen = plan(BACKWARD, _problem(device, x, weight, grad, r), device, (rows,))
     workers = (
         layout.cpu_workers(device, dx) if device.target.is_cpu else _BLOCKS_PER_MULTIPROCESSOR * device.processors()
     )

@@ -110,7 +110,7 @@ def _run(
     rotary = cos.shape[-1]
     aligned = layout.aligned(device, x, cos, sin, y) and rotary // 2 % access_lanes(*dtypes) == 0
     problem = Problem(*dtypes, y.shape[-1], rotary, pairing, ids is not None, backward, aligned)
-    chosen, scalars = plan(ROTATE, problem, device), (*walk, cos.shape[0], layout.cpu_workers(device, y))
+    chosen, scalars = plan(ROTATE, problem, device, walk[:3]), (*walk, cos.shape[0], layout.cpu_workers(device, y))
     if ids is None:
         return Launch(chosen, (x, cos, sin, ids, y), scalars)
     chosen.launch((x, cos, sin, ids, y), scalars)  # no shortcut may skip the check of their values

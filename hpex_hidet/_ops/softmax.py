@@ -37,7 +37,7 @@ def _launch(
     aligned = layout.aligned(device, *tensors, output)
     dtypes = DTYPE_NAMES[inputs[0].dtype], DTYPE_NAMES[output.dtype]
     problem = Problem(*dtypes, capacity_for(width, device.target), aligned, fast)
-    return Launch(plan(kernel, problem, device), (*tensors, output), scalars)
+    return Launch(plan(kernel, problem, device, (size // width, width)), (*tensors, output), scalars)
 
 
 def run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> Launch | None:

@@ -1,7 +1,11 @@
 """Launches CPU kernels, on torch's own OpenMP threads."""
 
 import ctypes
+import functools
+import platform
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -19,9 +23,19 @@ def host_arch() -> str | None:
     return "avx2" if capability == "AVX2" else None
 
 
+@functools.cache
+def model_name() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return model[1].strip() if model else platform.machine()
+
+
 class Cpu:
     def __init__(self, arch: str) -> None:
         self.target = Target("cpu", arch)
+
+    @property
+    def name(self) -> str:
+        return f"{model_name()} ({self.target.arch})"
 
     def processors(self) -> int:
         return torch.get_num_threads()

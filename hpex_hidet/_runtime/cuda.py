@@ -64,6 +64,11 @@ class Gpu:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call(driver.cuDeviceGetAttribute, attribute, self._handle))
 
+    @functools.cached_property
+    def name(self) -> str:
+        model = _call(driver.cuDeviceGetName, 256, self._handle).partition(b"\0")[0].decode().strip()
+        return f"{model} ({self.target.arch})"
+
     def processors(self) -> int:
         return self._processors
 

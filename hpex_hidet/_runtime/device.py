@@ -36,6 +36,10 @@ MAX_BLOCKS = 2**31 - 1
 class Device(Protocol):
     target: Target
 
+    @property
+    def name(self) -> str:
+        """The model and its instruction set, which tuning results are kept under."""
+
     def processors(self) -> int:
         """Torch's threads on the CPU, multiprocessors on a GPU."""
 

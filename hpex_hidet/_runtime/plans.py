@@ -8,30 +8,37 @@ from typing import Any, Generic
 import torch
 
 from _hpex_kernels.kernel import Kernel, Problem, Schedule
-from hpex_hidet._runtime import compiler, cpu, events, ledger, settings
-from hpex_hidet._runtime.device import Device, Memory
+from hpex_hidet._runtime import compiler, cpu, events, ledger, recording, settings, tuned
+from hpex_hidet._runtime.device import Device, Launch, Memory
 from hpex_hidet._runtime.emulator.launcher import Emulator
+from hpex_hidet._runtime.recording import Site
 
 Chooser = Callable[[Kernel[Any, Any], Sequence[Any]], Any]
 """Picks one schedule from a kernel's space."""
+Loader = Callable[[events.Build, Device], Launch]
+
+_MOST_SHORTCUTS = 4096
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 # Overrides are for the whole process, because autograd runs a CUDA backward on threads of its own.
 _forced_host: Device | None = None
 _forced_chooser: Chooser | None = None
+_forced_loader: Loader | None = None
 _devices: dict[torch.device, Device | str] = {}
 _plans: dict[tuple[Any, Any, Device], "Plan[Any]"] = {}
+_tuned_plans: dict[Hashable, "Plan[Any]"] = {}
+"""For problems with stored results, whose plans depend on more."""
 shortcuts: dict[Hashable, Callable[..., Any]] = {}
-"""For the ops to keep whatever holds a plan. It is emptied whenever a plan would be chosen differently."""
+"""Whatever holds a plan, put here by `keep`. It is emptied whenever a plan would be chosen differently."""
 
 
 class Plan(Generic[Schedule]):
     """A program that is loaded on one device."""
 
-    def __init__(self, build: events.Build, device: Device) -> None:
-        self.build = build
+    def __init__(self, build: events.Build, device: Device, loader: Loader) -> None:
+        self.build, self.device = build, device
         self.schedule: Schedule = build.schedule
-        self._run = device.load(compiler.compiled(build))
-        ledger.count_load(build.recipe)
+        self._run = loader(build, device)
 
     def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
         if events.listeners:
@@ -39,20 +46,66 @@ class Plan(Generic[Schedule]):
         self._run(tensors, scalars)
 
 
-_loaded_plan: Callable[..., Plan[Any]] = functools.cache(Plan)
+@functools.cache
+def load(build: events.Build, device: Device) -> Launch:
+    launch = device.load(compiler.compiled(build))
+    ledger.count_load(build.recipe)
+    return launch
 
 
-def choose(kernel: Kernel[Problem, Schedule], problem: Problem, device: Device) -> Schedule:
+def choose(
+    kernel: Kernel[Problem, Schedule], problem: Problem, device: Device, sizes: tuple[int, ...] = ()
+) -> Schedule:
+    """An override, else a stored result, else the default."""
     space = kernel.space(problem, device.target)
-    return _forced_chooser(kernel, space) if _forced_chooser else space[0]
+    if _forced_chooser:
+        return _forced_chooser(kernel, space)
+    # Schedules sum in different orders, so with stored results the bits would depend on what was tuned.
+    return space[0] if _is_deterministic() else tuned.schedule_for(Site(kernel, problem, device, sizes), space)
 
 
-def plan(kernel: Kernel[Problem, Schedule], problem: Problem, device: Device) -> Plan[Schedule]:
+def _new_plan(site: Site) -> Plan[Any]:
+    build = events.Build(site.kernel, site.problem, choose(*site), site.device.target)
+    return Plan(build, site.device, _forced_loader or load)
+
+
+def plan(
+    kernel: Kernel[Problem, Schedule], problem: Problem, device: Device, sizes: tuple[int, ...] = ()
+) -> Plan[Schedule]:
+    """`sizes` are those that are known only at run time. Rounded up to powers of two, they pick a stored result."""
     key = kernel, problem, device
-    if (found := _plans.get(key)) is None:
-        build = events.Build(kernel, problem, choose(kernel, problem, device), device.target)
-        found = _plans[key] = _loaded_plan(build, device)
+    if found := _plans.get(key):
+        return found
+    if recording.listeners:
+        recording.publish(site := Site(*key, sizes))
+        return _new_plan(site)
+    tuned_key = key, tuned.bucket(sizes), device.processors(), _is_deterministic()
+    if found := _tuned_plans.get(tuned_key):
+        return found
+    found = _new_plan(Site(*key, sizes))
+    if tuned.has_results(*key):
+        _tuned_plans[tuned_key] = found
+    else:
+        _plans[key] = found
     return found
+
+
+def keep(key: Hashable, held: Plan[Any], shortcut: Callable[[Any], Any], long_way: Callable[[Any], Any]) -> None:
+    """Stores a shortcut that launches `held`. The key must cover the sizes and torch's number of threads."""
+    if recording.listeners:
+        return
+    if len(shortcuts) >= _MOST_SHORTCUTS:
+        shortcuts.clear()
+    was_deterministic = _is_deterministic()
+
+    def while_mode_lasts(arguments: Any) -> Any:
+        if _is_deterministic() is was_deterministic:
+            return shortcut(arguments)
+        shortcuts.clear()
+        return long_way(arguments)
+
+    is_tuned = tuned.has_results(held.build.kernel, held.build.problem, held.device)
+    shortcuts[key] = while_mode_lasts if is_tuned else shortcut
 
 
 def _open(place: torch.device) -> Device | str:
@@ -80,20 +133,37 @@ def device_for(place: torch.device) -> Device | str:
     return found
 
 
-def _force(host: Device | None, chooser: Chooser | None) -> None:
-    global _forced_host, _forced_chooser
-    _forced_host, _forced_chooser = host, chooser
-    _devices.clear()
-    _plans.clear()
-    shortcuts.clear()
+def forget() -> None:
+    """Each call will choose its device and schedule afresh, from the results that are stored by then."""
+    tuned.forget()
+    for memo in (_devices, _plans, _tuned_plans, shortcuts):
+        memo.clear()
+
+
+def _force(host: Device | None, chooser: Chooser | None, loader: Loader | None) -> None:
+    global _forced_host, _forced_chooser, _forced_loader
+    _forced_host, _forced_chooser, _forced_loader = host, chooser, loader
+    forget()
 
 
 @contextmanager
-def override(*, host: Device | None = None, chooser: Chooser | None = None) -> Iterator[None]:
-    """Runs CPU tensors on `host`, or picks schedules with `chooser`."""
-    previous = _forced_host, _forced_chooser
-    _force(host or _forced_host, chooser or _forced_chooser)
+def override(
+    *, host: Device | None = None, chooser: Chooser | None = None, loader: Loader | None = None
+) -> Iterator[None]:
+    """Runs CPU tensors on `host`, picks schedules with `chooser`, or has `loader` stand in for `load`."""
+    previous = _forced_host, _forced_chooser, _forced_loader
+    _force(host or _forced_host, chooser or _forced_chooser, loader or _forced_loader)
     try:
         yield
     finally:
         _force(*previous)
+
+
+@contextmanager
+def record(listener: recording.Listener) -> Iterator[None]:
+    recording.listeners.append(listener)
+    forget()
+    try:
+        yield
+    finally:
+        recording.listeners.remove(listener)

@@ -45,7 +45,8 @@ def _run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
     problem = operands.problem(device, causal, out, grad, dq, dk, dv)
     problem = problem._replace(keeps="scores" if keeps_scores else None, deterministic=deterministic)
 
-    chosen, sizes = plan(BACKWARD, problem, device), operands.sizes
+    sizes = operands.sizes
+    chosen = plan(BACKWARD, problem, device, sizes)
     splits = chosen.schedule.splits(sizes, device.processors())
     scratch = out.new_empty(chosen.schedule.scratch_floats(problem, sizes, splits), dtype=torch.float32)
     inputs = *operands[:4], out, *operands[4:], statistics.contiguous(), grad

@@ -35,7 +35,7 @@ def _forward(
     kept: Tensor | None = None,
 ) -> Launch:
     causal, scale, dropout_p = options
-    chosen = plan(FORWARD, operands.problem(device, causal, out)._replace(keeps=keeps), device)
+    chosen = plan(FORWARD, operands.problem(device, causal, out)._replace(keeps=keeps), device, operands.sizes)
     return Launch(chosen, (*operands[:4], out, *operands[4:], kept), operands.scalars(out, scale, dropout_p))
 
 
@@ -44,7 +44,7 @@ def _decode(device: Device, operands: Operands, out: Tensor, scale: float) -> La
     problem, rows = operands.problem(device, False, out), group * queries
     if device.target.is_cpu:  # the number of queries varies from call to call, so it gets few programs
         problem = problem._replace(rows=min(rows if queries == 1 else next_power_of_two(rows), _DECODE_ROWS))
-    chosen = plan(DECODE, problem, device)
+    chosen = plan(DECODE, problem, device, sizes)
     splits = chosen.schedule.splits(batch * kv_heads, rows, keys, device.processors())
     partial_floats = batch * kv_heads * rows * splits * problem.partial_floats
     partials = out.new_empty(partial_floats, dtype=torch.float32) if splits > 1 else None

@@ -15,7 +15,7 @@ from hpex_hidet._ops.multi_tensor import validation
 from hpex_hidet._ops.multi_tensor.batch import ARGUMENTS, Batch, unflatten
 from hpex_hidet._ops.op import register, report
 from hpex_hidet._reference import multi_tensor as reference
-from hpex_hidet._runtime import events, plans
+from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.device import Device, Table
 
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*checks.FLOATS, *validation.FP8)}
@@ -67,10 +67,16 @@ def _sorted_rows(batch: Batch, place: torch.device, copies: list[tuple[Tensor, T
     ]
 
 
-def _launches(rule: str, rows: _Rows, device: Device) -> Iterator[_Launch]:
+def _launches(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> Iterator[_Launch]:
     dtypes = tuple([_DTYPE_NAMES[column[0].dtype] for column in rows.columns])
-    problem = problem_for(rule, dtypes, len(rows.sizes), device.target)
-    plan = plans.plan(MULTI_TENSOR, problem, device)
+    problem = problem_for(batch.rule, dtypes, len(rows.sizes), device.target)
+    site = MULTI_TENSOR, problem, device, (len(rows.sizes), sum(rows.sizes))
+    if is_recorded:
+        call = recording.OpCall("multi_tensor", (batch.rule, rows.columns, batch.settings))
+        with recording.coming_from(call):
+            plan = plans.plan(*site)
+    else:
+        plan = plans.plan(*site)
     chunk = plan.schedule.chunk
     for first in range(0, len(rows.sizes), problem.most_rows):
         part = slice(first, first + problem.most_rows)
@@ -92,7 +98,7 @@ def _has_doubtful_address(works: Sequence[_Work]) -> bool:
     return len(set(written)) < len(written)
 
 
-def prepare(batches: Sequence[Batch]) -> list[_Work] | str:
+def prepare(batches: Sequence[Batch], is_recorded: bool = False) -> list[_Work] | str:
     """All that can fail: checking and compiling. Gives the launches, or the reason why there are no kernels."""
     place = batches[0].device
     device, works = plans.device_for(place), [_Work(batch, [], []) for batch in batches]
@@ -105,7 +111,7 @@ def prepare(batches: Sequence[Batch]) -> list[_Work] | str:
     if isinstance(device, str):
         return device
     for work, rows in parts:
-        work.launches.extend(_launches(work.batch.rule, rows, device))
+        work.launches.extend(_launches(work.batch, rows, device, is_recorded))
     if _has_doubtful_address(works):
         validation.check_memory(batches)
     return works
@@ -146,7 +152,7 @@ def _fake(*arguments: Any) -> Tensor:
 
 def _implementation(*arguments: Any) -> Tensor:
     batches = unflatten(*arguments)
-    found, works = _allocate(batches, torch.float32), prepare(batches)
+    found, works = _allocate(batches, torch.float32), prepare(batches, bool(recording.listeners))
     if isinstance(works, str):
         report(events.FellBack(batches[0].rule, works))
         return torch.cat([reference.apply(*batch) for batch in batches]).to(_widest_dtype(batches))

@@ -93,6 +93,10 @@ class Emulator:
     def __init__(self, arch: str, order: int = 0) -> None:
         self.target, self.order = Target("emulator", arch, SHARED_BYTES[arch]), order
 
+    @property
+    def name(self) -> str:
+        return str(self.target)
+
     def processors(self) -> int:
         return _PROCESSORS
 

@@ -1,0 +1,36 @@
+"""What the tuner needs of the thing that it tunes, be it one of our kernels or a user's.
+
+Schedules are known by their numbers in the kernel's space, where 0 is the default.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from hpex_hidet._bench.clocks import Call
+
+
+class Workbench(Protocol):
+    """A subject's scratch tensors. It lives in the child process, where torch's threads and current GPU are set."""
+
+    def check(self, number: int) -> str | None:
+        """Runs a schedule, on outputs filled with NaN. Says what is wrong with the results, if anything is."""
+
+    def calls(self, number: int) -> Sequence[Call]:
+        """What is timed: a launch on each of one or more copies of the tensors. A GPU needs enough to outgrow L2."""
+
+
+class Subject(Protocol):
+    """One call of a kernel. It is pickled to processes that have none of the user's code, before and after `compile`."""
+
+    @property
+    def label(self) -> str:
+        """The call's shapes and dtypes, such as `[512, 576] float32`."""
+
+    @property
+    def work(self) -> float:
+        """Roughly the bytes that one call moves. It only decides what is tuned first."""
+
+    def compile(self, number: int) -> None:
+        """Called from several threads at once. It leaves the program in the cache, or in the subject itself."""
+
+    def workbench(self) -> Workbench: ...
