@@ -1,4 +1,4 @@
-"""Every CUDA schedule of attention's training passes: right in the emulator, and free of spills under NVRTC."""
+"""The CUDA schedules of attention's training passes: right in the emulator, and free of spills under NVRTC."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import torch
 from _hpex_kernels.attention.problem import MAX_HEAD, Problem, Sizes
 from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from _hpex_kernels.kernel import Target
-from helpers import assert_accurate, far_apart, recorded
+from helpers import assert_accurate, far_apart
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.attention import Shape, plain
 from hpex_hidet._cases.attention_training import QKV, probabilities_sample, sample
@@ -20,7 +20,7 @@ from hpex_hidet._reference import attention as reference
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.kernels import FusedSDPA
-from test_attention_schedules import assert_no_spills
+from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule, run_two_schedules
 
 fp32, bf16, fp16 = DTYPES
 
@@ -43,26 +43,8 @@ def training(head, value_head, dtype, mask="", causal=False, tokens=(135, 150), 
     return sample(Shape(1, 2, 1, *tokens, head, value_head), dtype, mask, causal, **keywords)
 
 
-def run_schedule(case, arch, rank, orders):
-    """Runs each kernel's schedule `rank`, or its last. Returns the programs, and the size of the largest space."""
-    sizes = []
-
-    def choose(kernel, space):
-        sizes.append(len(space))
-        return space[min(rank, len(space) - 1)]
-
-    for order in orders:
-        with plans.override(host=plans.emulator(arch, order), chooser=choose), recorded(events.Launched) as seen:
-            assert_accurate(case, Inputs("cpu"))
-    return [launch.build for launch in seen if launch.build.kernel in (FORWARD, BACKWARD)], max(sizes)
-
-
-def run_every_schedule(case, arch, orders=None):
-    """Without `orders`, the schedules take them in turn."""
-    builds, size = run_schedule(case, arch, 0, orders or [0])
-    for rank in range(1, size):
-        builds += run_schedule(case, arch, rank, orders or [rank])[0]
-    return list(dict.fromkeys(builds))
+def run_default(case, arch, orders):
+    return run_schedule(case, lambda space: space[0], [plans.emulator(arch, order) for order in orders])
 
 
 QUICK = [
@@ -100,10 +82,9 @@ SETTINGS = [  # an odd number of them, so that each meets both float32 and the 1
 
 @pytest.mark.parametrize(("arch", "case"), QUICK, ids=lambda value: getattr(value, "label", value))
 def test_schedules_are_right_in_every_order(arch, case, mode):
-    builds = run_every_schedule(case, arch, range(3))
+    builds = run_two_schedules(case, emulated(arch, range(3)))
     assert {build.problem.deterministic for build in builds if build.kernel is BACKWARD} == {mode == "deterministic"}
-    for build in builds:
-        assert_no_spills(build, arch)
+    assert_no_spills(builds, arch)
 
 
 @pytest.mark.slow
@@ -114,16 +95,19 @@ def test_schedules_are_right_in_every_order(arch, case, mode):
     ids=lambda value: getattr(value, "label", value),
 )
 def test_schedules_of_every_width_fit_their_registers(case, mode, arch):
-    for build in run_every_schedule(case, arch):
-        assert_no_spills(build, arch)
+    assert_no_spills(run_two_schedules(case, emulated(arch)), arch)
+
+
+@pytest.mark.slow
+def test_every_schedule(atomics):
+    assert_no_spills(run_every_schedule(training(64, 64, bf16, causal=True), emulated("sm_90")), "sm_90")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [fp32, bf16], ids=str)
 def test_the_widest_heads_train_in_the_least_shared_memory(dtype, mode):
     case = training(MAX_HEAD, MAX_HEAD, dtype, tokens=(40, 40), dropout_p=0.1, sliding_window=20)
-    for build in run_every_schedule(case, "sm_86", range(3)):
-        assert_no_spills(build, "sm_86")
+    assert_no_spills(run_two_schedules(case, emulated("sm_86", range(3))), "sm_86")
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
@@ -160,7 +144,7 @@ def test_spans_may_hold_anything(mode):
         spans[1, 0, :3] = torch.tensor([[-(2**31), 2**31 - 1], [2**31 - 1, -(2**31)], [2**31 - 1, 2**31 - 1]])
         return spans
 
-    run_schedule(with_spans(make_spans, Shape(2, 2, 1, 200, 300, 32)), "sm_90", 0, range(3))
+    run_default(with_spans(make_spans, Shape(2, 2, 1, 200, 300, 32)), "sm_90", range(3))
 
 
 def test_the_search_for_spans_passes_more_tiles_than_a_warp_has_lanes(atomics):
@@ -171,7 +155,7 @@ def test_the_search_for_spans_passes_more_tiles_than_a_warp_has_lanes(atomics):
         spans[-3:, 1] = 800
         return spans
 
-    run_schedule(with_spans(make_spans, Shape(1, 1, 1, 2200, 800, 32)), "sm_90", 0, [2])
+    run_default(with_spans(make_spans, Shape(1, 1, 1, 2200, 800, 32)), "sm_90", [2])
 
 
 def test_tiles_outside_the_spans_are_never_read(mode):
@@ -183,13 +167,13 @@ def test_tiles_outside_the_spans_are_never_read(mode):
         outside[:128] = outside[256:] = torch.nan
         return case.function(q, k + outside, v + outside, spans)
 
-    run_schedule(dataclasses.replace(case, function=poisoned), "sm_90", 0, [0])
+    run_default(dataclasses.replace(case, function=poisoned), "sm_90", [0])
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_few_heads_of_keys_are_split_among_blocks(arch, atomics):
     shape = Shape(1, 9, 1, 150, 140, 40, 24)
-    (_, build), _ = run_schedule(sample(shape, fp16, causal=True), arch, 0, range(3))
+    _, build = run_default(sample(shape, fp16, causal=True), arch, range(3))
     assert build.schedule.splits(Sizes(1, 1, 9, 150, 140), plans.emulator(arch).processors()) > 2
 
 
@@ -199,7 +183,7 @@ def test_any_scale_and_any_size_of_logit(dtype, size, scale, atomics):
         q, k = (make.normal(1, 2, tokens, 64, dtype=dtype, scale=size) for tokens in (40, 140))
         return q, k, make.normal(1, 2, 140, 64, dtype=dtype), make.booleans(40, 140), 0.0, False, scale
 
-    run_schedule(Sample("scaled", FusedSDPA.apply, plain, arguments, QKV), "sm_90", 0, [0])
+    run_default(Sample("scaled", FusedSDPA.apply, plain, arguments, QKV), "sm_90", [0])
 
 
 def test_rows_may_lie_far_apart(mode):

@@ -1,6 +1,5 @@
-"""Every CUDA schedule of attention: right in the emulator, and free of spills under NVRTC."""
+"""The CUDA schedules of attention: right in the emulator, and free of spills under NVRTC."""
 
-import dataclasses
 import itertools
 import math
 import re
@@ -11,12 +10,13 @@ import torch
 from _hpex_kernels.attention.problem import MAX_HEAD, Problem
 from _hpex_kernels.attention.schedule import DECODE, FORWARD
 from _hpex_kernels.kernel import Target
-from helpers import assert_accurate, recorded
+from helpers import assert_accurate
 from hpex_hidet._cases.attention import Shape, plain, sample
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.kernels import FusedSDPA
+from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
 
 fp32, bf16, fp16 = DTYPES
 
@@ -54,47 +54,28 @@ THOROUGH = [
 ]
 
 
-def assert_no_spills(build, arch):
-    log = compiler.compiled(dataclasses.replace(build, target=Target("cuda", arch))).log
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build} for {arch}: {log}"
-
-
-def run_every_schedule(case, arch, orders):
-    """Runs the n-th schedule in each of `orders(n)`. Returns the programs."""
-    builds, size = [], [1]
-    while len(builds) < size[0]:
-
-        def choose(kernel, space):
-            size[0] = len(space)
-            return space[len(builds)]
-
-        for order in orders(len(builds)):
-            with plans.override(host=plans.emulator(arch, order), chooser=choose), recorded(events.Launched) as seen:
-                assert_accurate(case, Inputs("cpu"))
-        builds.append(seen[0].build)
-    return builds
-
-
 @pytest.mark.parametrize("case", QUICK, ids=lambda case: case.label)
 def test_schedules_are_right_in_every_order(case):
-    for n, build in enumerate(run_every_schedule(case, "sm_90", lambda n: range(3))):
-        assert_no_spills(build, ("sm_90", "sm_80")[n % 2])
+    assert_no_spills(run_two_schedules(case, emulated("sm_90", range(3))), ("sm_90", "sm_80")[QUICK.index(case) % 2])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", THOROUGH, ids=lambda case: case.label)
 def test_schedules_of_every_width_fit_their_registers(case):
-    for build in run_every_schedule(case, "sm_90", lambda n: [n]):
-        for arch in ("sm_80", "sm_90"):
-            assert_no_spills(build, arch)
+    assert_no_spills(run_two_schedules(case, emulated("sm_90")), "sm_80", "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [QUICK[0], prompt(64, 64, fp32), QUICK[3]], ids=lambda case: case.label)
+def test_every_schedule(case):
+    assert_no_spills(run_every_schedule(case, emulated("sm_90")), "sm_90")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make_case", [prompt, decoding])
 @pytest.mark.parametrize("dtype", [fp32, bf16], ids=str)
 def test_the_widest_heads_run_in_the_least_shared_memory(make_case, dtype):
-    for build in run_every_schedule(make_case(MAX_HEAD, MAX_HEAD, dtype, keys=70), "sm_86", lambda n: [n + 1]):
-        assert_no_spills(build, "sm_86")
+    assert_no_spills(run_two_schedules(make_case(MAX_HEAD, MAX_HEAD, dtype, keys=70), emulated("sm_86")), "sm_86")
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)

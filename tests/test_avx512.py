@@ -18,6 +18,7 @@ from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import compiler, cxx, plans
 from hpex_hidet._runtime.cpu import Cpu
+from schedules import run_every_schedule
 
 fp32, bf16, fp16 = DTYPES
 MODELS = Path(__file__).with_name("avx512_models.h")
@@ -64,6 +65,14 @@ def test_programs_for_each_instruction_set(arch, sample):
         assert_accurate(sample, Inputs("cpu"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "sample"), [QUICK[i] for i in (2, 3, 5, 8, 9)], ids=lambda value: getattr(value, "label", value)
+)
+def test_every_schedule(arch, sample):
+    run_every_schedule(sample, lambda turn: [Modelled(arch)])
+
+
 # Each wrapper of x86.h, and the intrinsic that should give the same instruction with the same operands.
 INTRINSICS = {
     "words f(halves a)": ("vpmovzxwd(a)", "(words)_mm512_cvtepu16_epi32((__m256i)a)"),
@@ -76,6 +85,8 @@ INTRINSICS = {
     "vec f(vec a, vec b)": ("vmaxps(a, b)", "_mm512_max_ps(a, b)"),
     "words f(words a, words b)": ("vpmuludq(a, b)", "(words)_mm512_mul_epu32((__m512i)a, (__m512i)b)"),
     "vec f(vec a, vec b, vec c)": ("vdpbf16ps(a, b, c)", "_mm512_dpbf16_ps(a, (__m512bh)b, (__m512bh)c)"),
+    "void f(vec *a, vec b)": ("vmovntps(a, b)", "_mm512_stream_ps((float *)a, b)"),
+    "void f(halves *a, halves b)": ("vmovntdq(a, b)", "_mm256_stream_si256((__m256i *)a, (__m256i)b)"),
 }
 
 
@@ -87,7 +98,7 @@ def test_wrappers_assemble_as_the_intrinsics_do():
         command = [*cxx.command(), *compiler.flags(Target("cpu", "avx512_bf16")), "-S", "-xc++", "-", "-o", "-"]
         source = f"#include <immintrin.h>\n#define LANES 16\n{header}\n{functions}"
         assembly = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
-        return [line.split() for line in re.findall(r"^\tv.*", assembly, re.MULTILINE)]
+        return [line.split() for line in re.findall(r"^\tv(?!zeroupper).*", assembly, re.MULTILINE)]
 
     assert len(instructions(0)) == len(INTRINSICS)
     assert instructions(0) == instructions(1)

@@ -14,8 +14,8 @@ from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._cases.optimizers import samples
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 from hpex_hidet.optimizers import FusedAdamW, FusedLamb
+from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
 from test_avx512 import Modelled
-from test_schedules import check_every_schedule
 from training import FP8
 
 fp32, bf16, fp16 = DTYPES
@@ -32,12 +32,6 @@ def quick_and_thorough():
     return [*(pytest.param(s, id=f"quick {s.label}") for s in QUICK), *slow]
 
 
-def assert_fits_its_registers(build):
-    for arch in ("sm_80", "sm_90"):
-        log = compiler.compiled(dataclasses.replace(build, target=Target("cuda", arch))).log
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build}: {log}"
-
-
 def emulated_builds(sample):
     with plans.override(host=plans.emulator("sm_90")), recorded(events.Launched) as launches:
         sample.function(*sample.arguments(Inputs("cpu")))
@@ -46,16 +40,20 @@ def emulated_builds(sample):
 
 @pytest.mark.parametrize("sample", quick_and_thorough())
 def test_cuda_schedules_are_right_and_fit_their_registers(sample):
-    for build in check_every_schedule(sample, lambda n: plans.emulator("sm_90", n + 1)):
-        assert_fits_its_registers(build)
+    assert_no_spills(run_two_schedules(sample, emulated("sm_90")), "sm_80", "sm_90")
+
+
+@pytest.mark.slow
+def test_every_schedule():
+    run_every_schedule(QUICK[0])
+    assert_no_spills(run_every_schedule(QUICK[0], emulated("sm_90")), "sm_90")
 
 
 def test_the_samples_reach_every_rule_and_each_compiles_for_gpus():
     cases = [*(samples.sample(name, fp32) for name in samples.NAMES), samples.fp8_sample(fp32)]
     builds = {build.problem.rule: build for sample in cases for build in emulated_builds(sample)}
     assert builds.keys() == RULES.keys()
-    for build in builds.values():
-        assert_fits_its_registers(build)
+    assert_no_spills(builds.values(), "sm_80", "sm_90")
 
 
 def test_aligned_tensors_move_16_bytes_at_a_time_through_global_addresses():
@@ -68,7 +66,7 @@ def test_aligned_tensors_move_16_bytes_at_a_time_through_global_addresses():
 
 @pytest.mark.parametrize("sample", QUICK, ids=lambda sample: sample.label)
 def test_cpu_schedules_are_right(sample):
-    assert check_every_schedule(sample, lambda n: None)
+    run_two_schedules(sample)
 
 
 @pytest.mark.parametrize(

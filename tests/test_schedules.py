@@ -6,10 +6,11 @@ import re
 import pytest
 
 from _hpex_kernels.kernel import Target
-from helpers import assert_accurate, recorded
+from helpers import recorded
 from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
+from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule, run_two_schedules
 
 fp32, bf16, fp16 = DTYPES
 
@@ -38,38 +39,50 @@ def parameters(quick, thorough):
     return [*(pytest.param(s, id=f"quick {s.reference.__module__}: {s.label}") for s in quick), *slow]
 
 
-def check_every_schedule(sample, host_for):
-    """Runs the n-th schedule of each kernel on `host_for(n)`. Returns the programs that ran."""
-    builds, sizes, n = set(), [1], 0
-    while n < max(sizes):
-
-        def nth(kernel, space, n=n):
-            sizes.append(len(space))
-            return space[n % len(space)]
-
-        with plans.override(host=host_for(n), chooser=nth), recorded(events.Launched) as launches:
-            assert_accurate(sample, Inputs("cpu"))
-        builds |= {launch.build for launch in launches}
-        n += 1
-    return builds
-
-
 @pytest.mark.parametrize("sample", parameters(QUICK, THOROUGH))
 def test_cuda_schedules_are_right_and_fit_their_registers(sample):
-    builds = check_every_schedule(sample, lambda n: plans.emulator("sm_90", n + 1))
-    assert builds
-    for build in builds:
-        for arch in ("sm_80", "sm_90"):
-            log = compiler.compiled(dataclasses.replace(build, target=Target("cuda", arch))).log
-            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build}: {log}"
+    assert_no_spills(run_two_schedules(sample, emulated("sm_90")), "sm_80", "sm_90")
+
+
+REPRESENTATIVE = [
+    rms_norm.sample((19, 576), bf16),
+    rms_norm.sample((3, 32776), fp32),
+    softmax.sample((19, 1000), fp32),
+    softmax.sample((2, 70000), bf16),
+    QUICK[4],
+]
+
+
+@pytest.mark.parametrize("sample", parameters([], REPRESENTATIVE))
+def test_every_cuda_schedule(sample):
+    assert_no_spills(run_every_schedule(sample, emulated("sm_90")), "sm_90")
 
 
 CPU_QUICK = [*QUICK[1::3], attention_training.sample(attention.Shape(1, 4, 2, 300, 500, 64), bf16, causal=True)]
+CPU_REPRESENTATIVE = [
+    *REPRESENTATIVE[::2],
+    attention_training.sample(attention.Shape(1, 4, 2, 450, 900, 72), bf16, "padding", True, 0.2),
+    attention.sample(attention.Shape(1, 7, 1, 1, 531, 72), bf16, "scattered"),
+]
 
 
 @pytest.mark.parametrize("sample", parameters(CPU_QUICK, [s for cases in ALL_CASES.values() for s in cases.samples]))
 def test_cpu_schedules_are_right(sample):
-    assert check_every_schedule(sample, lambda n: None)
+    run_two_schedules(sample)
+
+
+@pytest.mark.parametrize("sample", parameters([], CPU_REPRESENTATIVE))
+def test_every_cpu_schedule(sample):
+    run_every_schedule(sample)
+
+
+def streaming(space):
+    return next(schedule for schedule in space if schedule.streams)
+
+
+@pytest.mark.parametrize("sample", [softmax.sample((37, 1001), dtype) for dtype in (fp32, bf16)], ids=["fp32", "bf16"])
+def test_streamed_rows_may_start_at_any_address(sample):
+    run_schedule(sample, streaming)
 
 
 @pytest.mark.parametrize("sample", [QUICK[0], QUICK[3], QUICK[4]], ids=lambda sample: sample.reference.__module__)

@@ -1,11 +1,12 @@
 """Schedules for kernels that reduce along rows, shared by RMSNorm and softmax."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from _hpex_kernels.kernel import Target, ceil_div, next_power_of_two
+from _hpex_kernels.kernel import ceil_div, next_power_of_two
 
 _MAX_ROW_THREADS = 512  # leaves each thread 128 registers
-_MIN_BLOCK_THREADS = 128
+_BLOCK_THREADS = 128
+_MIN_REREAD_WIDTH = 2048  # a narrower row takes so few registers that reading it twice cannot pay
 
 
 class CudaRows(NamedTuple):
@@ -15,31 +16,85 @@ class CudaRows(NamedTuple):
     """Rows in one block."""
     held: bool
     """Whether a row stays in registers between passes. Otherwise each pass reads it again."""
+    lanes: int
+    """Values that a thread moves in one access."""
+    unroll: int = 4
+    """For a row that is not held: the accesses that a thread has in flight."""
+    resident: int = 4
+    """For RMSNorm's backward, whose blocks take rows in turn: how many blocks each multiprocessor gets."""
 
 
 class CpuRows(NamedTuple):
     ways: int
     """Independent accumulators, which hide the latency of a reduction."""
+    reads_ahead: bool = True
+    """Whether the next row is prefetched while this one, which is in the cache by then, is finished."""
+    stores: Literal["plain", "prefetched", "streamed"] = "plain"
+    """The output's lines are fetched by the stores, or during the pass before them, or never."""
 
     @property
     def rows(self) -> int:
         return 1
 
+    @property
+    def streams(self) -> bool:
+        return self.stores == "streamed"
+
+    @property
+    def prefetches_output(self) -> bool:
+        return self.stores == "prefetched"
+
 
 RowSchedule = CudaRows | CpuRows
 
 
-def row_space(target: Target, width: int, lanes: int, values: int, most_values: int) -> list[RowSchedule]:
-    """On CUDA a thread takes `values` columns by default, `lanes` at a time, and has registers for `most_values`."""
-    if target.is_cpu:
-        return [CpuRows(ways=4), CpuRows(ways=2)]
+def cpu_row_space(default: CpuRows) -> list[CpuRows]:
+    """Streaming pays when the output is too large to stay in the cache, and reading ahead when the input is."""
+    space = [
+        default,
+        CpuRows(4, stores="streamed"),
+        CpuRows(4, stores="prefetched"),
+        CpuRows(4),
+        CpuRows(4, reads_ahead=False),
+        CpuRows(4, reads_ahead=False, stores="streamed"),
+        default._replace(ways=8),
+        default._replace(ways=2),
+        CpuRows(4, reads_ahead=False, stores="prefetched"),
+    ]
+    return list(dict.fromkeys(space))
+
+
+def cuda_row_space(width: int, lanes: int, values: int, most_values: int) -> list[CudaRows]:
+    """A thread takes `values` columns by default, `lanes` at a time, and has registers for `most_values`."""
     if lanes == 1:  # each column then needs an address and a predicate too
         values, most_values = values // 2, most_values // 2
 
-    def taking(columns: int) -> CudaRows:
+    def taking(columns: int, block_threads: int = _BLOCK_THREADS, lanes: int = lanes) -> CudaRows:
         # Fewer than eight threads to a row would leave part of each 128-byte line unread.
         wanted = max(ceil_div(width, min(columns, most_values)), min(ceil_div(width, lanes), 8))
         threads = min(next_power_of_two(wanted), _MAX_ROW_THREADS)
-        return CudaRows(threads, max(_MIN_BLOCK_THREADS // threads, 1), held=width <= threads * most_values)
+        held = width <= threads * most_values
+        return CudaRows(threads, max(block_threads // threads, 1) if held else 1, held, lanes)
 
-    return list(dict.fromkeys(taking(columns) for columns in (values, 2 * values, values // 2)))
+    def rereading(threads: int, unroll: int = 4) -> CudaRows:
+        return CudaRows(threads, 1, False, lanes, unroll)
+
+    space = [
+        taking(values),
+        taking(2 * values),
+        taking(values // 2),
+        taking(values, block_threads=256),
+        taking(4 * values),
+        taking(values // 2, block_threads=256),
+        taking(max(values // 4, lanes)),
+        taking(2 * values, block_threads=256),
+        taking(values, block_threads=512),
+        taking(values, block_threads=64),
+    ]
+    if lanes > 1 and width <= _MAX_ROW_THREADS * values:  # smaller chunks leave fewer threads idle at a row's end
+        space += [taking(values, lanes=lanes // 2), taking(values // 2, lanes=lanes // 2)]
+    if width >= _MIN_REREAD_WIDTH:
+        space += [rereading(512), rereading(256)]
+    if width > _MAX_ROW_THREADS * values:
+        space += [rereading(512, 8), rereading(512, 2), rereading(256, 8), rereading(128, 8)]
+    return list(dict.fromkeys(space))

@@ -16,11 +16,10 @@ from _hpex_kernels.lib.script import script, smaller
 from _hpex_kernels.lib.table import Table, pointer_to
 from _hpex_kernels.multi_tensor.formula import Formula
 from _hpex_kernels.multi_tensor.noise import first_counter, scrambler, share_of_column
-from _hpex_kernels.multi_tensor.schedule import Problem, Schedule
+from _hpex_kernels.multi_tensor.schedule import CpuSchedule, Problem
 from _hpex_kernels.multi_tensor.table import address, chunks_of, field, find_row
 
 _VECTORS_A_TURN = 2
-_PREFETCH_BYTES = 512
 _HIGH_HALF, _HALF_WIDTH = u32(0xFFFF0000), u32(16)
 
 
@@ -29,7 +28,7 @@ def _rounded_to_high_half(values: Expr) -> Expr:
     return to_bits(values) + u32(0x7FFF) + (to_bits(values) >> _HALF_WIDTH & u32(1))
 
 
-def _updater(problem: Problem, formula: Formula, target: Target, vectors: int, accumulators: int):
+def _updater(problem: Problem, formula: Formula, schedule: CpuSchedule, target: Target, vectors: int):
     """A function that updates so many vectors of each column together, which hides each one's latency.
 
     Order means nothing to a rule. So where all columns are bfloat16, two vectors can be their even and their odd
@@ -39,6 +38,7 @@ def _updater(problem: Problem, formula: Formula, target: Target, vectors: int, a
     streams = [(Fp8Elements if dtype in FORMATS else Elements)(dtype, lanes) for dtype in problem.stream_dtypes]
     interleaved = vectors == 2 and set(problem.stream_dtypes) == {"bfloat16"} and target.arch != "avx512_bf16"
     floats, scramble = Elements("float32", lanes), scrambler(words)
+    accumulators = schedule.ways * _VECTORS_A_TURN
 
     def at(starts: Expr, column: int, i: Expr) -> Expr:
         return cast(pointer_to(starts[column]), streams[column].pointer) + i
@@ -48,7 +48,8 @@ def _updater(problem: Problem, formula: Formula, target: Target, vectors: int, a
         values = register_tensor(vec, [vectors, len(streams)])
         results = register_tensor(vec, [vectors, formula.result_count])
         for column, size in meta.each(enumerate(problem.item_bytes)):
-            prefetch(at(starts, column, i + _PREFETCH_BYTES // size))
+            if schedule.prefetch_bytes > 0:
+                prefetch(at(starts, column, i + schedule.prefetch_bytes // size))
             if interleaved:
                 pairs = to_bits(floats.load(cast(at(starts, column, i), ~f32), lanes))
                 values[0, column], values[1, column] = from_bits(pairs << _HALF_WIDTH), from_bits(pairs & _HIGH_HALF)
@@ -77,11 +78,11 @@ def _updater(problem: Problem, formula: Formula, target: Target, vectors: int, a
     return update
 
 
-def _sweeper(problem: Problem, formula: Formula, target: Target, ways: int):
+def _sweeper(problem: Problem, formula: Formula, schedule: CpuSchedule, target: Target):
     """A function that applies the rule to `length` elements from `starts`, and leaves its measures in `partial`."""
-    lanes, measures = target.lanes, formula.rule.measures
+    lanes, measures, ways = target.lanes, formula.rule.measures, schedule.ways
     accumulators, stride = ways * _VECTORS_A_TURN, lanes * _VECTORS_A_TURN
-    update_turn, update_one = (_updater(problem, formula, target, n, accumulators) for n in (_VECTORS_A_TURN, 1))
+    update_turn, update_one = (_updater(problem, formula, schedule, target, n) for n in (_VECTORS_A_TURN, 1))
     reduce = reduce_lanes(formula.combine, lanes, accumulators)
 
     @script
@@ -120,9 +121,9 @@ def _combine_partials(problem: Problem, formula: Formula, chunk_size: int):
     return combine_partials
 
 
-def build(problem: Problem, schedule: Schedule, target: Target):
+def build(problem: Problem, schedule: CpuSchedule, target: Target):
     formula, chunk_size, item_bytes = Formula(problem, vec), schedule.chunk, problem.item_bytes
-    sweep, measures = _sweeper(problem, formula, target, schedule.ways), formula.rule.measures
+    sweep, measures = _sweeper(problem, formula, schedule, target), formula.rule.measures
 
     @script
     def apply_rule(

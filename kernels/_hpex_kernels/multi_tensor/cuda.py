@@ -13,14 +13,14 @@ from _hpex_kernels.lib.script import script, smaller, unrolled
 from _hpex_kernels.lib.table import Table, pointer_to
 from _hpex_kernels.multi_tensor.formula import Formula
 from _hpex_kernels.multi_tensor.noise import first_counter, scrambler, share_of_column
-from _hpex_kernels.multi_tensor.schedule import Problem, Schedule
+from _hpex_kernels.multi_tensor.schedule import CudaSchedule, Problem
 from _hpex_kernels.multi_tensor.table import address, chunks_of, field, find_row
 
 _COMBINING_THREADS = 256
 _LEAST_RESIDENT_THREADS = 512  # left to choose, ptxas spills a few registers to fit one more block
 
 
-def _sweeper(problem: Problem, formula: Formula, schedule: Schedule, lanes: int):
+def _sweeper(problem: Problem, formula: Formula, schedule: CudaSchedule, lanes: int):
     """A function that applies the rule to the elements from `begin` to `end`, which are whole vectors of `lanes`."""
     streams = [(Fp8Elements if dtype in FORMATS else Elements)(dtype, lanes) for dtype in problem.stream_dtypes]
     written, measures, scramble = len(formula.rule.written), formula.rule.measures, scrambler(u32)
@@ -96,7 +96,7 @@ def _combine_partials(problem: Problem, formula: Formula, chunk_size: int):
     return combine_partials
 
 
-def build(problem: Problem, schedule: Schedule, target: Target):
+def build(problem: Problem, schedule: CudaSchedule, target: Target):
     formula, chunk_size, item_bytes = Formula(problem, f32), schedule.chunk, problem.item_bytes
     lanes, measures = problem.cuda_lanes, formula.rule.measures
     sweep_vectors, sweep_values = _sweeper(problem, formula, schedule, lanes), _sweeper(problem, formula, schedule, 1)

@@ -50,21 +50,50 @@ def problem_for(rule: str, dtypes: tuple[str, ...], rows: int, target: Target) -
     return short if rows <= _MOST_SHORT_LAUNCHES * short.most_rows else Problem(rule, dtypes, _LONG_TABLE_WORDS)
 
 
-class Schedule(NamedTuple):
+class CpuSchedule(NamedTuple):
     chunk: int
-    """Elements that a worker takes at a time."""
+    """Elements that a thread takes at a time."""
     ways: int
     """Places in the chunk that it works on at once."""
-    threads: int = 1
-    """In a CUDA block."""
+    prefetch_bytes: int
+    """How far ahead of each place memory is prefetched, or 0 for not at all."""
+
+
+class CudaSchedule(NamedTuple):
+    chunk: int
+    """Elements that a block takes at a time."""
+    ways: int
+    """Accesses that each thread has in flight for each column."""
+    threads: int
+
+
+Schedule = CpuSchedule | CudaSchedule
 
 
 def _space(problem: Problem, target: Target) -> list[Schedule]:
     # Memory is kept busy by about four accesses at once: for a CUDA thread, and for a core's prefetcher.
     ways = max(4 // len(problem.stream_dtypes), 1)
     if target.is_cpu:
-        return [Schedule(1 << 17, ways), Schedule(1 << 14, 1)]
-    return [Schedule(8192, ways, 256), Schedule(16384, 2 * ways, 256), Schedule(4096, ways, 128)]
+        return [
+            CpuSchedule(1 << 17, ways, 512),
+            CpuSchedule(1 << 17, ways, 256),
+            CpuSchedule(1 << 17, 2 * ways, 512),
+            CpuSchedule(1 << 19, ways, 512),
+            CpuSchedule(1 << 14, 1, 512),
+            CpuSchedule(1 << 17, ways, 1024),
+            CpuSchedule(1 << 17, ways, 0),
+        ]
+    return [
+        CudaSchedule(8192, ways, 256),
+        CudaSchedule(16384, 2 * ways, 256),
+        CudaSchedule(4096, ways, 128),
+        CudaSchedule(32768, ways, 512),
+        CudaSchedule(4096, ways, 256),
+        CudaSchedule(8192, 2 * ways, 128),
+        CudaSchedule(65536, 2 * ways, 512),
+        CudaSchedule(16384, ways, 256),
+        CudaSchedule(2048, 1, 128),
+    ]
 
 
 MULTI_TENSOR = Kernel("multi_tensor", _space, "multi_tensor.cpu:build", "multi_tensor.cuda:build")

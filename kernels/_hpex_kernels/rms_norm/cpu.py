@@ -3,7 +3,7 @@
 from hidet.lang import cast, f32, f64, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.elements import Elements, finish_streaming
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
 from _hpex_kernels.lib.cpu.vector import add, prefetch, reduce_lanes, splat, vec
 from _hpex_kernels.lib.rows import Rows, row_offset
@@ -14,10 +14,6 @@ from _hpex_kernels.row_schedule import CpuRows
 
 # One long running sum would lose float32's last bits, so sums are taken in segments and then added.
 _SEGMENT_COLUMNS, _SEGMENT_ROWS = 2048, 64
-
-
-def _elements(problem: Problem, lanes: int) -> list[Elements]:
-    return [Elements(dtype or "float32", lanes) for dtype in (problem.input, problem.weight, problem.output)]
 
 
 def _weigher(problem: Problem, weights: Elements):
@@ -34,16 +30,19 @@ def _weigher(problem: Problem, weights: Elements):
 
 def forward(problem: Problem, schedule: CpuRows, target: Target):
     width, lanes, ways = problem.width, target.lanes, schedule.ways
-    inputs, weights, outputs = _elements(problem, lanes)
+    inputs, weights = Elements(problem.input, lanes), Elements(problem.weight or "float32", lanes)
+    outputs = Elements(problem.output, lanes, schedule.streams)
     weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
     stores_r = problem.statistics
 
     @script
-    def sum_squares(x: inputs.pointer, columns: i32) -> f32:
+    def sum_squares(x: inputs.pointer, y: outputs.pointer, columns: i32) -> f32:
         squares = register_tensor(vec, [ways])
         for way in unrolled(ways):
             squares[way] = splat(0.0)
         for way, column, count in chunks(columns, lanes, ways):
+            if schedule.prefetches_output and way % 2 == 0:
+                prefetch(y + column)
             values = inputs.load(x + column, count)
             squares[way] += values * values
         return total(squares)
@@ -54,10 +53,10 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
     ) -> f32:
         squares = cast(0.0, f64)
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
-            squares += sum_squares(x + start, columns)
+            squares += sum_squares(x + start, y + start, columns)
         r = inverse_rms(cast(squares, f32), width, eps)
         for way, column, count in chunks(width, lanes, ways):
-            if way % 2 == 0:
+            if schedule.reads_ahead and way % 2 == 0:
                 prefetch(next_x + column)
             outputs.store(y + column, weigh(inputs.load(x + column, count) * r, weight + column, count), count)
         return r
@@ -80,22 +79,29 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
                     r = normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x)
                     if stores_r:
                         statistics[row] = r
+            if schedule.streams:
+                finish_streaming()
 
     return [rms_norm]
 
 
 def backward(problem: Problem, schedule: CpuRows, target: Target):
     width, lanes, ways, weighted = problem.width, target.lanes, schedule.ways, problem.weight is not None
-    inputs, weights, grads = _elements(problem, lanes)
+    inputs, weights = Elements(problem.input, lanes, schedule.streams), Elements(problem.weight or "float32", lanes)
+    grads = Elements(problem.output, lanes)
     floats, weigh, total = Elements("float32", lanes), _weigher(problem, weights), reduce_lanes(add, lanes, ways)
     is_given_r = problem.statistics
 
     @script
-    def add_sums(sums: ~f64, grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, columns: i32):
+    def add_sums(
+        sums: ~f64, grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, dx: inputs.pointer, columns: i32
+    ):
         squares, products = register_tensor(vec, [ways]), register_tensor(vec, [ways])
         for way in unrolled(ways):
             squares[way], products[way] = splat(0.0), splat(0.0)
         for way, column, count in chunks(columns, lanes, ways):
+            if schedule.prefetches_output and way % 2 == 0:
+                prefetch(dx + column)
             values = inputs.load(x + column, count)
             squares[way] += values * values
             products[way] += weigh(grads.load(grad + column, count), weight + column, count) * values
@@ -121,14 +127,15 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         sums = register_tensor(f64, [2])
         sums[0], sums[1] = 0.0, 0.0
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
-            add_sums(sums, grad + start, x + start, weight + start, columns)
+            add_sums(sums, grad + start, x + start, weight + start, dx + start, columns)
         r = inverse_rms(cast(sums[0], f32), width, eps)
         if is_given_r:
             r = given_r[0]
         projected = projection(cast(sums[1], f32), r, width)
         for column, count in chunks(width, lanes):
-            prefetch(x + width + column)
-            prefetch(grad + width + column)
+            if schedule.reads_ahead:
+                prefetch(x + width + column)
+                prefetch(grad + width + column)
             values, incoming = inputs.load(x + column, count), grads.load(grad + column, count)
             u = weigh(incoming, weight + column, count)
             inputs.store(dx + column, input_gradient(u, values, r, projected), count)
@@ -165,6 +172,8 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
                         move_segment(partial, segment)
             if weighted:
                 move_segment(partial, segment)
+            if schedule.streams:
+                finish_streaming()
 
     @script
     def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):

@@ -18,8 +18,8 @@ def _elements(problem: Problem, lanes: int) -> list[Elements]:
     return [Elements(dtype or "float32", lanes) for dtype in (problem.input, problem.weight, problem.output)]
 
 
-def _gain_loader(problem: Problem, weights: Elements):
-    lanes, weighted = problem.cuda_lanes, problem.weight is not None
+def _gain_loader(problem: Problem, weights: Elements, lanes: int):
+    weighted = problem.weight is not None
 
     @script
     def load_gain(gain: ~f32, weight: weights.pointer):
@@ -33,10 +33,10 @@ def _gain_loader(problem: Problem, weights: Elements):
 
 
 def forward(problem: Problem, schedule: CudaRows, target: Target):
-    width, lanes = problem.width, problem.cuda_lanes
+    width, lanes = problem.width, schedule.lanes
     inputs, weights, outputs = _elements(problem, lanes)
-    tile = RowTile(schedule, lanes, width)
-    load_gain, total = _gain_loader(problem, weights), tile.reducer(add)
+    tile = RowTile(schedule, width)
+    load_gain, total = _gain_loader(problem, weights, lanes), tile.reducer(add)
     stores_r = problem.statistics
 
     @script
@@ -79,10 +79,10 @@ def forward(problem: Problem, schedule: CudaRows, target: Target):
 
 def backward(problem: Problem, schedule: CudaRows, target: Target):
     """Each of `workers` blocks takes rows in turn and sums the weight's gradient over them, with no atomics."""
-    width, lanes, weighted = problem.width, problem.cuda_lanes, problem.weight is not None
+    width, lanes, weighted = problem.width, schedule.lanes, problem.weight is not None
     inputs, weights, grads = _elements(problem, lanes)
-    floats, tile = Elements("float32", lanes), RowTile(schedule, lanes, width)
-    load_gain, total = _gain_loader(problem, weights), tile.reducer(add)
+    floats, tile = Elements("float32", lanes), RowTile(schedule, width)
+    load_gain, total = _gain_loader(problem, weights, lanes), tile.reducer(add)
     store_partial, is_given_r = _partial_storer(tile, width), problem.statistics
     sums_in_memory, sums_in_registers = weighted and not tile.held, weighted and tile.held
 

@@ -1,7 +1,8 @@
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes
-from _hpex_kernels.row_schedule import RowSchedule, row_space
+from _hpex_kernels.row_schedule import CpuRows, RowSchedule, cpu_row_space, cuda_row_space
 
 
 class Problem(NamedTuple):
@@ -19,13 +20,19 @@ class Problem(NamedTuple):
         return access_lanes(self.input, self.weight, self.output) if self.aligned else 1
 
 
-def _forward_space(problem: Problem, target: Target) -> list[RowSchedule]:
-    return row_space(target, problem.width, problem.cuda_lanes, values=16, most_values=64)
+def _forward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
+    if target.is_cpu:
+        return cpu_row_space(CpuRows(ways=4))
+    return cuda_row_space(problem.width, problem.cuda_lanes, values=16, most_values=64)
 
 
-def _backward_space(problem: Problem, target: Target) -> list[RowSchedule]:
+def _backward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
+    if target.is_cpu:
+        return cpu_row_space(CpuRows(ways=4))
     # A thread holds three values a column: the input, its gradient and the weight's.
-    return row_space(target, problem.width, problem.cuda_lanes, values=16, most_values=16)
+    default, *others = cuda_row_space(problem.width, problem.cuda_lanes, values=16, most_values=16)
+    # More blocks hide more latency, but each leaves a partial sum of the weight's gradient.
+    return [default, *(default._replace(resident=blocks) for blocks in (2, 8)), *others, default._replace(resident=1)]
 
 
 FORWARD = Kernel("rms_norm", _forward_space, "rms_norm.cpu:forward", "rms_norm.cuda:forward")

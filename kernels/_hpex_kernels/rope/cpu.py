@@ -3,7 +3,7 @@
 from hidet.lang import cast, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target, ceil_div
-from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.elements import Elements, finish_streaming
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
 from _hpex_kernels.lib.cpu.vector import even_items, odd_items, vec, weave_first, weave_second
 from _hpex_kernels.lib.rows import Strides, offset_at
@@ -38,7 +38,8 @@ def _pair_access(problem: Problem, elements: Elements, lanes: int):
 
 def rotate(problem: Problem, schedule: CpuSchedule, target: Target):
     lanes, width, rotary, run = target.lanes, problem.width, problem.rotary, schedule.run
-    inputs, cosines, sines, outputs = (Elements(dtype, lanes) for dtype in problem[:4])
+    inputs, cosines, sines = (Elements(dtype, lanes) for dtype in problem[:3])
+    outputs, prefetch_row = Elements(problem.output, lanes, schedule.streams), inputs.row_prefetcher(width)
     load_x, load_cos, load_sin = (_pair_access(problem, elements, lanes)[0] for elements in (inputs, cosines, sines))
     store_y = _pair_access(problem, outputs, lanes)[1]
 
@@ -85,6 +86,10 @@ def rotate(problem: Problem, schedule: CpuSchedule, target: Target):
                             position = ids[offset_at(index, id_strides)]
                             cos_row, sin_row = cos + position * cos_strides[0], sin + position * sin_strides[0]
                         y_row = y + ((k * middle + j) * inner + first + step) * width
+                        if schedule.rows_ahead > 0:
+                            prefetch_row(x + offset_at(index, x_strides) + schedule.rows_ahead * x_strides[0])
                         rotate_row(x + offset_at(index, x_strides), cos_row, sin_row, y_row)
+            if schedule.streams:
+                finish_streaming()
 
     return [rope]

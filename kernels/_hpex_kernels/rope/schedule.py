@@ -35,12 +35,26 @@ class CudaSchedule(NamedTuple):
 class CpuSchedule(NamedTuple):
     run: int
     """Rows of the innermost axis that are taken together, so that their table rows stay cached across heads."""
+    rows_ahead: int = 0
+    """How far down the run the input is prefetched, or 0 for not at all."""
+    streams: bool = False
+    """Whether the output is stored past the cache."""
 
 
 def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
     if target.is_cpu:
-        return [CpuSchedule(run=64), CpuSchedule(run=256)]
-    return [CudaSchedule(threads=256, tasks=1), CudaSchedule(threads=128, tasks=2)]
+        return [
+            CpuSchedule(64),
+            CpuSchedule(64, rows_ahead=4, streams=True),
+            CpuSchedule(64, rows_ahead=8),
+            CpuSchedule(256),
+            CpuSchedule(256, rows_ahead=4, streams=True),
+            CpuSchedule(256, rows_ahead=8),
+            CpuSchedule(64, rows_ahead=4),
+            CpuSchedule(64, streams=True),
+        ]
+    shapes = (256, 1), (128, 2), (128, 1), (256, 2), (512, 1), (128, 4), (256, 4), (64, 1)
+    return [CudaSchedule(threads, tasks) for threads, tasks in shapes]
 
 
 ROTATE = Kernel("rope", _space, "rope.cpu:rotate", "rope.cuda:rotate")

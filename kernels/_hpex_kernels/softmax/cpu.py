@@ -5,7 +5,7 @@ import math
 from hidet.lang import cast, f32, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.elements import Elements, finish_streaming
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, FAST_DEGREE, exponential
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
 from _hpex_kernels.lib.cpu.vector import add, keep_first, maximum, prefetch, reduce_lanes, splat, vec
@@ -19,10 +19,11 @@ _KEPT_COLUMNS = 65536  # 256 KiB of stack
 
 def forward(problem: Problem, schedule: CpuRows, target: Target):
     lanes, ways = target.lanes, schedule.ways
-    inputs, outputs, floats = (Elements(dtype, lanes) for dtype in (problem.input, problem.output, "float32"))
+    inputs, floats = Elements(problem.input, lanes), Elements("float32", lanes)
+    outputs = Elements(problem.output, lanes, schedule.streams)
     exp = exponential(FAST_DEGREE if problem.fast else EXACT_DEGREE[problem.output])
     largest, total = reduce_lanes(maximum, lanes, ways), reduce_lanes(add, lanes, ways)
-    keeps_in_output = problem.output == "float32"
+    keeps_in_output = problem.output == "float32" and not schedule.streams
 
     @script
     def load_logits(x: inputs.pointer, count: i32) -> vec:
@@ -49,8 +50,9 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
         for way in unrolled(ways):
             sums[way] = splat(0.0)
         for way, column, count in chunks(width, lanes, ways):
-            if way % 2 == 0:  # memory would otherwise idle during the exponentials
+            if schedule.reads_ahead and way % 2 == 0:  # memory would otherwise idle during the exponentials
                 prefetch(next_x + column)
+            if schedule.prefetches_output and way % 2 == 0:
                 prefetch(y + column)
             weights = exp(load_logits(x + column, count) - top)
             sums[way] += weights
@@ -77,6 +79,8 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
                         normalize_row(this_x, this_y, width, next_x, kept, True)
                     else:
                         normalize_row(this_x, this_y, width, next_x, kept, False)
+            if schedule.streams:
+                finish_streaming()
 
     return [softmax]
 
@@ -84,7 +88,7 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
 def backward(problem: Problem, schedule: CpuRows, target: Target):
     """dx = y * (grad - sum(grad * y))."""
     lanes, ways = target.lanes, schedule.ways
-    inputs, outputs = Elements(problem.input, lanes), Elements(problem.output, lanes)
+    inputs, outputs = Elements(problem.input, lanes), Elements(problem.output, lanes, schedule.streams)
     total = reduce_lanes(add, lanes, ways)
 
     @script
@@ -93,10 +97,12 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         for way in unrolled(ways):
             products[way] = splat(0.0)
         for way, column, count in chunks(width, lanes, ways):
+            if schedule.prefetches_output and way % 2 == 0:
+                prefetch(dx + column)
             products[way] += inputs.load(grad + column, count) * inputs.load(y + column, count)
         mean = total(products)
         for way, column, count in chunks(width, lanes, ways):
-            if way % 2 == 0:
+            if schedule.reads_ahead and way % 2 == 0:
                 prefetch(grad + width + column)
                 prefetch(y + width + column)
             outputs.store(
@@ -119,5 +125,7 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
                 if row < rows:
                     this_grad, this_y = grad + row_offset(row, *grad_rows), y + row_offset(row, *y_rows)
                     differentiate_row(this_grad, this_y, dx + cast(row, i64) * width, width)
+            if schedule.streams:
+                finish_streaming()
 
     return [softmax_backward]

@@ -17,9 +17,9 @@ from _hpex_kernels.softmax.schedule import Problem
 
 
 def forward(problem: Problem, schedule: CudaRows, target: Target):
-    lanes = problem.cuda_lanes
+    lanes = schedule.lanes
     inputs, outputs = Elements(problem.input, lanes), Elements(problem.output, lanes)
-    tile = RowTile(schedule, lanes, problem.capacity)
+    tile = RowTile(schedule, problem.capacity)
     largest, total = tile.reducer(maximum), tile.reducer(add)
     exp = precise_exp if problem.output == "float32" and not problem.fast else fast_exp
 
@@ -79,9 +79,9 @@ def forward(problem: Problem, schedule: CudaRows, target: Target):
 
 def backward(problem: Problem, schedule: CudaRows, target: Target):
     """dx = y * (grad - sum(grad * y))."""
-    lanes = problem.cuda_lanes
+    lanes = schedule.lanes
     inputs, outputs = Elements(problem.input, lanes), Elements(problem.output, lanes)
-    tile = RowTile(schedule, lanes, problem.capacity)
+    tile = RowTile(schedule, problem.capacity)
     total = tile.reducer(add)
 
     @script

@@ -1,7 +1,8 @@
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes, next_power_of_two
-from _hpex_kernels.row_schedule import RowSchedule, row_space
+from _hpex_kernels.row_schedule import CpuRows, RowSchedule, cpu_row_space, cuda_row_space
 
 _MIN_CAPACITY, _MAX_CAPACITY = 64, 65536
 
@@ -27,12 +28,16 @@ def capacity_for(width: int, target: Target) -> int:
     return _MAX_CAPACITY if target.is_cpu else min(max(next_power_of_two(width), _MIN_CAPACITY), _MAX_CAPACITY)
 
 
-def _forward_space(problem: Problem, target: Target) -> list[RowSchedule]:
-    return row_space(target, problem.capacity, problem.cuda_lanes, values=16, most_values=64)
+def _forward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
+    if target.is_cpu:
+        return cpu_row_space(CpuRows(ways=4, stores="prefetched"))
+    return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=64)
 
 
-def _backward_space(problem: Problem, target: Target) -> list[RowSchedule]:
-    return row_space(target, problem.capacity, problem.cuda_lanes, values=16, most_values=32)
+def _backward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
+    if target.is_cpu:
+        return cpu_row_space(CpuRows(ways=4))
+    return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32)
 
 
 FORWARD = Kernel("softmax", _forward_space, "softmax.cpu:forward", "softmax.cuda:forward")

@@ -5,13 +5,12 @@ from hidet.lang import f32, i32, i64, meta, register_tensor
 from _hpex_kernels.attention.cpu_schedule import Decode
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
+from _hpex_kernels.lib.cpu.elements import CACHE_LINE
 from _hpex_kernels.lib.cpu.loops import chunks, in_registers
 from _hpex_kernels.lib.cpu.products import Words
 from _hpex_kernels.lib.cpu.transpose import lane_summer
 from _hpex_kernels.lib.cpu.vector import pin, prefetch, splat, vec
 from _hpex_kernels.lib.script import script, smaller
-
-_CACHE_LINE = 64
 
 
 def tile_rows(problem: Problem, schedule: Decode) -> int:
@@ -19,22 +18,11 @@ def tile_rows(problem: Problem, schedule: Decode) -> int:
     return ceil_div(problem.rows, ceil_div(problem.rows, schedule.accumulators // 2))
 
 
-def _row_prefetcher(problem: Problem, words: Words, width: int):
-    line = _CACHE_LINE // ITEM_BYTES[problem.dtype]
-
-    @script
-    def prefetch_row(row: words.elements.pointer):
-        for i in in_registers(ceil_div(width, line)):
-            prefetch(row + i * line)
-
-    return prefetch_row
-
-
 def key_multiplier(problem: Problem, schedule: Decode, words: Words):
     """A function for the products of every row with a vector's worth of keys, of which `count` exist."""
     lanes, rows, head_vectors = words.lanes, tile_rows(problem, schedule), words.vectors(problem.head)
     row_tiles, keys = ceil_div(problem.rows, rows), 4 if 4 * rows + 4 <= schedule.accumulators else 2
-    sum_each, prefetch_value = lane_summer(lanes), _row_prefetcher(problem, words, problem.value_head)
+    sum_each, prefetch_value = lane_summer(lanes), words.elements.row_prefetcher(problem.value_head)
     pointer = words.elements.pointer
 
     @script
@@ -42,8 +30,9 @@ def key_multiplier(problem: Problem, schedule: Decode, words: Words):
         unsummed = register_tensor(vec, [row_tiles * rows, lanes])
         for step in range(lanes // keys):
             key_rows = [k + smaller(step * keys + j, count - 1) * k_step for j in range(keys)]
-            for j in in_registers(keys):
-                prefetch_value(v + (step * keys + j) * v_step)
+            if schedule.prefetches:
+                for j in in_registers(keys):
+                    prefetch_value(v + (step * keys + j) * v_step)
             for row_tile in range(row_tiles):
                 tile, held = register_tensor(vec, [rows, keys]), register_tensor(vec, [keys])
                 for i, j in in_registers(rows, keys):
@@ -68,7 +57,7 @@ def value_adder(problem: Problem, schedule: Decode, words: Words):
     lanes, rows, values = words.lanes, tile_rows(problem, schedule), words.elements
     row_tiles, out_vectors = ceil_div(problem.rows, rows), ceil_div(problem.value_head, lanes)
     vectors = min(8 if rows == 1 else 4 if 4 * rows + 4 <= schedule.accumulators else 2, out_vectors)
-    passes, line = row_tiles * ceil_div(out_vectors, vectors), _CACHE_LINE // ITEM_BYTES[problem.dtype]
+    passes, line = row_tiles * ceil_div(out_vectors, vectors), CACHE_LINE // ITEM_BYTES[problem.dtype]
     key_lines = ceil_div(problem.head, line)
     lines_a_pass = ceil_div(key_lines, passes)
 
@@ -92,8 +81,9 @@ def value_adder(problem: Problem, schedule: Decode, words: Words):
                 this_pass = row_tile * (passes // row_tiles) + column // (vectors * lanes)
                 fetched = next_k + this_pass * key_lines // passes * line
                 for key in range(count):
-                    for n in in_registers(lines_a_pass):
-                        prefetch(fetched + key * k_step + n * line)
+                    if schedule.prefetches:
+                        for n in in_registers(lines_a_pass):
+                            prefetch(fetched + key * k_step + n * line)
                     for j in in_registers(vectors):
                         held[j] = pin(values.load(v + key * v_step + column + j * lanes, columns - j * lanes))
                     for i, j in in_registers(rows, vectors):

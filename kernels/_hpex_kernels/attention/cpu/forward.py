@@ -19,7 +19,6 @@ from _hpex_kernels.lib.cpu.vector import first_lane, splat, vec
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import larger, script, smaller
 
-_TASKS_PER_THREAD = 4  # blocks shrink until there are this many, so that threads finish together
 _MIN_STRIPS = 8  # in a block; with fewer, staging the keys costs more than an idle thread
 
 Dice = meta.types([i64, i32])
@@ -170,7 +169,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
     ):
         sources, head_rows = cast(batch * kv_heads, i32), cast(group * queries, i32)
         all_strips = ceil_div(head_rows, rows)
-        wanted = smaller(ceil_div(_TASKS_PER_THREAD * thread_count, sources), ceil_div(all_strips, _MIN_STRIPS))
+        wanted = smaller(ceil_div(blocks.tasks * thread_count, sources), ceil_div(all_strips, _MIN_STRIPS))
         parts = larger(wanted, ceil_div(head_rows, block_rows))
         task_rows = ceil_div(all_strips, parts) * rows
         for task in parallel(sources * parts, uneven=True):

@@ -1,14 +1,19 @@
 """Loading and storing vectors of each dtype. Arithmetic is always in float32."""
 
+import functools
 from collections.abc import Callable
 
 from hidet.ir.expr import Expr
+from hidet.ir.func import Function
 from hidet.ir.type import DataType
 from hidet.lang import f32, i32, register_tensor, u16, void, void_p
 
-from _hpex_kernels.kernel import Dtype
-from _hpex_kernels.lib.cpu.vector import vec
+from _hpex_kernels.kernel import Dtype, ceil_div
+from _hpex_kernels.lib.cpu.loops import in_registers
+from _hpex_kernels.lib.cpu.vector import prefetch, vec
 from _hpex_kernels.lib.script import primitive, script
+
+CACHE_LINE = 64
 
 _copy_bytes = primitive("copy_bytes", [void_p, void_p, i32], void, "(void)__builtin_memcpy(a, b, c)")
 _zero_bytes = primitive("zero_bytes", [void_p, i32], void, "(void)__builtin_memset(a, 0, b)")
@@ -23,18 +28,29 @@ _LOAD = {
         "load_bf16", [~u16], vec, "spread_high_halves((halves *)a)", avx512="(vec)(vpmovzxwd(*(halves *)a) << 16)"
     ),
 }
-_STORE = {
-    "float32": primitive("store_f32", [~f32, vec], void, "(void)(*(vec *)a = b)"),
-    "float16": primitive("store_f16", [~u16, vec], void, "(void)(*(halves *)a = vcvtps2ph(b))"),
-    "bfloat16": primitive(
-        "store_bf16",
-        [~u16, vec],
-        void,
-        f"(void)(*(halves *)a = gather_high_halves({_ROUNDED}))",
-        avx512=f"(void)(*(halves *)a = vpmovdw({_ROUNDED} >> 16))",
-        avx512_bf16="(void)(*(halves *)a = vcvtneps2bf16(b))",
-    ),
-}
+
+
+def _stores(name: str, write: str) -> dict[Dtype, Callable[..., Expr]]:
+    """`write` is a template of the C++ that puts a value at a pointer."""
+    halves = functools.partial(write.format, "(halves *)a")
+    return {
+        "float32": primitive(f"{name}_f32", [~f32, vec], void, write.format("(vec *)a", "b")),
+        "float16": primitive(f"{name}_f16", [~u16, vec], void, halves("vcvtps2ph(b)")),
+        "bfloat16": primitive(
+            f"{name}_bf16",
+            [~u16, vec],
+            void,
+            halves(f"gather_high_halves({_ROUNDED})"),
+            avx512=halves(f"vpmovdw({_ROUNDED} >> 16)"),
+            avx512_bf16=halves("vcvtneps2bf16(b)"),
+        ),
+    }
+
+
+_STORE, _STREAM = _stores("store", "(void)(*{} = {})"), _stores("stream", "stream({}, {})")
+
+finish_streaming = primitive("finish_streaming", [], void, "sfence()")
+"""A worker calls it after its last streamed store, which other threads might otherwise not yet see."""
 
 
 def partial_loader(load_whole: Callable[[Expr], Expr], item: DataType, lanes: int):
@@ -55,11 +71,14 @@ def partial_loader(load_whole: Callable[[Expr], Expr], item: DataType, lanes: in
 
 class Elements:
     """Access to memory of one dtype. `load(source, count)` and `store(target, values, count)` touch `count` items
-    at most, and cost one or two instructions when `count` is the constant `lanes`."""
+    at most, and cost one or two instructions when `count` is the constant `lanes`.
 
-    def __init__(self, dtype: Dtype, lanes: int):
+    With `streamed`, whole and aligned vectors are stored past the cache, which saves reading their lines first.
+    """
+
+    def __init__(self, dtype: Dtype, lanes: int, streamed: bool = False):
         item = f32 if dtype == "float32" else u16
-        store_whole = _STORE[dtype]
+        store_whole, store_padded = (_STREAM if streamed else _STORE)[dtype], _STORE[dtype]
 
         @script
         def store(target: ~item, values: vec, count: i32):
@@ -67,8 +86,18 @@ class Elements:
                 store_whole(target, values)
             elif count > 0:
                 padded = register_tensor(item, [lanes])
-                store_whole(padded, values)
+                store_padded(padded, values)
                 _copy_bytes(target, padded, count * item.nbytes)
 
         self.item, self.pointer = item, ~item
         self.load, self.store = partial_loader(_LOAD[dtype], item, lanes), store
+
+    def row_prefetcher(self, width: int) -> Function:
+        line = CACHE_LINE // self.item.nbytes
+
+        @script
+        def prefetch_row(row: self.pointer):
+            for i in in_registers(ceil_div(width, line)):
+                prefetch(row + i * line)
+
+        return prefetch_row

@@ -64,11 +64,27 @@ INLINE vec vdpbf16ps(vec sum, vec a, vec b) {
     return sum;
 }
 
+// Stores that bypass the cache. The target must be aligned to its own size.
+INLINE void vmovntps(vec *target, vec a) { asm("vmovntps %1, %0" : "=m"(*target) : "v"(a)); }
+INLINE void vmovntdq(halves *target, halves a) { asm("vmovntdq %1, %0" : "=m"(*target) : "v"(a)); }
+
 INLINE vec in_register(vec a) {
     asm("" : "+v"(a));
     return a;
 }
 #endif
+
+INLINE void stream(vec *target, vec a) {
+    if (__builtin_expect((uintptr_t)target % sizeof a, 0)) *target = a;
+    else vmovntps(target, a);
+}
+
+INLINE void stream(halves *target, halves a) {
+    if (__builtin_expect((uintptr_t)target % sizeof a, 0)) *target = a;
+    else vmovntdq(target, a);
+}
+
+INLINE void sfence() { asm volatile("sfence" ::: "memory"); }
 
 #if LANES == 8
 // AVX2 moves bfloat16 with one byte shuffle, where widening and shifting take two instructions.

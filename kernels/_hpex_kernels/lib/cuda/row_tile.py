@@ -24,11 +24,12 @@ class RowTile:
     and every pass loads it again.
     """
 
-    def __init__(self, schedule: CudaRows, lanes: int, capacity: int):
-        self.threads, self.rows, self.held, self.lanes = schedule.threads, schedule.rows, schedule.held, lanes
+    def __init__(self, schedule: CudaRows, capacity: int):
+        self.threads, self.rows, self.held = schedule.threads, schedule.rows, schedule.held
+        self.lanes, self.unroll = schedule.lanes, schedule.unroll
         self.block_threads = self.threads * self.rows
-        self.slots = ceil_div(capacity, self.threads * lanes) if self.held else 1
-        self.registers = [self.slots, lanes]
+        self.slots = ceil_div(capacity, self.threads * self.lanes) if self.held else 1
+        self.registers = [self.slots, self.lanes]
         self.row = threadIdx.x // self.threads
         self.member = threadIdx.x % self.threads
 
@@ -56,7 +57,10 @@ class _Chunks(HidetLoopIterable):
         if tile.held:
             turns, slot = repeat(tile.slots, 1, attrs="u."), turn
         else:
-            turns, slot = repeat(ceil_div(self.width, tile.threads * tile.lanes), 1, attrs="u4."), convert(0)
+            turns, slot = (
+                repeat(ceil_div(self.width, tile.threads * tile.lanes), 1, attrs=f"u{tile.unroll}."),
+                convert(0),
+            )
         column = (turn * tile.threads + member) * tile.lanes
         guarded = IfStmt(column < self.width, rewrite(body, dict(zip(loop_vars, (slot, column)))))
         return (turns * spatial(1, tile.threads)).on(tile.member).generate_loop_statement([turn, member], guarded)

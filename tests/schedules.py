@@ -1,0 +1,53 @@
+"""Runs a sample under schedules other than the default.
+
+Every schedule on every problem would take hours. So most samples take the default and one other, which their label
+draws, and a few representative ones take them all.
+"""
+
+import dataclasses
+import itertools
+import re
+import zlib
+
+from _hpex_kernels.kernel import Target
+from helpers import assert_accurate, recorded
+from hpex_hidet._cases.case import Inputs
+from hpex_hidet._runtime import compiler, events, plans
+
+
+def run_schedule(sample, pick, hosts=(None,)):
+    """Checks the sample on each host, with `pick(space)` for each kernel. Returns the programs that ran."""
+    for host in hosts:
+        with plans.override(host=host, chooser=lambda kernel, space: pick(space)), recorded(events.Launched) as seen:
+            assert_accurate(sample, Inputs("cpu"))
+    assert seen
+    return list(dict.fromkeys(launch.build for launch in seen))
+
+
+def run_two_schedules(sample, hosts_for=lambda turn: [None]):
+    draw = zlib.crc32(sample.label.encode())
+    picks = (lambda space: space[0], lambda space: space[-1 - draw % max(len(space) - 1, 1)])
+    return {build for turn, pick in enumerate(picks) for build in run_schedule(sample, pick, hosts_for(turn))}
+
+
+def run_every_schedule(sample, hosts_for=lambda turn: [None]):
+    builds, sizes = set(), [1]
+    for turn in itertools.takewhile(lambda turn: turn < max(sizes), itertools.count()):
+
+        def pick(space, turn=turn):
+            sizes.append(len(space))
+            return space[turn % len(space)]
+
+        builds.update(run_schedule(sample, pick, hosts_for(turn)))
+    return builds
+
+
+def emulated(arch, orders=None):
+    """For `hosts_for`. Without `orders` of threads, the schedules take them in turn."""
+    return lambda turn: [plans.emulator(arch, order) for order in orders or [turn + 1]]
+
+
+def assert_no_spills(builds, *archs):
+    for build, arch in itertools.product(builds, archs):
+        log = compiler.compiled(dataclasses.replace(build, target=Target("cuda", arch))).log
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build} for {arch}: {log}"
