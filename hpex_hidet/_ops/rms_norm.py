@@ -7,6 +7,7 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.rms_norm.schedule import BACKWARD, FORWARD, Problem
+from _hpex_kernels.row_schedule import CudaRows
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
@@ -16,7 +17,6 @@ from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 INPUT, WEIGHT = "input (data_in)", "weight (gamma)"  # torch's name and Gaudi's
-_BLOCKS_PER_MULTIPROCESSOR = 4  # in backward, where each block leaves one partial sum of the weight's gradient
 
 
 def _check(input: Tensor, weight: Tensor | None) -> None:
@@ -103,9 +103,10 @@ def _run_backward(
     (grad, grad_rows), (x, x_rows) = layout.as_rows(grad, rows, width), layout.as_rows(input, rows, width)
     weight = None if weight is None else weight.contiguous()
     chosen = plan(BACKWARD, _problem(device, x, weight, grad, r), device, (rows,))
-    workers = (
-        layout.cpu_workers(device, dx) if device.target.is_cpu else _BLOCKS_PER_MULTIPROCESSOR * device.processors()
-    )
+    if isinstance(chosen.schedule, CudaRows):
+        workers = chosen.schedule.resident * device.processors()
+    else:
+        workers = layout.cpu_workers(device, dx)
     workers = min(workers, ceil_div(rows, chosen.schedule.rows))
     levels = 2 if device.target.is_cpu else 1  # a thread has so many rows that it sums them in segments
     partials = None if weight is None else x.new_empty((levels, workers, width), dtype=torch.float32)
