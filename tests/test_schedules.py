@@ -6,7 +6,7 @@ import re
 import pytest
 
 from _hpex_kernels.kernel import Target
-from helpers import recorded
+from helpers import assert_accurate, recorded
 from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
@@ -77,12 +77,16 @@ def test_every_cpu_schedule(sample):
 
 
 def streaming(space):
-    return next(schedule for schedule in space if schedule.streams)
+    return next(schedule for schedule in space if schedule.streams_from == 0)
 
 
 @pytest.mark.parametrize("sample", [softmax.sample((37, 1001), dtype) for dtype in (fp32, bf16)], ids=["fp32", "bf16"])
 def test_streamed_rows_may_start_at_any_address(sample):
     run_schedule(sample, streaming)
+
+
+def test_an_output_large_enough_to_be_streamed_by_default():
+    assert_accurate(softmax.sample((4200, 1001), fp32), Inputs("cpu"))
 
 
 @pytest.mark.parametrize("sample", [QUICK[0], QUICK[3], QUICK[4]], ids=lambda sample: sample.reference.__module__)

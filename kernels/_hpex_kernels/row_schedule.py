@@ -1,6 +1,6 @@
 """Schedules for kernels that reduce along rows, shared by RMSNorm and softmax."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from _hpex_kernels.kernel import ceil_div, next_power_of_two
 
@@ -29,20 +29,14 @@ class CpuRows(NamedTuple):
     """Independent accumulators, which hide the latency of a reduction."""
     reads_ahead: bool = True
     """Whether the next row is prefetched while this one, which is in the cache by then, is finished."""
-    stores: Literal["plain", "prefetched", "streamed"] = "plain"
-    """The output's lines are fetched by the stores, or during the pass before them, or never."""
+    prefetches_output: bool = False
+    """Whether the output's lines are fetched during the pass before the one that writes them."""
+    streams_from: int | None = None
+    """The size in bytes from which the output is stored past the cache, or None for never."""
 
     @property
     def rows(self) -> int:
         return 1
-
-    @property
-    def streams(self) -> bool:
-        return self.stores == "streamed"
-
-    @property
-    def prefetches_output(self) -> bool:
-        return self.stores == "prefetched"
 
 
 RowSchedule = CudaRows | CpuRows
@@ -52,14 +46,14 @@ def cpu_row_space(default: CpuRows) -> list[CpuRows]:
     """Streaming pays when the output is too large to stay in the cache, and reading ahead when the input is."""
     space = [
         default,
-        CpuRows(4, stores="streamed"),
-        CpuRows(4, stores="prefetched"),
+        CpuRows(4, streams_from=0),
+        CpuRows(4, prefetches_output=True),
         CpuRows(4),
         CpuRows(4, reads_ahead=False),
-        CpuRows(4, reads_ahead=False, stores="streamed"),
+        CpuRows(4, reads_ahead=False, streams_from=0),
         default._replace(ways=8),
         default._replace(ways=2),
-        CpuRows(4, reads_ahead=False, stores="prefetched"),
+        CpuRows(4, reads_ahead=False, prefetches_output=True),
     ]
     return list(dict.fromkeys(space))
 

@@ -3,8 +3,9 @@
 from hidet.lang import cast, f32, f64, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cpu.elements import Elements, finish_streaming
+from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
+from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import add, prefetch, reduce_lanes, splat, vec
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import script, unrolled
@@ -31,7 +32,7 @@ def _weigher(problem: Problem, weights: Elements):
 def forward(problem: Problem, schedule: CpuRows, target: Target):
     width, lanes, ways = problem.width, target.lanes, schedule.ways
     inputs, weights = Elements(problem.input, lanes), Elements(problem.weight or "float32", lanes)
-    outputs = Elements(problem.output, lanes, schedule.streams)
+    outputs = Output(problem.output, lanes, schedule.streams_from)
     weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
     stores_r = problem.statistics
 
@@ -49,7 +50,7 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
 
     @script
     def normalize_row(
-        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer
+        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer, streams: bool
     ) -> f32:
         squares = cast(0.0, f64)
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
@@ -58,7 +59,8 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
         for way, column, count in chunks(width, lanes, ways):
             if schedule.reads_ahead and way % 2 == 0:
                 prefetch(next_x + column)
-            outputs.store(y + column, weigh(inputs.load(x + column, count) * r, weight + column, count), count)
+            values = weigh(inputs.load(x + column, count) * r, weight + column, count)
+            outputs.store(y + column, values, count, streams)
         return r
 
     @script
@@ -72,23 +74,23 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
         x_rows: Rows,
         eps: f32,
     ):
+        streams = outputs.should_stream(y, rows * width)
         for worker in parallel(workers):
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
-                    r = normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x)
+                    r = normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x, streams)
                     if stores_r:
                         statistics[row] = r
-            if schedule.streams:
-                finish_streaming()
+            outputs.finish(streams)
 
     return [rms_norm]
 
 
 def backward(problem: Problem, schedule: CpuRows, target: Target):
     width, lanes, ways, weighted = problem.width, target.lanes, schedule.ways, problem.weight is not None
-    inputs, weights = Elements(problem.input, lanes, schedule.streams), Elements(problem.weight or "float32", lanes)
-    grads = Elements(problem.output, lanes)
+    inputs, weights = Elements(problem.input, lanes), Elements(problem.weight or "float32", lanes)
+    grads, outputs = Elements(problem.output, lanes), Output(problem.input, lanes, schedule.streams_from)
     floats, weigh, total = Elements("float32", lanes), _weigher(problem, weights), reduce_lanes(add, lanes, ways)
     is_given_r = problem.statistics
 
@@ -123,6 +125,7 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         dx: inputs.pointer,
         partial: ~f32,
         eps: f32,
+        streams: bool,
     ):
         sums = register_tensor(f64, [2])
         sums[0], sums[1] = 0.0, 0.0
@@ -138,7 +141,7 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
                 prefetch(grad + width + column)
             values, incoming = inputs.load(x + column, count), grads.load(grad + column, count)
             u = weigh(incoming, weight + column, count)
-            inputs.store(dx + column, input_gradient(u, values, r, projected), count)
+            outputs.store(dx + column, input_gradient(u, values, r, projected), count, streams)
             if weighted:
                 floats.store(partial + column, floats.load(partial + column, count) + incoming * (values * r), count)
 
@@ -157,6 +160,7 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         x_rows: Rows,
         eps: f32,
     ):
+        streams = outputs.should_stream(dx, rows * width)
         for worker in parallel(workers):
             partial, segment = partials + cast(worker, i64) * width, partials + (workers + worker) * width
             if weighted:
@@ -167,13 +171,12 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
                 if row < rows:
                     this_grad, this_x = grad + row_offset(row, *grad_rows), x + row_offset(row, *x_rows)
                     this_dx = dx + cast(row, i64) * width
-                    differentiate_row(this_grad, this_x, weight, statistics + row, this_dx, segment, eps)
+                    differentiate_row(this_grad, this_x, weight, statistics + row, this_dx, segment, eps, streams)
                     if weighted and row % _SEGMENT_ROWS == _SEGMENT_ROWS - 1:
                         move_segment(partial, segment)
             if weighted:
                 move_segment(partial, segment)
-            if schedule.streams:
-                finish_streaming()
+            outputs.finish(streams)
 
     @script
     def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):

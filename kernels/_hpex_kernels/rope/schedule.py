@@ -37,21 +37,21 @@ class CpuSchedule(NamedTuple):
     """Rows of the innermost axis that are taken together, so that their table rows stay cached across heads."""
     rows_ahead: int = 0
     """How far down the run the input is prefetched, or 0 for not at all."""
-    streams: bool = False
-    """Whether the output is stored past the cache."""
+    streams_from: int | None = None
+    """The size in bytes from which the output is stored past the cache, or None for never."""
 
 
 def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
     if target.is_cpu:
         return [
             CpuSchedule(64),
-            CpuSchedule(64, rows_ahead=4, streams=True),
+            CpuSchedule(64, rows_ahead=4, streams_from=0),
             CpuSchedule(64, rows_ahead=8),
             CpuSchedule(256),
-            CpuSchedule(256, rows_ahead=4, streams=True),
+            CpuSchedule(256, rows_ahead=4, streams_from=0),
             CpuSchedule(256, rows_ahead=8),
             CpuSchedule(64, rows_ahead=4),
-            CpuSchedule(64, streams=True),
+            CpuSchedule(64, streams_from=0),
         ]
     shapes = (256, 1), (128, 2), (128, 1), (256, 2), (512, 1), (128, 4), (256, 4), (64, 1)
     return [CudaSchedule(threads, tasks) for threads, tasks in shapes]

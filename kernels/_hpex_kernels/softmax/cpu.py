@@ -5,9 +5,10 @@ import math
 from hidet.lang import cast, f32, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cpu.elements import Elements, finish_streaming
+from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, FAST_DEGREE, exponential
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
+from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import add, keep_first, maximum, prefetch, reduce_lanes, splat, vec
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import script, unrolled
@@ -20,10 +21,10 @@ _KEPT_COLUMNS = 65536  # 256 KiB of stack
 def forward(problem: Problem, schedule: CpuRows, target: Target):
     lanes, ways = target.lanes, schedule.ways
     inputs, floats = Elements(problem.input, lanes), Elements("float32", lanes)
-    outputs = Elements(problem.output, lanes, schedule.streams)
+    outputs = Output(problem.output, lanes, schedule.streams_from)
     exp = exponential(FAST_DEGREE if problem.fast else EXACT_DEGREE[problem.output])
     largest, total = reduce_lanes(maximum, lanes, ways), reduce_lanes(add, lanes, ways)
-    keeps_in_output = problem.output == "float32" and not schedule.streams
+    keeps_in_output = problem.output == "float32" and schedule.streams_from is None
 
     @script
     def load_logits(x: inputs.pointer, count: i32) -> vec:
@@ -43,7 +44,7 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
 
     @script
     def normalize_row(
-        x: inputs.pointer, y: outputs.pointer, width: i32, next_x: inputs.pointer, kept: ~f32, keep: bool
+        x: inputs.pointer, y: outputs.pointer, width: i32, next_x: inputs.pointer, kept: ~f32, keep: bool, streams: bool
     ):
         """With `keep`, the exponentials wait in `kept` for their sum. Otherwise they are computed twice."""
         top, sums = row_maximum(x, width), register_tensor(vec, [ways])
@@ -61,12 +62,13 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
         scale = 1.0 / total(sums)
         for _, column, count in chunks(width, lanes, ways):
             if keep:
-                outputs.store(y + column, floats.load(kept + column, count) * scale, count)
+                outputs.store(y + column, floats.load(kept + column, count) * scale, count, streams)
             else:
-                outputs.store(y + column, exp(load_logits(x + column, count) - top) * scale, count)
+                outputs.store(y + column, exp(load_logits(x + column, count) - top) * scale, count, streams)
 
     @script
     def softmax(x: inputs.pointer, y: outputs.pointer, rows: i64, width: i64, workers: i64, x_rows: Rows):
+        streams = outputs.should_stream(y, rows * width)
         for worker in parallel(workers):
             kept = register_tensor(f32, [_KEPT_COLUMNS])
             for row in share_of(rows, workers).on(worker):
@@ -74,13 +76,12 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
                     this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
                     this_y = y + cast(row, i64) * width
                     if keeps_in_output:
-                        normalize_row(this_x, this_y, width, next_x, this_y, True)
+                        normalize_row(this_x, this_y, width, next_x, this_y, True, streams)
                     elif width <= _KEPT_COLUMNS:
-                        normalize_row(this_x, this_y, width, next_x, kept, True)
+                        normalize_row(this_x, this_y, width, next_x, kept, True, streams)
                     else:
-                        normalize_row(this_x, this_y, width, next_x, kept, False)
-            if schedule.streams:
-                finish_streaming()
+                        normalize_row(this_x, this_y, width, next_x, kept, False, streams)
+            outputs.finish(streams)
 
     return [softmax]
 
@@ -88,11 +89,11 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
 def backward(problem: Problem, schedule: CpuRows, target: Target):
     """dx = y * (grad - sum(grad * y))."""
     lanes, ways = target.lanes, schedule.ways
-    inputs, outputs = Elements(problem.input, lanes), Elements(problem.output, lanes, schedule.streams)
+    inputs, outputs = Elements(problem.input, lanes), Output(problem.output, lanes, schedule.streams_from)
     total = reduce_lanes(add, lanes, ways)
 
     @script
-    def differentiate_row(grad: inputs.pointer, y: inputs.pointer, dx: outputs.pointer, width: i32):
+    def differentiate_row(grad: inputs.pointer, y: inputs.pointer, dx: outputs.pointer, width: i32, streams: bool):
         products = register_tensor(vec, [ways])
         for way in unrolled(ways):
             products[way] = splat(0.0)
@@ -105,9 +106,8 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
             if schedule.reads_ahead and way % 2 == 0:
                 prefetch(grad + width + column)
                 prefetch(y + width + column)
-            outputs.store(
-                dx + column, inputs.load(y + column, count) * (inputs.load(grad + column, count) - mean), count
-            )
+            slopes = inputs.load(y + column, count) * (inputs.load(grad + column, count) - mean)
+            outputs.store(dx + column, slopes, count, streams)
 
     @script
     def softmax_backward(
@@ -120,12 +120,15 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         grad_rows: Rows,
         y_rows: Rows,
     ):
+        streams = outputs.should_stream(dx, rows * width)
         for worker in parallel(workers):
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_grad, this_y = grad + row_offset(row, *grad_rows), y + row_offset(row, *y_rows)
-                    differentiate_row(this_grad, this_y, dx + cast(row, i64) * width, width)
-            if schedule.streams:
-                finish_streaming()
+                    if streams:  # a copy of the loop for each answer, as it is too short to hide a test
+                        differentiate_row(this_grad, this_y, dx + cast(row, i64) * width, width, True)
+                    else:
+                        differentiate_row(this_grad, this_y, dx + cast(row, i64) * width, width, False)
+            outputs.finish(streams)
 
     return [softmax_backward]

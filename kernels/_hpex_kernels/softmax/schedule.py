@@ -5,6 +5,7 @@ from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes, next_power
 from _hpex_kernels.row_schedule import CpuRows, RowSchedule, cpu_row_space, cuda_row_space
 
 _MIN_CAPACITY, _MAX_CAPACITY = 64, 65536
+_STREAMED_BYTES = 16 << 20  # backward then moves 48 MiB, so its output would not have stayed in the cache
 
 
 class Problem(NamedTuple):
@@ -30,13 +31,13 @@ def capacity_for(width: int, target: Target) -> int:
 
 def _forward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
-        return cpu_row_space(CpuRows(ways=4, stores="prefetched"))
+        return cpu_row_space(CpuRows(ways=4, prefetches_output=True))
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=64)
 
 
 def _backward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
-        return cpu_row_space(CpuRows(ways=4))
+        return cpu_row_space(CpuRows(ways=4, streams_from=_STREAMED_BYTES))
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32)
 
 

@@ -30,7 +30,7 @@ _LOAD = {
 }
 
 
-def _stores(name: str, write: str) -> dict[Dtype, Callable[..., Expr]]:
+def whole_stores(name: str, write: str) -> dict[Dtype, Callable[..., Expr]]:
     """`write` is a template of the C++ that puts a value at a pointer."""
     halves = functools.partial(write.format, "(halves *)a")
     return {
@@ -47,10 +47,7 @@ def _stores(name: str, write: str) -> dict[Dtype, Callable[..., Expr]]:
     }
 
 
-_STORE, _STREAM = _stores("store", "(void)(*{} = {})"), _stores("stream", "stream({}, {})")
-
-finish_streaming = primitive("finish_streaming", [], void, "sfence()")
-"""A worker calls it after its last streamed store, which other threads might otherwise not yet see."""
+_STORE = whole_stores("store", "(void)(*{} = {})")
 
 
 def partial_loader(load_whole: Callable[[Expr], Expr], item: DataType, lanes: int):
@@ -71,14 +68,11 @@ def partial_loader(load_whole: Callable[[Expr], Expr], item: DataType, lanes: in
 
 class Elements:
     """Access to memory of one dtype. `load(source, count)` and `store(target, values, count)` touch `count` items
-    at most, and cost one or two instructions when `count` is the constant `lanes`.
+    at most, and cost one or two instructions when `count` is the constant `lanes`."""
 
-    With `streamed`, whole and aligned vectors are stored past the cache, which saves reading their lines first.
-    """
-
-    def __init__(self, dtype: Dtype, lanes: int, streamed: bool = False):
+    def __init__(self, dtype: Dtype, lanes: int):
         item = f32 if dtype == "float32" else u16
-        store_whole, store_padded = (_STREAM if streamed else _STORE)[dtype], _STORE[dtype]
+        store_whole = _STORE[dtype]
 
         @script
         def store(target: ~item, values: vec, count: i32):
@@ -86,7 +80,7 @@ class Elements:
                 store_whole(target, values)
             elif count > 0:
                 padded = register_tensor(item, [lanes])
-                store_padded(padded, values)
+                store_whole(padded, values)
                 _copy_bytes(target, padded, count * item.nbytes)
 
         self.item, self.pointer = item, ~item

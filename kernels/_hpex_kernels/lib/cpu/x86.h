@@ -84,6 +84,14 @@ INLINE void stream(halves *target, halves a) {
     else vmovntdq(target, a);
 }
 
+extern "C" int mincore(void *start, unsigned long length, unsigned char *pages) noexcept;
+
+// Whether the page that holds this address has memory behind it yet.
+INLINE bool is_resident(const void *address) {
+    unsigned char page = 0;
+    return mincore((void *)((uintptr_t)address & -4096), 1, &page) == 0 && page & 1;
+}
+
 INLINE void sfence() { asm volatile("sfence" ::: "memory"); }
 
 #if LANES == 8
