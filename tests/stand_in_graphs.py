@@ -66,7 +66,7 @@ def cuda_graphs(fails=False):
         def end():
             capture.__exit__(None, None, None)
             capture.undo()
-            if fails:
+            if fails and graph is graphs[0]:
                 raise RuntimeError("CUDA error: operation not permitted when stream is capturing\nmore")
 
         graph.capture_begin.side_effect, graph.capture_end.side_effect = begin, end
@@ -80,12 +80,15 @@ def cuda_graphs(fails=False):
         "current_stream": lambda *_: current[0],
         "set_stream": lambda stream: current.__setitem__(0, stream),
         "current_blas_handle": lambda: 1,
+        "graph_pool_handle": lambda: (0, 1),
         "device": lambda _: ExitStack(),
     }
     card.device()  # which stays the host
     with ExitStack() as patches:
         for name, effect in effects.items():
             patches.enter_context(mock.patch.object(torch.cuda, name, autospec=True, side_effect=effect))
+        for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+            patches.enter_context(mock.patch.object(torch._C, name, lambda device, pool: None))
         patches.enter_context(mock.patch.object(card, "is_gpu", return_value=True))
         patches.callback(_cuda._side_stream.cache_clear)
         yield graphs

@@ -47,7 +47,7 @@ class _Pass:
         written = self._runner.program.written
         for number in written:  # neither the caller's gradient nor a second backward pass may see the change
             inputs[number] = Layout.of(inputs[number]).over(inputs[number].untyped_storage().clone())
-        made = iter(self._runner.run(inputs) if is_graphed and not written else self._runner.program(inputs))
+        made = iter((self._runner.run if is_graphed and not written else self._runner.run_op_by_op)(inputs))
         return [None if layouts is None else _view(next(made), *layouts) for layouts in self._layouts]
 
 

@@ -8,7 +8,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -26,6 +26,23 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int]) -> None:
+    """If CUDA rejects a capture, torch may leave its allocator and generator capturing, so that dropout raises."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):  # where torch has done this itself
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        with suppress(RuntimeError):  # only a capture that succeeds resets the generator
+            (trivial := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            try:
+                torch.zeros(1, device=device)
+            finally:
+                trivial.capture_end()
+        raise
+
+
 @contextmanager
 def _captured_into(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
     """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
@@ -35,11 +52,11 @@ def _captured_into(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterato
         torch.cuda.set_stream(side)
         try:
             torch.cuda.current_blas_handle()  # which cannot be made during a capture
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool := torch.cuda.graph_pool_handle(), capture_error_mode="thread_local")
             try:
                 yield
             finally:
-                graph.capture_end()
+                _end_capture(graph, device, pool)
         finally:
             torch.cuda.set_stream(current)
             current.wait_stream(side)
@@ -101,6 +118,8 @@ class Runner:
         self._bound = sorted({*program.written, *range(len(spans) - borrowed, len(spans))})
         self.uses_cuda = card.is_gpu() and card.device() in program.devices
         self._graph: _Graph | None = None
+        lent_to_it = range(len(spans) - borrowed, len(spans)) if self.uses_cuda else ()
+        self._seeds = [number for number in lent_to_it if program.input_devices[number].type == "cpu"]
         self._lock = threading.Lock()
         if self.uses_cuda and needs_host:
             self._give_up(needs_host[0])
@@ -125,4 +144,10 @@ class Runner:
                     self._capture(inputs)
                 if self._graph:
                     return self._graph.replay(inputs, self._lent)
+        return self.run_op_by_op(inputs)
+
+    def run_op_by_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Attention leaves its seed on the GPU in a CUDA graph, but outside one its backward reads a host pointer."""
+        if self._seeds:
+            inputs = [tensor.cpu() if number in self._seeds else tensor for number, tensor in enumerate(inputs)]
         return self.program(inputs)

@@ -117,7 +117,7 @@ class CallGraph:
         if self._recorded is not None:  # the first time, the recording has done the work
             made, self._recorded = self._recorded, None
             return inputs + made
-        made = self._runner.run(inputs) if may_graph else self._runner.program(inputs)
+        made = self._runner.run(inputs) if may_graph else self._runner.run_op_by_op(inputs)
         if self._written_numbers or self._versioned:
             torch.autograd.graph.increment_version([*(tensors[n] for n in self._written_numbers), *self._versioned])
         return inputs + made

@@ -96,6 +96,7 @@ class Program:
         exec(compile(text, "<hpu graph>", "exec"), source.constants)
         self._replay: Callable[..., list[Tensor]] = source.constants.pop("replay")
         self.written = [number for number, ref in enumerate(inputs) if ref.slot.is_written]
+        self.input_devices = [ref.slot.device for ref in inputs]
         self.devices = {ref.slot.device for step in steps for ref in step.operands()}
         self.devices |= {slot.device for step in steps for slot in leaves(Slot, step.results)}
 
