@@ -10,6 +10,7 @@ import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from hpex_hidet import hpu, optimizers
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._cli.demo import tiny_llama
 from hpex_hidet._cli.gpu_report import shim
+from hpex_hidet.hpu.graphs import _cuda, _state
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
 from stand_in_graphs import cuda_graphs
@@ -50,10 +52,8 @@ def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
-class Runs:
+class Runs(_state.Unwatched):
     """Counts how often Python runs a function, where no graph looks for side effects."""
-
-    __slots__ = ("count",)
 
     def __init__(self):
         self.count = 0
@@ -416,6 +416,95 @@ def test_a_graph_follows_changes_to_its_module(change):
     assert model.runs.count == (1 if change == "in place" else 2)
 
 
+FAR_PROGRAM = """
+import dataclasses, functools, numpy, types, torch
+
+SCALE = OUTER_SCALE = 1
+settings = types.ModuleType("__main__")
+settings.scale = 1
+
+def scaling(function):
+    @functools.wraps(function)
+    def wrapper(x):
+        return function(x) * OUTER_SCALE
+    return wrapper
+
+@scaling
+def helper(x, table={"scale": 1}):
+    return x * SCALE * table["scale"]
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: int = 1
+
+class Scaled(torch.autograd.Function):
+    scale = 1
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * Scaled.scale
+
+class Base(torch.nn.Module):
+    scale = 1
+
+    def forward(self, x):
+        return self.method(x) * self.scale
+
+    def method(self, x):
+        return Scaled.apply(x) * settings.scale
+
+class Model(Base):
+    def __init__(self):
+        super().__init__()
+        self.config = types.SimpleNamespace(inner=types.SimpleNamespace(scale=1, steps=0))
+        self.function, self.slotted, self.table = functools.partial(helper), Slotted(), {"on": 1}
+        self.array, self.weight, self.inner = numpy.ones(1), torch.ones(()), torch.nn.Identity()
+        self.weight.scale = 1
+
+    def forward(self, x):
+        x = self.function(super().forward(self.inner(x))) * self.config.inner.scale * self.slotted.scale
+        return x * self.table.get("on", 2) * float(self.array[0]) * self.weight.scale
+"""
+FAR_CHANGES = [
+    "SCALE = 2",
+    "settings.scale = 2",
+    "OUTER_SCALE = 2",
+    "helper.__wrapped__.__defaults__[0]['scale'] = 2",
+    "Base.scale = 2",
+    "Base.method = lambda self, x: x * 2",
+    "Scaled.scale = 2",
+    "model.config.inner.scale = 2",
+    "model.slotted.scale = 2",
+    "model.table['off'] = model.table.pop('on')",
+    "model.array[0] = 2",
+    "model.weight.scale = 2",
+    "hook = torch.nn.modules.module.register_module_forward_pre_hook(lambda m, a: a[0] * (1 + (m is model.inner)))",
+]
+
+
+@pytest.mark.parametrize("change", FAR_CHANGES)
+@torch.no_grad()
+def test_a_graph_follows_whatever_the_programs_code_names(change):
+    program, x = {"__name__": "__main__"}, normal(3)
+    exec(FAR_PROGRAM, program)
+    model = program["model"] = hpu.wrap_in_hpu_graph(program["Model"]())
+    for model.config.inner.steps in range(3):  # which no code names
+        assert_same(model(x), x)
+    assert model.forward.counts["captured"] == 1
+    exec(change, program)
+    with program.get("hook", nullcontext()):
+        assert_same(model(x), x * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@torch.no_grad()
+def test_a_graph_follows_a_scripted_submodules_mode():
+    model, x = hpu.wrap_in_hpu_graph(nn.Sequential(torch.jit.script(nn.Dropout(1.0)))), normal(3)
+    assert not model(x).any()
+    model[0].eval()
+    assert_same(model(x), x)
+
+
 @torch.no_grad()
 def test_a_graph_follows_a_functions_variables():
     weight, x = normal(3), normal(3)
@@ -567,7 +656,8 @@ def test_what_cannot_be_captured_runs_uncaptured_with_one_warning(name, mode):
 @torch.no_grad()
 def test_side_effects_on_tensors_and_arguments_are_not_lost():
     model, seen = hpu.wrap_in_hpu_graph(Net().eval()), []
-    model.body.register_forward_hook(lambda module, args, output: seen.append(output))
+    keep = seen.append
+    model.body.register_forward_hook(lambda module, args, output: keep(output))
     with pytest.warns(UserWarning, match="keeps a tensor"):
         for _ in range(4):
             model(normal(2, 8))
@@ -652,6 +742,12 @@ def test_threads_share_a_wrapped_module():
 
 
 @torch.no_grad()
+def test_a_wrapped_module_can_be_exported():
+    (model, eager), x = pair(nn.Linear(3, 2, device=DEVICE)), normal(4, 3)
+    model(x)
+    assert_same(torch.export.export(model, (normal(4, 3),)).module()(x), eager(x))
+
+
 def test_torch_compile_inside_and_outside_a_wrapper():
     (model, eager), x = pair(Net().eval()), normal(5, 8)
     assert_same(torch.compile(model, backend="eager", fullgraph=True)(x), eager(x))
@@ -921,11 +1017,22 @@ def test_without_a_cuda_graph_the_tape_is_replayed(fails, reason):
     def function(x):
         return x + 1 if fails else x.index_put((x == x,), x + 1)
 
-    with cuda_graphs(fails), pytest.warns(UserWarning, match=f"op by op.*{reason}") as caught:
+    with cuda_graphs(fails) as graphs, pytest.warns(UserWarning, match=f"op by op.*{reason}") as caught:
         wrapped = hpu.wrap_in_hpu_graph_func(function)
         for _ in range(3):
             assert_same(wrapped(x := normal(3)), x + 1)
     assert len(caught) == 1
+    # A capture that succeeds must follow one that fails, or torch's generator stays in capture mode.
+    assert [graph.capture_end.call_count for graph in graphs] == [1, 1] * fails
+
+
+@needs_no_gpu
+def test_a_backward_pass_outside_a_cuda_graph_gets_its_seed_on_the_host():
+    host, seed, other = torch.device("cpu"), mock.Mock(), mock.Mock()
+    program = mock.Mock(written=[], devices={host}, input_devices=[torch.device("cuda", 0), host])
+    with cuda_graphs(), pytest.warns(UserWarning, match="op by op"):
+        _cuda.Runner(program, [1, 1], ["it needs the host"], borrowed=2).run([other, seed])
+    program.assert_called_once_with([other, seed.cpu()])
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

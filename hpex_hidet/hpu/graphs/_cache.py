@@ -72,6 +72,11 @@ class GraphCache(Unwatched):
         return getattr(self.__wrapped__, "__name__", type(self.__wrapped__).__name__)
 
     @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads this from a module's `forward`."""
+        return self.__wrapped__.__code__
+
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 

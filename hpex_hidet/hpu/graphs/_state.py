@@ -5,19 +5,26 @@ import functools
 import inspect
 import itertools
 import operator
+import sys
 import types
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+import numpy
+from torch import Tensor, jit, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from hpex_hidet._runtime.origin import is_library
 from hpex_hidet.hpu.graphs._tape import is_plain
 from hpex_hidet.hpu.graphs._trees import VALUES, is_plain_object
 
 _LONGEST_WATCHED = 4096  # a longer container is data, such as a vocabulary
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-_UNUSED_BY_FORWARD = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *_HOOKS}
+_REGISTRIES = {"_parameters", "_buffers", "_modules", *_HOOKS}
+_BOOKKEEPING = vars(nn.Module()).keys()
+_CALLED_UNNAMED = {"forward", "backward", "__call__", "__init__", "__getitem__"}
 _TRAITS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("requires_grad")
 
 
@@ -29,87 +36,152 @@ def _is_same(old: object, new: object) -> bool:
     return old is new or (type(old) is type(new) and type(old) in VALUES and old == new)
 
 
-@functools.lru_cache(1024)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    inner = [_global_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL").union(*inner)
+@functools.lru_cache(2048)
+def _names(code: types.CodeType, *opnames: str) -> frozenset[str]:
+    inner = [_names(constant, *opnames) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname in opnames).union(*inner)
+
+
+def _is_the_programs(value: object) -> bool:
+    """Of a function, a class or a Python module. A library's variables are its caches and logs, and not the model's."""
+    if isinstance(value, types.FunctionType):
+        return not is_library(value.__globals__.get("__name__") or "", value.__code__.co_filename)
+    name = value.__name__ if isinstance(value, types.ModuleType) else str(value.__module__)
+    scope = getattr(sys.modules.get(name), "__dict__", {})
+    return name == "__main__" or not is_library(name, scope.get("__file__") or "<frozen>")
 
 
 class State:
-    """The attributes of modules and of the objects that they hold, and the variables that a function refers to."""
+    """The attributes of modules and of the objects that they hold, and whatever the program's code names from there."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.ids: set[int] = set()
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self._containers: list[Collection[Any]] = []
-        self._cells: list[types.CellType] = []
-        self._globals: list[tuple[dict[str, Any], str]] = []
+        self._readers: list[Callable[[], object]] = []
+        self._functions: set[tuple[types.FunctionType, bool]] = set()
+        self._attribute_names = set(_CALLED_UNNAMED)
+        self._scopes: dict[int, tuple[object, set[str]]] = {}
+        """Objects of which only the attributes that some code names are watched, and the names watched so far."""
         for root in roots:
-            self._visit_callable(root)
+            self._visit_callable(root, is_entry=True)
+        self._visit_items(_global_forward_pre_hooks.values(), _global_forward_hooks.values())
+        while self._visit_named_attributes():
+            pass
+        del self._scopes, self._functions
         self._containers, self._empty = list(filter(None, self._containers)), [c for c in self._containers if not c]
         self._lengths = list(map(len, self._containers))
         self._values, self._traits = self._current_values(), self._current_traits()
 
-    def _visit_callable(self, root: Any) -> None:
-        if isinstance(root, functools.partial):
-            self._visit_callable(root.func)
-            self._visit((root.args, root.keywords))
-        elif isinstance(root, types.MethodType):
-            self._visit_callable(root.__func__)
-            self._visit(root.__self__)
-        elif isinstance(root, types.FunctionType):
-            self._visit_function(root)
-        else:
-            self._visit(root)
+    def _visit_callable(self, value: Any, *, is_entry: bool) -> None:
+        """An entry, such as a `forward`, is looked into even if it is a library's."""
+        if isinstance(value, partial):
+            self._visit_callable(value.func, is_entry=is_entry)
+            self._visit((value.args, value.keywords), is_near=is_entry)
+        elif isinstance(value, types.MethodType):
+            self._visit_callable(value.__func__, is_entry=is_entry)
+            self._visit(value.__self__, is_near=is_entry)
+        elif isinstance(value, staticmethod | classmethod):
+            self._visit_callable(value.__func__, is_entry=is_entry)
+        elif not isinstance(value, types.FunctionType):
+            self._visit(value, is_near=is_entry)
+        elif (value, is_entry) not in self._functions:
+            self._functions.add((value, is_entry))
+            if wrapped := getattr(value, "__wrapped__", None):
+                self._visit_callable(wrapped, is_entry=is_entry)
+            if _is_the_programs(value) or (is_entry and not wrapped and not str(value.__module__).startswith("torch.")):
+                self._visit_function(value, is_near=is_entry)
 
-    def _visit_function(self, function: types.FunctionType) -> None:
-        if wrapped := getattr(function, "__wrapped__", None):  # a decorator's own variables are not the model's
-            self._visit_callable(wrapped)
-            return
-        if id(function) in self.ids or str(function.__module__).startswith("torch."):
-            return
-        self.ids.add(id(function))
+    def _visit_function(self, function: types.FunctionType, *, is_near: bool) -> None:
+        code, scope = function.__code__, function.__globals__
+        self._attribute_names |= _names(code, "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
         cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-        scope = function.__globals__
-        names = [name for name in _global_names(function.__code__) if name in scope]
-        self._cells += cells
-        self._globals += [(scope, name) for name in names]
-        for value in [*(cell.cell_contents for cell in cells), *map(scope.get, names)]:
-            self._visit(value)
+        readers = [partial(getattr, cell, "cell_contents") for cell in cells]
+        for read in [*readers, *(partial(scope.get, name) for name in _names(code, "LOAD_GLOBAL") if name in scope)]:
+            self._watch(read, is_near=is_near)
+        self._visit((function.__defaults__, function.__kwdefaults__))
 
-    def _visit(self, value: Any, *, enters_objects: bool = True) -> None:
+    def _watch(self, read: Callable[[], object], *, is_near: bool = False) -> None:
+        self._readers.append(read)
+        self._visit(read(), is_near=is_near)
+
+    def _visit(self, value: Any, *, is_near: bool = False) -> None:
+        """Every attribute of a near object, such as a module's `config`, is watched."""
         if type(value) in VALUES or id(value) in self.ids or isinstance(value, Unwatched):
             return
         if isinstance(value, Tensor):
             self.ids.add(id(value))
             self.tensors += [value] if is_plain(value) else []
+            self._add_scope(value)
         elif isinstance(value, nn.Module):
-            self.ids.add(id(value))
-            self.modules.append(value)
-            self._containers.append(vars(value).values())
-            self._visit_callable(inspect.getattr_static(type(value), "forward"))
-            for name, attribute in vars(value).items():
-                if name not in _UNUSED_BY_FORWARD:
-                    self._visit(attribute)
+            self._visit_module(value)
         elif isinstance(value, dict | list | tuple | set | deque):
             if len(value) <= _LONGEST_WATCHED:
-                self._visit_items(value, dict.values(value) if isinstance(value, dict) else value, enters_objects)
-        elif enters_objects and is_plain_object(value) and type(value).__module__ != "logging":
-            self._visit_items(value, vars(value).values(), enters_objects=False)
+                self._visit_container(value, is_near)
+        elif isinstance(value, numpy.ndarray):
+            self._readers += [value.tobytes] if value.size <= _LONGEST_WATCHED else []
+        elif isinstance(value, types.FunctionType | types.MethodType | partial | staticmethod | classmethod):
+            self._visit_callable(value, is_entry=False)
+        elif isinstance(value, property):
+            self._visit(value.fget)
+        elif isinstance(value, type | types.ModuleType):
+            for scope in filter(_is_the_programs, value.__mro__ if isinstance(value, type) else [value]):
+                self._add_scope(scope)
+        elif type(value).__module__ != "logging":
+            self._visit_object(value, is_near)
 
-    def _visit_items(self, owner: object, items: Collection[Any], enters_objects: bool) -> None:
-        if not isinstance(owner, tuple):
-            self.ids.add(id(owner))
-            self._containers.append(items)
-        for item in items:
-            self._visit(item, enters_objects=enters_objects)
+    def _visit_module(self, module: nn.Module) -> None:
+        self.ids.add(id(module))
+        self.modules.append(module)
+        self._containers.append(vars(module).values())
+        self._visit_callable(inspect.getattr_static(type(module), "forward"), is_entry=True)
+        self._visit(type(module))
+        if isinstance(module, jit.ScriptModule):  # whose attributes are in C++
+            self._watch(partial(getattr, module, "training", None))
+        for name, attribute in vars(module).items():
+            if name in _REGISTRIES and isinstance(attribute, dict):
+                self._visit_items(attribute.values())
+            elif name not in _BOOKKEEPING:
+                self._visit(attribute, is_near=True)
+
+    def _visit_container(self, container: Any, is_near: bool) -> None:
+        if isinstance(container, tuple):
+            for item in container:
+                self._visit(item, is_near=is_near)
+        else:
+            self.ids.add(id(container))
+            parts = (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
+            self._visit_items(*parts, is_near=is_near)
+
+    def _visit_object(self, value: object, is_near: bool) -> None:
+        self._visit(type(value))
+        if is_near and is_plain_object(value):
+            self.ids.add(id(value))
+            self._visit_items(vars(value).values())
+        elif is_plain_object(value) or _is_the_programs(type(value)):
+            self._add_scope(value)
+
+    def _visit_items(self, *containers: Collection[Any], is_near: bool = False) -> None:
+        self._containers += containers
+        for item in itertools.chain(*containers):
+            self._visit(item, is_near=is_near)
+
+    def _add_scope(self, owner: object) -> None:
+        self._scopes.setdefault(id(owner), (owner, set()))
+
+    def _visit_named_attributes(self) -> bool:
+        """Returns whether there were any, as each may lead to more code and more objects."""
+        count = len(self._readers)
+        for owner, watched in list(self._scopes.values()):
+            readers = _attribute_readers(owner)
+            for name in (readers.keys() & self._attribute_names) - watched:
+                watched.add(name)
+                self._watch(readers[name])
+        return len(self._readers) > count
 
     def _current_values(self) -> list[Any]:
-        values = list(itertools.chain.from_iterable(self._containers))
-        values += [cell.cell_contents for cell in self._cells]
-        values += [scope.get(name) for scope, name in self._globals]
-        return values
+        return [*itertools.chain.from_iterable(self._containers), *map(operator.call, self._readers)]
 
     def _current_traits(self) -> list[list[Any]]:
         return [list(map(trait, self.tensors)) for trait in _TRAITS]
@@ -129,3 +201,14 @@ class State:
         if not (all(map(operator.is_, self._values, values)) or all(map(_is_same, self._values, values))):
             return False
         return self._current_traits() == self._traits
+
+
+def _attribute_readers(owner: object) -> dict[str, Callable[[], object]]:
+    """For what is stored in the object itself. Reading a property could do anything."""
+    stored = getattr(owner, "__dict__", {})
+    readers: dict[str, Callable[[], object]] = {name: partial(stored.get, name) for name in stored}
+    for base in type(owner).__mro__:
+        members = vars(base).items() if "__slots__" in vars(base) else ()
+        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+        readers |= {name: partial(getattr, owner, name, None) for name in slots}
+    return readers
