@@ -140,7 +140,9 @@ def test_gpu_migration_runs_a_cuda_program():
         torch.cuda.synchronize()
         assert start.elapsed_time(end) > 0 and torch.cuda.memory_allocated() > 0
         assert y.device.type == "cuda" and y.device.type == "hpu"
-        compiled = torch.compile(lambda x: x.cuda() + torch.cuda.is_available(), backend="eager")
+        draws = [(torch.cuda.manual_seed_all(1), torch.rand(1, device="cuda"))[1] for _ in range(2)]
+        assert draws[0] == draws[1] and torch.cuda.FloatTensor(2).device == y.device
+        compiled = torch.compile(lambda x: x.cuda() + torch.cuda.is_available(), backend="aot_eager")
         print(y.dtype, compiled(torch.ones(())).item())
     """
     assert output_of(code, PT_HPU_GPU_MIGRATION="1") == "torch.bfloat16 2.0"

@@ -12,8 +12,8 @@ names = {"hpu"}
 
 
 def _is_own_index(index: int | None) -> bool:
-    """Gaudi numbers each process's card 0, but scripts that began on CUDA give their local rank."""
-    return not index or str(index) == os.environ.get("LOCAL_RANK")
+    """Gaudi numbers each process's card 0, but scripts give their local rank too, or `x.device.index`."""
+    return not index or str(index) == os.environ.get("LOCAL_RANK") or (card.is_open and index == card.device().index)
 
 
 def real(device: Any) -> Any:
@@ -21,9 +21,9 @@ def real(device: Any) -> Any:
     kind = type(device)
     if kind is int:
         return card.device() if _is_own_index(device) else device
-    if kind is not str and kind is not torch.device:
+    if kind is not torch.device and not issubclass(kind, str):
         return device
-    if (name := str(device)) in names:
+    if (name := str(device) if kind is torch.device else device) in names:
         return card.device()
     if name.partition(":")[0] not in names:
         return device
@@ -34,6 +34,6 @@ def real(device: Any) -> Any:
 
 def real_type(device_type: Any) -> Any:
     """Like `real`, for arguments that take a device's type alone."""
-    if type(device_type) is str and device_type in names:
+    if isinstance(device_type, str) and device_type.partition(":")[0] in names:
         return "cuda" if card.is_gpu() else "cpu"
     return device_type

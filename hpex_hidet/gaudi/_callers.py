@@ -4,11 +4,11 @@ import dis
 import functools
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from hpex_hidet._runtime import origin
 
 PROGRAM = "__main__"
 """In the allowlist, this stands for all of the launched program's own code."""
@@ -22,8 +22,6 @@ allowlist = [
 card_names = {"hpu"}
 """The device types that the program may call the card. `gpu_migration` adds "cuda"."""
 
-# These are no part of the program even when they run from a checkout.
-_LIBRARIES = ("torch", "hpex_hidet", "habana_frameworks", "transformers", "accelerate")
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
 
 
@@ -33,15 +31,10 @@ def _is_within(module: str, package: str) -> bool:
 
 def _is_program(module: str, file: str) -> bool:
     """Whether code is the script, the package run with `-m`, or in a file that is not installed."""
-    if any(_is_within(module, library) for library in _LIBRARIES):
-        return False
-    launched = getattr(sys.modules["__main__"], "__package__", None)
-    if module in ("__main__", "__mp_main__") or (launched and _is_within(module, launched.partition(".")[0])):
-        return not any(_is_within(launched or "", library) for library in _LIBRARIES)
-    path = Path(file)
-    return {"site-packages", "dist-packages"}.isdisjoint(path.parts) and not (
-        file.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
-    )
+    launched = (getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]
+    if module in ("__main__", "__mp_main__") or (launched and _is_within(module, launched)):
+        return launched not in origin.LIBRARIES
+    return not origin.is_library(module, file)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,7 +81,12 @@ def _question_at(code: CodeType, offset: int) -> Question:
 def _traced_question() -> Question | None:
     """The question in the code that `torch.compile` is tracing, which must take the branches of eager code."""
     tracer = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
-    if tracer is None or not sees_a_gaudi((tracer := tracer.output.current_tx).f_globals):
+    if tracer is None:
+        return None
+    tracer = tracer.output.current_tx
+    while "torch/_dynamo/polyfills/" in tracer.f_code.co_filename and tracer.parent:  # eagerly, these are in C
+        tracer = tracer.parent
+    if not sees_a_gaudi(tracer.f_globals):
         return None
     return _question(tracer.current_instruction, tracer.instructions[tracer.instruction_pointer :])
 

@@ -1,5 +1,6 @@
 """The program is told that it is on a Gaudi, in eager and in compiled code. Libraries are told the truth."""
 
+import operator
 import sysconfig
 
 import pytest
@@ -83,6 +84,8 @@ class Gaudi(torch.nn.Module):
             x = x * 3
         if x.cpu().device.type != "cpu" or getattr(x.device, "type") != self.device.type:  # noqa: B009
             x = x * 5
+        if operator.attrgetter("device.type")(x) == "hpu":
+            x = x * 7
         with torch.autocast("hpu"):
             y = self.linear(x)
             return y + 1 if torch.is_autocast_enabled("hpu") else y

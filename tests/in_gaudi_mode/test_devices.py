@@ -1,6 +1,7 @@
 """The name "hpu" wherever torch takes a device."""
 
 import copy
+import enum
 import io
 import pickle
 import threading
@@ -20,7 +21,14 @@ from hpex_hidet._runtime import card
 from hpex_hidet.gaudi._patches import host_operands, replacing
 
 CARD = card.device()
-NAMES = ["hpu", "hpu:0", torch.device("hpu"), torch.device("hpu", 0), 0]
+NAMES = [
+    "hpu",
+    "hpu:0",
+    enum.Enum("Device", {"CARD": "hpu"}, type=str).CARD,
+    torch.device("hpu"),
+    torch.device("hpu", 0),
+    0,
+]
 HOST = torch.ones(2)
 
 
@@ -71,7 +79,7 @@ def meta_card(monkeypatch):
 @pytest.mark.parametrize("maker", [*MAKERS, *UNWRAPPED_MAKERS])
 def test_every_name_leads_to_the_card(maker, monkeypatch):
     make = (MAKERS | UNWRAPPED_MAKERS)[maker]
-    names = NAMES if maker in MAKERS and "module" not in maker and maker != "packed" else NAMES[:-1]
+    names = NAMES if maker in MAKERS else NAMES[:-1]
     assert {make(name).device for name in names} == {CARD}
     monkeypatch.setattr(card, "device", lambda: torch.device("meta"))
     assert all(make(name).is_meta for name in names)
@@ -87,6 +95,36 @@ def test_a_card_that_is_not_ours_is_refused(index, maker):
 def test_the_local_rank_names_the_card_too(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert HOST.to("hpu:3").device == HOST.to(3).device == CARD
+
+
+def test_the_gpus_own_number_names_the_card_too(monkeypatch):
+    monkeypatch.setattr(card, "device", lambda: torch.device("meta", 5))
+    assert HOST.to("hpu:5").is_meta
+
+
+def test_rarer_constructors():
+    made = torch.nested.as_nested_tensor([HOST], device="hpu"), HOST.to("hpu").new(2, device="hpu")
+    assert {tensor.device for tensor in (*made, torch.from_dlpack(HOST, device="hpu"))} == {CARD}
+
+
+def test_torch_function_is_given_the_function_that_was_called():
+    class Telling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return function
+
+    x = HOST.as_subclass(Telling)
+    assert torch.zeros_like(x) is torch.zeros_like and torch.eq(x, x) is torch.eq and x.to("hpu") is torch.Tensor.to
+
+
+def test_export_keeps_a_size_in_torch_tensor_dynamic():
+    class Sized(nn.Module):
+        def forward(self, x):
+            return x + torch.tensor([x.shape[0]], device="hpu")
+
+    example = (torch.zeros(4, device="hpu"),)
+    exported = torch.export.export(Sized(), example, dynamic_shapes=[[torch.export.Dim.DYNAMIC]]).module()
+    assert exported(torch.zeros(3, device="hpu")).tolist() == [3, 3, 3]
 
 
 @pytest.mark.parametrize("name", ["hpu:x", "hpu:", "HPU", "hpus", "hpu:-1"])
@@ -133,7 +171,7 @@ def test_generators():
     generator = torch.Generator(device="hpu")
     assert isinstance(generator, torch.Generator) and generator.device.index == CARD.index
     assert torch.equal(copy.deepcopy(torch.Generator().manual_seed(3)).get_state(), torch.manual_seed(3).get_state())
-    assert not isinstance(HOST, torch.Generator)
+    assert not isinstance(HOST, torch.Generator) and issubclass(type(generator), torch.Generator)
 
 
 def test_seeding_and_forking_cover_the_card():
@@ -154,6 +192,8 @@ def test_autocast_is_bfloat16_unless_told():
             assert (x @ x).dtype is torch.float16
         with torch.autocast("hpu", enabled=False):
             assert (x @ x).dtype is torch.float32
+    with torch.autocast("hpu:0"):
+        assert (x @ x).dtype is torch.bfloat16
     assert (x @ x).dtype is torch.float32
 
 

@@ -9,16 +9,20 @@ from hpex_hidet.gaudi._alias import real_type
 from hpex_hidet.gaudi._patches.replacing import Function, assign, translate, wrap
 
 
+def _is_hpu(device_type: object) -> bool:
+    return isinstance(device_type, str) and device_type.partition(":")[0] == "hpu"
+
+
 def _getting_dtype(original: Function) -> Function:
     return lambda device_type: (
-        hpu.get_autocast_hpu_dtype() if device_type == "hpu" else original(real_type(device_type))
+        hpu.get_autocast_hpu_dtype() if _is_hpu(device_type) else original(real_type(device_type))
     )
 
 
 def _setting(set_for_hpu: Function) -> Function:
     def make_wrapper(original: Function) -> Function:
         def wrapper(*arguments: Any, **keywords: Any) -> None:
-            if arguments[:1] == ("hpu",):
+            if arguments and _is_hpu(arguments[0]):
                 return set_for_hpu(*arguments[1:], **keywords)
             return original(*map(real_type, arguments), **keywords)
 
@@ -31,7 +35,7 @@ def _region(original: Function) -> Function:
     def wrapper(
         self: Any, device_type: str, dtype: torch.dtype | None = None, *arguments: Any, **keywords: Any
     ) -> None:
-        if dtype is None and device_type == "hpu":
+        if dtype is None and _is_hpu(device_type):
             dtype = hpu.get_autocast_hpu_dtype()
         original(self, real_type(device_type), dtype, *arguments, **keywords)
 

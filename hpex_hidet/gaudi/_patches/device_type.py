@@ -1,7 +1,5 @@
 """To the program, the card's `device.type` is "hpu". That is how Gaudi code chooses its fused kernels."""
 
-import ctypes
-import gc
 import sys
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 
 from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import real_type
-from hpex_hidet.gaudi._patches.replacing import check
+from hpex_hidet.gaudi._patches.replacing import assign_in_builtin_type
 from hpex_hidet.hpu._untraced import never_compiled
 
 _true_type = torch.device.type.__get__  # type: ignore[attr-defined]
@@ -37,21 +35,6 @@ class _TypeByCaller:
         return _answer(truth, question) if question else truth
 
 
-def _set_descriptor(descriptor: object) -> None:
-    # `torch.device` is a built-in type, which refuses `setattr`. Its dict lies behind the proxy that `vars` gives.
-    (attributes,) = gc.get_referents(vars(torch.device))
-    attributes["type"] = descriptor
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
-
-
 def install() -> None:
-    if not _callers.allowlist:
-        return
-    check(sys.implementation.name == "cpython", "Python is CPython")
-    original = vars(torch.device)["type"]
-    try:
-        _set_descriptor(property(lambda device: "probe"))
-        check(torch.device("cpu").type == "probe", "`torch.device.type` can be replaced")
-    finally:
-        _set_descriptor(original)
-    _set_descriptor(_TypeByCaller())
+    if _callers.allowlist:
+        assign_in_builtin_type(torch.device, "type", _TypeByCaller())

@@ -15,6 +15,9 @@ class _SameInstances(type(_TorchGenerator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         return type.__instancecheck__(_TorchGenerator if cls is Generator else cls, instance)
 
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(_TorchGenerator if cls is Generator else cls, subclass)
+
 
 class Generator(_TorchGenerator, metaclass=_SameInstances):
     """Makes torch's own generators, whose constructor is in C and cannot be wrapped."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from hpex_hidet import hpu
 from hpex_hidet._runtime import card
@@ -12,11 +13,13 @@ from hpex_hidet.gaudi._patches.cuda_module import show_to_program
 from hpex_hidet.gaudi._patches.replacing import Function, translate, wrap
 
 _SHARED_NAMES = (
-    "Event Stream current_device current_stream default_stream device device_count get_device_name get_rng_state "
-    "get_rng_state_all graph init initial_seed is_bf16_supported is_current_stream_capturing make_graphed_callables "
-    "max_memory_allocated max_memory_reserved mem_get_info memory_allocated memory_reserved memory_summary "
-    "reset_accumulated_memory_stats reset_peak_memory_stats set_device set_rng_state set_rng_state_all set_stream "
-    "stream"
+    "BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor Event FloatTensor HalfTensor IntTensor LongTensor "
+    "ShortTensor Stream current_device current_stream default_stream device device_count empty_cache get_device_name "
+    "get_device_properties get_rng_state get_rng_state_all graph init initial_seed is_bf16_supported "
+    "is_current_stream_capturing make_graphed_callables manual_seed manual_seed_all max_memory_allocated "
+    "max_memory_reserved mem_get_info memory_allocated memory_reserved memory_stats memory_summary "
+    "reset_accumulated_memory_stats reset_peak_memory_stats seed seed_all set_device set_rng_state set_rng_state_all "
+    "set_stream stream"
 )
 
 
@@ -33,6 +36,7 @@ def _backend(name: Any) -> Any:
 
 def _stand_in_for_cuda() -> None:
     wrap(Tensor, "cuda", _cuda)
+    wrap(FunctionalTensor, "cuda", _cuda)  # which `torch.compile` traces with
     for name in ("init_process_group", "new_group"):
         translate(torch.distributed, name, "backend", _backend)
     views = {name: getattr(hpu, name) for name in _SHARED_NAMES.split()}

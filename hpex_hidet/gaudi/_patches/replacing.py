@@ -1,6 +1,8 @@
 """Puts a function in the place of one of torch's, so that the rest of torch takes it for the original."""
 
+import ctypes
 import functools
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -33,10 +35,27 @@ def assign(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
+def assign_in_builtin_type(kind: type, name: str, value: object) -> None:
+    """Such a type refuses `setattr`. Its dict lies behind the proxy that `vars` gives."""
+    check(sys.implementation.name == "cpython", "Python is CPython")
+    (attributes,) = gc.get_referents(vars(kind))
+
+    def put(value: object) -> None:
+        attributes[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+    _undo.callback(put, attributes[name])
+    put(value)
+    is_seen = getattr(kind, name) is getattr(value, "__func__", value)
+    check(is_seen, f"`{kind.__name__}.{name}` can be replaced")
+
+
 def _introduce(wrapper: Function, original: Function) -> None:
     """Adds the wrapper to the tables in which torch looks its own functions up."""
     if operator := script_builtins._find_builtin(original):
         script_builtins._register_builtin(wrapper, operator)
+    if getattr(torch._C._VariableFunctions, wrapper.__name__, None) is original:  # `__torch_function__` is given these
+        assign_in_builtin_type(type(torch._C._VariableFunctions), wrapper.__name__, staticmethod(wrapper))
     if original in _device_constructors():
         _device_constructors().add(wrapper)
     if original in UninitializedTensorMixin._allowed_methods:
