@@ -120,6 +120,11 @@ class Optional(nn.Sequential):
         return self[0](x) if normalize is None else super().forward(x)
 
 
+class Typed(nn.Sequential):
+    def forward(self, x):
+        return self[1](y := self[0](x)) + (y if isinstance(x, torch.Tensor) else 0)
+
+
 class Hooked(nn.Sequential):
     def __init__(self, *layers):
         super().__init__(*layers)
@@ -131,6 +136,7 @@ class Hooked(nn.Sequential):
     [
         (Branching, False, "control flow"),
         (Optional, False, "optional argument"),
+        (Typed, False, "tests a type"),
         (Hooked, False, "has hooks"),
         (nn.Sequential, True, "training"),
     ],

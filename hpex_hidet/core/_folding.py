@@ -12,6 +12,7 @@ from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 _NORM_AFTER: dict[type, type] = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
+_TYPE_TESTS = {"isinstance", "is_tensor", "hasattr"}
 
 
 def check_is_module(model: object) -> None:
@@ -33,6 +34,10 @@ def _trace(model: nn.Module) -> fx.Graph:
     for name, module in model.named_modules():
         if _has_hooks(module) and module._modules:  # the trace would call them with its proxies
             raise TypeError(f"{name or 'it'} has hooks")
+        # A proxy is no tensor, so the trace would take the other branch and not say so.
+        code = getattr(inspect.unwrap(module.forward), "__code__", None)
+        if code and not fx.Tracer().is_leaf_module(module, name) and not _TYPE_TESTS.isdisjoint(code.co_names):
+            raise TypeError(f"the forward of {name or 'the model'} tests a type")
     # Tracing runs `forward`, which may write to the modules. The copy shares their tensors.
     tensors = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     return fx.Tracer().trace(copy.deepcopy(model, tensors))
