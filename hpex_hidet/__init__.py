@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpex_hidet._placement import Accelerator, place
+    from hpex_hidet.script import custom_op
 
 __version__ = "0.1.0"
 __all__ = [
     "Accelerator",
     "core",
+    "custom_op",
     "distributed",
     "functional",
     "gaudi",
@@ -25,9 +27,11 @@ __all__ = [
     "normalization",
     "optimizers",
     "place",
+    "script",
+    "tuning",
     "utils",
 ]
-_HOMES = {"Accelerator": "_placement", "place": "_placement"}
+_HOMES = {"Accelerator": "_placement", "custom_op": "script", "place": "_placement"}
 
 
 def __getattr__(name: str) -> Any:

@@ -68,7 +68,7 @@ def define(
             device = "there are no float64 kernels"
         if isinstance(device, str):
             report(events.FellBack(name, device))
-            _copy_results(outputs, reference(*arguments))
+            copy_results(outputs, reference(*arguments))
             return outputs
         if recording.listeners:
             with recording.coming_from(recording.OpCall(name, arguments)):
@@ -85,16 +85,21 @@ def define(
 
 
 def register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    name = schema.partition("(")[0]
     _LIBRARY.define(schema)
-    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hpex_hidet::{name}", fake, lib=_LIBRARY)
-    op: Callable[..., Any] = getattr(torch.ops.hpex_hidet, name).default
+    return implement(_LIBRARY, schema.partition("(")[0], implementation, fake)
+
+
+def implement(
+    library: torch.library.Library, name: str, implementation: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    library.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    op: Callable[..., Any] = getattr(getattr(torch.ops, library.ns), name).default
     _implementations[op] = implementation
     return op
 
 
-def differentiate_with(apply: Callable[..., Any], op: Any) -> None:
+def differentiate_with(apply: Callable[..., Any], op: Any, library: torch.library.Library = _LIBRARY) -> None:
     """Sends the op through the `apply` of a Function with the same arguments whenever a gradient can flow.
 
     So it keeps its gradient wherever it ends up: under `vmap`, or in a traced or exported graph.
@@ -111,7 +116,7 @@ def differentiate_with(apply: Callable[..., Any], op: Any) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    _LIBRARY.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+    library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
 
 
 def _geometry(tensor: Tensor | None) -> tuple[Hashable, ...]:
@@ -156,7 +161,7 @@ def report(fallback: events.FellBack) -> None:
         warnings.warn(f"hpex_hidet runs {fallback.op} in plain PyTorch, as {fallback.reason}", stacklevel=1)
 
 
-def _copy_results(outputs: Any, results: Any) -> None:
+def copy_results(outputs: Any, results: Any) -> None:
     if isinstance(outputs, Tensor):
         outputs, results = [outputs], [results]
     for output, result in zip(outputs, results, strict=True):

@@ -5,10 +5,12 @@ import functools
 import hashlib
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import _hpex_kernels
-from _hpex_kernels.kernel import Target
+from _hpex_kernels.kernel import Kernel, Target
 from hpex_hidet._runtime import cache, cxx, events, nvrtc
 from hpex_hidet._runtime.events import Build
 from hpex_hidet._runtime.lowering import client
@@ -18,6 +20,18 @@ _AVX2 = ("-O2", "-fopenmp", "-ffp-contract=fast", "-fno-trapping-math", "-march=
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512")
 _CPU_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
 _EMULATOR_FLAGS = ("-O0", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
+
+# Users write loops over single elements, for g++ to vectorise, and a call to memcpy would slow their short ones.
+_USERS_CPU_FLAGS = ("-O3", "-fno-tree-loop-distribute-patterns")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UserKernel(Kernel[Any, Any]):
+    """A user's kernel, for one problem and target. It closes over their state, so it is lowered in their process."""
+
+    lower: Callable[[Any, Any], Program]
+    """From a problem and a schedule to the source."""
+    version: str
 
 
 def flags(target: Target) -> tuple[str, ...]:
@@ -47,24 +61,43 @@ def cache_key(name: str, family: str, target: Target, description: str) -> str:
     return f"{name}-{target.kind}-{target.arch}-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
 
 
-def _with_binary(program: Program, source: str, target: Target) -> Program:
+def _with_binary(program: Program, target: Target, options: tuple[str, ...]) -> Program:
     compile_source = nvrtc.compile_source if target.kind == "cuda" else cxx.compile_library
-    binary, log = compile_source(source, flags(target))
+    binary, log = compile_source(source := program.source, options)
+    if target.kind == "cuda" and re.search(r"[1-9]\d* bytes spill", log):
+        # Unless it is told how many blocks must fit, ptxas may spill a few bytes to make room for one more.
+        binary, log = compile_source(source := re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", source), options)
     return dataclasses.replace(program, source=source, binary=binary, log=log)
 
 
-def compiled(build: Build) -> Program:
+def from_source(name: str, program: Program, target: Target) -> tuple[Program, bool]:
+    """Compiles a user's program, which is cached under its own text. Also says whether the cache lacked it."""
+    options = (*flags(target), *(_USERS_CPU_FLAGS if target.is_cpu else ()))
+    key = cache_key(name, "lib", target, repr((program, options)))
+    if found := cache.read(key):
+        return found, False
+    program = _with_binary(program, target, options)
+    cache.write(key, program, f"the user's kernel {name}")
+    return program, True
+
+
+def _from_builder(build: Build) -> tuple[Program, bool]:
     target, description = build.target, f"{build.problem} {build.schedule}"
     key = cache_key(build.kernel.name, build.kernel.family, target, description)
     if program := cache.read(key):
-        return program
-
-    started = time.perf_counter()
+        return program, False
     program = client.lower(build.kernel.builder(target), build.problem, build.schedule, target)
-    program = _with_binary(program, program.source, target)
-    if target.kind == "cuda" and re.search(r"[1-9]\d* bytes spill", program.log):
-        # Unless it is told how many blocks must fit, ptxas may spill a few bytes to make room for one more.
-        program = _with_binary(program, re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", program.source), target)
+    program = _with_binary(program, target, flags(target))
     cache.write(key, program, description)
-    events.publish(events.Compiled(build, time.perf_counter() - started))
+    return program, True
+
+
+def compiled(build: Build) -> Program:
+    kernel, started = build.kernel, time.perf_counter()
+    if isinstance(kernel, UserKernel):
+        program, is_new = from_source(kernel.name, kernel.lower(build.problem, build.schedule), build.target)
+    else:
+        program, is_new = _from_builder(build)
+    if is_new:
+        events.publish(events.Compiled(build, time.perf_counter() - started))
     return program

@@ -1,0 +1,39 @@
+"""Your own kernels, in Hidet Script, on torch tensors. Importing this module imports Hidet."""
+
+from hpex_hidet.script import _hidet  # noqa: F401  # first, for it alone imports Hidet without side effects
+from hpex_hidet.script._custom_op import custom_op
+from hpex_hidet.script._drawing import draw
+from hpex_hidet.script._errors import KernelError
+from hpex_hidet.script._kernel import Kernel, kernel
+from hpex_hidet.script._vocabulary import (
+    blocks,
+    ceil_div,
+    lanes,
+    parallel,
+    register_tensor,
+    repeat,
+    shared_tensor,
+    shuffle_xor,
+    spatial,
+    syncthreads,
+    unrolled,
+)
+
+__all__ = [
+    "Kernel",
+    "KernelError",
+    "blocks",
+    "ceil_div",
+    "custom_op",
+    "draw",
+    "kernel",
+    "lanes",
+    "parallel",
+    "register_tensor",
+    "repeat",
+    "shared_tensor",
+    "shuffle_xor",
+    "spatial",
+    "syncthreads",
+    "unrolled",
+]

@@ -1,0 +1,168 @@
+"""The program that is being built: its statements so far, and which workers will run them."""
+
+import enum
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hidet.ir.dtypes import i64
+from hidet.ir.expr import Expr, TensorElement, Var
+from hidet.ir.stmt import BlackBoxStmt, DeclareStmt, EvaluateStmt, ForStmt, ForStmtAttr, IfStmt, SeqStmt, Stmt
+from hidet.ir.tools import collect
+
+from _hpex_kernels.kernel import Target
+from hpex_hidet.script import _values as values
+from hpex_hidet.script._errors import Location, Mistake
+
+_GUESSED_TURNS = 256  # of a loop whose length the host cannot tell
+
+
+class Place(enum.Enum):
+    HOST = "outside every parallel loop"
+    WORKER = "in a parallel loop"
+    TEAM = "in a parallel loop that holds another, so that on a GPU a whole block runs it"
+    MEMBER = "in the inner of two parallel loops"
+    THREAD = "in a loop over blocks"
+
+
+@dataclass
+class Stage:
+    """One outermost parallel loop. `count` is its workers on the CPU, and its blocks on a GPU."""
+
+    location: Location
+    count: Any
+    threads: int
+    body: Stmt | None = None
+    shared_bytes: int = 0
+    private_bytes: int = 0
+    accesses: Any = 0.0
+    """A rough count, which tells whether the CPU's other threads are worth waking."""
+
+
+class Builder:
+    def __init__(self, target: Target, location: Location, is_checked: bool) -> None:
+        self.target, self.location, self.is_checked = target, location, is_checked
+        self.place, self.statements = Place.HOST, list[Stmt]()
+        self.stages: list[Stage] = []
+        self.scalars: list[Var] = []
+        self.first, self.last = Var("first", i64), Var("last", i64)
+        """The run of workers that one CPU thread takes."""
+        self.fault = Var("fault", ~i64)
+        self.sites: list[tuple[Location, str]] = []
+        """What each check would report. A checked program writes the number of the first that fails to `fault`."""
+        self.assertions: list[tuple[Expr, Location, str]] = []
+        """For the host to test before each launch."""
+        self.read, self.written = set[str](), set[str]()
+        self.limits: dict[Var, Any] = {}
+        """What each loop's counter stays below."""
+        self.barriers = 0
+        self._turns: list[Any] = []
+        self._has_counted = False
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes if self.target.is_cpu else 1
+
+    def require_worker(self, what: str) -> None:
+        if self.place is Place.HOST:
+            raise Mistake(f"{what} must be inside a loop over parallel(...) or blocks(...)")
+
+    def emit(self, statement: Stmt) -> None:
+        self.statements.append(statement)
+
+    @contextmanager
+    def block(self) -> Iterator[list[Stmt]]:
+        """Gathers statements apart, for the caller to place."""
+        outer, self.statements = self.statements, []
+        try:
+            yield self.statements
+        finally:
+            self.statements = outer
+
+    @contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        outer, self.place = self.place, place
+        try:
+            yield
+        finally:
+            self.place = outer
+
+    @contextmanager
+    def when(self, condition: Any) -> Iterator[None]:
+        with self.block() as body:
+            yield
+        self.emit(SeqStmt(body) if condition is True else IfStmt(values.convert(bool, condition), SeqStmt(body)))
+
+    @contextmanager
+    def repeated(self, turns: Any) -> Iterator[None]:
+        self._turns.append(turns if turns is not None and self.is_uniform(turns) else _GUESSED_TURNS)
+        outer, self._has_counted = self._has_counted, False
+        try:
+            yield
+        finally:
+            self._turns.pop()
+            self._has_counted = outer
+
+    @contextmanager
+    def loop(
+        self, counter: Var, extent: Any, *, attribute: Any = None, independent: bool = False, turns: int | None = None
+    ) -> Iterator[Var]:
+        """With `independent`, g++ may run neighbouring turns in the lanes of a vector. `turns` is for `accesses`."""
+        self.limits[counter], private_bytes = extent, self.stages[-1].private_bytes
+        with self.block() as body, self.repeated(turns or extent):
+            yield counter
+        # The lanes would share an array that is declared in the body.
+        if independent and not self.is_checked and private_bytes == self.stages[-1].private_bytes:
+            self.emit(BlackBoxStmt("#pragma GCC ivdep"))
+        self.emit(ForStmt(counter, values.convert(int, extent), SeqStmt(body), attr=attribute or ForStmtAttr()))
+
+    def count_access(self) -> None:
+        if not self._has_counted:
+            stage, self._has_counted = self.stages[-1], True
+            stage.accesses = values.add(stage.accesses, functools.reduce(values.multiply, self._turns, 1.0))
+
+    def declare(self, name: str, value: Any) -> Var:
+        kind = values.kind(value)
+        variable = Var(name, values.TYPES[kind])
+        self.emit(DeclareStmt(variable, values.convert(kind, value)))
+        return variable
+
+    def is_uniform(self, value: Any) -> bool:
+        """Whether it follows from the kernel's sizes and numbers alone."""
+        if not isinstance(value, Expr):
+            return True
+        known = set(self.scalars)
+        return all(
+            isinstance(leaf, Var) and (leaf in known or leaf.type.is_func_type())
+            for leaf in collect(value, (Var, TensorElement))
+        )
+
+    def settled(self, name: str, value: Any) -> Any:
+        """The value as it is now, whatever is assigned or stored later."""
+        if type(value) is tuple:
+            return tuple(self.settled(name, item) for item in value)
+        if self.is_uniform(value) or value in self.limits:
+            return value
+        return self.declare(name, value)
+
+    def in_bounds(self, index: Any, size: Any, message: str) -> Any:
+        """A condition that records a fault where it fails. `message` may have the fields `index` and `size`."""
+        if not self.is_checked:
+            return True
+        self.sites.append((self.location, message))
+        numbers = (values.convert(int, number) for number in (len(self.sites), index, size))
+        return values.from_header("in_bounds", bool, self.fault, *numbers)
+
+    def check(self, condition: Any, message: str) -> None:
+        if self.is_checked and self.place is not Place.HOST:
+            escaped = message.replace("{", "{{").replace("}", "}}")
+            self.emit(EvaluateStmt(self.in_bounds(0, values.convert(bool, condition), escaped)))
+
+    def barrier(self) -> None:
+        self.barriers += 1
+        self.emit(BlackBoxStmt("__syncthreads();"))
+
+    def thread(self) -> Expr:
+        return values.from_header("thread", int)

@@ -1,0 +1,53 @@
+"""Mistakes in a user's kernel, and where they are."""
+
+import ast
+import linecache
+from types import TracebackType
+from typing import NamedTuple
+
+
+class KernelError(RuntimeError):
+    """A mistake in a kernel, found while it was compiled or while it ran. `filename` and `lineno` say where."""
+
+    filename: str
+    lineno: int
+
+
+class Mistake(Exception):
+    """Raised by code that does not know the user's line. The translator adds it."""
+
+
+class Location(NamedTuple):
+    filename: str
+    function: str
+    lineno: int
+    columns: tuple[int, int] | None = None
+    caller: "Location | None" = None
+
+    def at(self, node: ast.expr | ast.stmt) -> "Location":
+        is_one_line = node.end_lineno == node.lineno and node.end_col_offset
+        columns = (node.col_offset, node.end_col_offset or 0) if is_one_line else None
+        return self._replace(lineno=node.lineno, columns=columns)
+
+    def __str__(self) -> str:
+        line = linecache.getline(self.filename, self.lineno).rstrip()
+        lines = [f'  File "{self.filename}", line {self.lineno}, in {self.function}', f"    {line.lstrip()}"]
+        if line and self.columns:
+            start, end = (len(line.encode()[:offset].decode(errors="ignore")) for offset in self.columns)
+            lines.append(" " * (4 + start - len(line) + len(line.lstrip())) + "^" * (end - start))
+        return "\n".join(lines)
+
+    def error(self, message: str) -> KernelError:
+        """Its traceback ends in the kernel, so that Jupyter shows the cell as it would for a mistake in Python."""
+        error = KernelError(f"{message}\n{self}")
+        error.filename, error.lineno = self.filename, self.lineno
+        return error.with_traceback(self._traceback(None))
+
+    def _traceback(self, deeper: TracebackType | None) -> TracebackType:
+        code = compile("\n" * (self.lineno - 1) + "raise Exception", self.filename, "exec")
+        try:
+            exec(code.replace(co_name=self.function), {})
+        except Exception as stand_in:
+            assert stand_in.__traceback__ and stand_in.__traceback__.tb_next
+            here = TracebackType(deeper, stand_in.__traceback__.tb_next.tb_frame, -1, self.lineno)
+        return self.caller._traceback(here) if self.caller else here

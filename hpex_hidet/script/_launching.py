@@ -1,0 +1,148 @@
+"""Launches one call of a user's kernel, and reports its faults at their lines."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import capture, op
+from hpex_hidet._runtime import plans, recording
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.emulator.launcher import KernelFault
+from hpex_hidet._runtime.events import Build
+from hpex_hidet._runtime.program import CompileError, Program
+from hpex_hidet.script._arguments import Call, check_writable
+from hpex_hidet.script._body import Variant
+from hpex_hidet.script._errors import KernelError
+from hpex_hidet.script._lowering import Lowered
+from hpex_hidet.tuning._users import Expected, UserSubject, scratch_copies
+
+Answers = Callable[["Launcher"], list[Expected]]
+"""Runs a reference on a call's arguments, for the tuner."""
+
+
+@dataclasses.dataclass
+class Launcher:
+    variant: Variant
+    call: Call
+    device: Device
+    arguments: Mapping[str, Any]
+
+    @property
+    def default(self) -> Lowered:
+        return self.variant.lowered(self.call.problem, self.variant.body.schedules[0])
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in self.call.tensors if name in self.default.written]
+
+    @property
+    def blank_outputs(self) -> list[str]:
+        """Those whose memory the kernel never reads."""
+        storages = {name: tensor.untyped_storage()._cdata for name, tensor in self.call.tensors.items()}
+        read = {storages[name] for name in self.default.read}
+        return [name for name in self.outputs if storages[name] not in read]
+
+    def on_copies(self) -> "Launcher":
+        copies = dict(zip(self.call.tensors, scratch_copies(list(self.call.tensors.values())), strict=True))
+        return Launcher(self.variant, self.call._replace(tensors=copies), self.device, {**self.arguments, **copies})
+
+    def _source(self, schedule: Any) -> Program | str:
+        try:
+            return self.verified(self.variant.lowered(self.call.problem, schedule)).program
+        except KernelError as error:
+            return str(error)
+
+    def _subject(self, answers: Answers | None) -> UserSubject:
+        self.verified(self.default)
+        names, programs = list(self.call.tensors), [self._source(point) for point in self.variant.body.schedules]
+        expected = answers(self) if answers else None
+        return UserSubject(
+            self.variant.kernel.name,
+            self.device.target,
+            programs,
+            list(self.on_copies().call.tensors.values()),
+            self.call.scalars,
+            outputs=[names.index(name) for name in ([e.name for e in expected] if expected else self.outputs)],
+            blank=[names.index(name) for name in self.blank_outputs],
+            expected=expected,
+        )
+
+    def verified(self, lowered: Lowered) -> Lowered:
+        for holds, location, message in lowered.assertions:
+            if not holds(self.call.scalars):
+                shapes = ", ".join(f"{name} is {list(tensor.shape)}" for name, tensor in self.call.tensors.items())
+                raise location.error(f"{message} ({shapes})")
+        return lowered
+
+    def _compiled(self, make_plan: Callable[..., plans.Plan[Any]], *arguments: Any) -> plans.Plan[Any]:
+        try:
+            return make_plan(*arguments)
+        except CompileError as error:
+            if "error" not in str(error):  # the compiler is missing, which is no fault of the kernel
+                raise
+            raise self.variant.body.helper.location.error(f"the generated code does not compile: {error}") from None
+
+    def plan(self, answers: Answers | None = None) -> plans.Plan[Any]:
+        site = self.variant.kernel, self.call.problem, self.device, self.call.sizes
+        if not recording.listeners:
+            return self._compiled(plans.plan, *site)
+        with recording.coming_from(functools.partial(self._subject, answers)):
+            return self._compiled(plans.plan, *site)
+
+    def checked(self, plan: plans.Plan[Any]) -> plans.Plan[Any]:
+        """The same schedule, with every index checked."""
+        problem = self.call.problem._replace(is_checked=True)
+        build = Build(self.variant.kernel, problem, plan.schedule, self.device.target)
+        return self._compiled(plans.Plan, build, self.device, plans.load)
+
+    def launch(self, plan: plans.Plan[Any]) -> None:
+        lowered, tensors = self.verified(self.variant.lowered(plan.build.problem, plan.schedule)), self.call.tensors
+        for name in lowered.written:
+            check_writable(name, tensors[name])
+        if capture.current_tape() is None:
+            _start(self.variant, plan, list(tensors.values()), self.call.scalars)
+        else:
+            _start_on_tape(self.variant, plan, self.call, lowered)
+        torch.autograd.graph.increment_version([tensors[name] for name in lowered.written])
+
+
+def _start(variant: Variant, plan: plans.Plan[Any], tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    sites = variant.lowered(plan.build.problem, plan.schedule).sites
+    fault = torch.zeros(4, dtype=torch.int64, device=tensors[0].device) if sites else None
+    try:
+        plan.launch([*tensors, fault], scalars)
+    except KernelFault as error:
+        raise variant.body.helper.location.error(str(error)) from None
+    if fault is not None:
+        has_failed, site, index, size = fault.tolist()
+        if has_failed:
+            location, message = sites[site - 1]
+            raise location.error(message.format(index=index, size=size))
+
+
+# A graph records only registered ops, so there a launch becomes one. It names its plan and scalars by a number.
+_taped: dict[tuple[Any, ...], int] = {}
+_taped_launches: list[tuple[Variant, plans.Plan[Any], list[int], list[float]]] = []
+
+
+def _replay(outputs: list[Tensor], inputs: list[Tensor], number: int) -> None:
+    variant, plan, order, scalars = _taped_launches[number]
+    _start(variant, plan, [[*outputs, *inputs][position] for position in order], scalars)
+
+
+_launch_op = op.register(
+    "launch_kernel(Tensor(a!)[] outputs, Tensor[] inputs, int number) -> ()", _replay, fake=lambda *arguments: None
+)
+
+
+def _start_on_tape(variant: Variant, plan: plans.Plan[Any], call: Call, lowered: Lowered) -> None:
+    names = sorted(call.tensors, key=lambda name: name not in lowered.written)
+    if (key := (plan.build, plan.device, repr(call.scalars))) not in _taped:
+        _taped[key] = len(_taped_launches)
+        _taped_launches.append((variant, plan, [names.index(name) for name in call.tensors], call.scalars))
+    tensors, count = [call.tensors[name].detach() for name in names], len(lowered.written)
+    _launch_op(tensors[:count], tensors[count:], _taped[key])

@@ -1,0 +1,224 @@
+"""Tensors as a kernel sees them: its arguments, and the arrays that it declares."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from hidet.ir.dtypes import i32, u8
+from hidet.ir.expr import Address, Cast, Expr, TensorElement, Var
+from hidet.ir.stmt import BlackBoxStmt, BufferStoreStmt, DeclareStmt, EvaluateStmt
+from hidet.ir.type import tensor_type
+
+from _hpex_kernels.kernel import ceil_div
+from hpex_hidet.script import _values as values
+from hpex_hidet.script._builder import Builder, Place
+from hpex_hidet.script._errors import Mistake
+from hpex_hidet.script._formats import FORMATS, Format, format_of
+
+MOST_PRIVATE_BYTES = {"cpu": 1 << 20, "cuda": 1 << 17, "emulator": 1 << 17}
+
+
+class Lanes(NamedTuple):
+    """The index `start : start + lanes()`."""
+
+    start: Any
+
+
+def _flat(index: Any) -> tuple[Any, ...]:
+    return tuple(part for item in index for part in _flat(item)) if type(index) is tuple else (index,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    name: str
+    memory: Var
+    format: Format
+    sizes: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    is_argument: bool = False
+    taken: tuple[Any, ...] = ()
+    """The leading indices that are given already, as in `row = x[i]`."""
+
+    @property
+    def description(self) -> str:
+        return f"the tensor {self.name}, which needs {len(self.sizes) - len(self.taken)} more indices"
+
+    def attribute(self, name: str) -> Any:
+        shape = self.sizes[len(self.taken) :]
+        known = {"shape": shape, "ndim": len(shape), "dtype": getattr(torch, self.format.name)}
+        if name not in known:
+            raise Mistake(f"in a kernel a tensor has shape, ndim and dtype, but no {name}")
+        return known[name]
+
+    def _indices(self, index: Any) -> tuple[Any, ...]:
+        indices = list(self.taken)
+        for item in _flat(index):
+            if (axis := len(indices)) == len(self.sizes):
+                raise Mistake(f"{self.name} has {axis} axes, got {len(self.taken) + len(_flat(index))} indices")
+            if isinstance(item, Lanes):
+                if axis != len(self.sizes) - 1 or self.format.kind is not float:
+                    raise Mistake("only the last axis of a tensor of floats can be sliced")
+                indices.append(Lanes(values.integer("the start of a slice", item.start)))
+                continue
+            item, size = values.integer("an index", item), self.sizes[axis]
+            if isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
+                raise Mistake(self._complaint(axis).format(index=item, size=size))
+            indices.append(values.add(size, item) if isinstance(item, int) and item < 0 else item)
+        return tuple(indices)
+
+    def _complaint(self, axis: int) -> str:
+        return f"index {{index}} is out of bounds for axis {axis} of {self.name}, which has size {{size}}"
+
+    def _in_bounds(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
+        axes = enumerate(zip(indices, self.sizes, strict=False))
+        return values.both(*(builder.in_bounds(index, size, self._complaint(axis)) for axis, (index, size) in axes))
+
+    def _offset(self, indices: tuple[Any, ...]) -> Expr:
+        terms = [values.multiply(index, step) for index, step in zip(indices, self.strides, strict=True)]
+        return values.convert(int, functools.reduce(values.add, terms, 0))
+
+    def _touch(self, builder: Builder, verb: str, record: set[str]) -> None:
+        builder.require_worker(f"{verb} an element")
+        if self.is_argument:
+            record.add(self.name)
+        builder.count_access()
+
+    def load(self, builder: Builder, index: Any) -> Any:
+        if len(indices := self._indices(index)) < len(self.sizes):
+            return dataclasses.replace(self, taken=builder.settled("index", indices))
+        self._touch(builder, "reading", builder.read)
+        if indices and isinstance(indices[-1], Lanes):
+            return self._load_lanes(builder, (*indices[:-1], indices[-1].start))
+        value, is_inside = self._element(builder, indices), self._in_bounds(builder, indices)
+        return value if is_inside is True else values.select(is_inside, value, False)
+
+    def store(self, builder: Builder, index: Any, value: Any) -> None:
+        if len(indices := self._indices(index)) < len(self.sizes):
+            raise Mistake(f"{self.name} has {len(self.sizes)} axes, got {len(indices)} indices")
+        self._touch(builder, "writing", builder.written)
+        if builder.place is Place.TEAM:  # every thread has read the old value before one of them writes
+            value, indices = builder.settled("value", (value, indices))
+        with _by_one_thread(builder):
+            if indices and isinstance(indices[-1], Lanes):
+                self._store_lanes(builder, (*indices[:-1], indices[-1].start), value)
+            else:
+                self._store_element(builder, indices, value)
+
+    def _store_element(self, builder: Builder, indices: tuple[Any, ...], value: Any) -> None:
+        if values.kind(value) is float and self.format.kind is not float:
+            raise Mistake(f"{self.name} holds {self.format.name}, and would cut this float short; convert it first")
+        with builder.when(self._in_bounds(builder, indices)):
+            item = self.format.encode(value, builder.target)
+            builder.emit(BufferStoreStmt(self.memory, [self._offset(indices)], item))
+
+    def _lane_count(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
+        """As in Python, a slice stops at the end of its axis."""
+        start, size = indices[-1], self.sizes[-1]
+        count = values.extreme("max", values.extreme("min", values.subtract(size, start), builder.lanes), 0)
+        is_inside = self._in_bounds(builder, (*indices[:-1], values.extreme("min", start, values.subtract(size, 1))))
+        return count if is_inside is True else values.select(values.both(values.less(0, count), is_inside), count, 0)
+
+    def _each_lane(self, indices: tuple[Any, ...], lane: Any) -> tuple[Any, ...]:
+        return *indices[:-1], values.add(indices[-1], lane)
+
+    def _is_dense(self) -> bool:
+        return isinstance(self.strides[-1], int) and self.strides[-1] == 1
+
+    def _vector_at(self, indices: tuple[Any, ...]) -> Expr:
+        return Address(TensorElement(self.memory, (self._offset(indices),)))
+
+    def _load_lanes(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
+        count = self._lane_count(builder, indices)
+        if builder.lanes == 1:
+            is_there = values.less(0, count)
+            if isinstance(is_there, Expr):
+                return values.select(is_there, self._element(builder, indices), 0.0)
+            return self._element(builder, indices) if is_there else 0.0
+        if self._is_dense():
+            return self.format.load_vector(self._vector_at(indices), _as_i32(count), builder.target)
+        gathered = new_array(builder, "gathered", float, (builder.lanes,), fill=0.0)
+        with builder.loop(Var("lane", values.TYPES[int]), builder.settled("count", count)) as lane:
+            gathered.store(builder, lane, self._element(builder, self._each_lane(indices, lane)))
+        return gathered.load(builder, Lanes(0))
+
+    def _element(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
+        """One element, by all of its indices, which the caller has checked."""
+        return self.format.decode(TensorElement(self.memory, (self._offset(indices),)), builder.target)
+
+    def _store_lanes(self, builder: Builder, indices: tuple[Any, ...], value: Any) -> None:
+        count = self._lane_count(builder, indices)
+        if builder.lanes == 1:
+            with builder.when(values.less(0, count)):
+                self._store_element(builder, indices, value)
+        elif self._is_dense():
+            address, vector = self._vector_at(indices), values.convert(values.Vector, value)
+            builder.emit(EvaluateStmt(self.format.store_vector(address, vector, _as_i32(count), builder.target)))
+        else:
+            scattered = new_array(builder, "scattered", float, (builder.lanes,))
+            scattered.store(builder, Lanes(0), value)
+            with builder.loop(Var("lane", values.TYPES[int]), builder.settled("count", count)) as lane:
+                self._store_element(builder, self._each_lane(indices, lane), scattered.load(builder, lane))
+
+
+def _as_i32(count: Any) -> Expr:
+    return Cast(values.convert(int, count), i32)
+
+
+@contextmanager
+def _by_one_thread(builder: Builder) -> Iterator[None]:
+    if builder.place is not Place.TEAM:
+        yield
+        return
+    builder.barrier()
+    with builder.when(values.less(builder.thread(), 1)), builder.at(Place.MEMBER):
+        yield
+    builder.barrier()
+
+
+def _shared_memory(builder: Builder, name: str, form: Format, count: int) -> Var:
+    stage, memory = builder.stages[-1], Var(name, ~form.item)
+    start = Address(TensorElement(Var(None, ~u8, name="dynamic_shared"), (values.convert(int, stage.shared_bytes),)))
+    builder.emit(DeclareStmt(memory, Cast(start, memory.type)))
+    stage.shared_bytes += ceil_div(count * form.item.nbytes, 16) * 16
+    if stage.shared_bytes > (most := builder.target.shared_bytes):
+        raise Mistake(f"a block has {most} bytes of shared memory on {builder.target}, and needs {stage.shared_bytes}")
+    return memory
+
+
+def _private_memory(builder: Builder, name: str, form: Format, count: int) -> Var:
+    stage, memory = builder.stages[-1], Var(name, tensor_type(form.item, [count]))
+    stage.private_bytes += count * form.item.nbytes
+    if stage.private_bytes > (most := MOST_PRIVATE_BYTES[builder.target.kind]):
+        raise Mistake(f"a worker's arrays may have {most} bytes on {builder.target}, and need {stage.private_bytes}")
+    builder.emit(DeclareStmt(memory))
+    if builder.is_checked:  # so that reading what nothing wrote gives NaN
+        builder.emit(BlackBoxStmt("script::poison({}, sizeof {});", memory, memory))
+    return memory
+
+
+def _fill(builder: Builder, array: View, count: int, fill: Any) -> None:
+    flat, counter = dataclasses.replace(array, sizes=(count,), strides=(1,)), Var("i", values.TYPES[int])
+    fill = builder.settled("fill", fill)
+    if builder.lanes > 1 and array.format is FORMATS["float32"] and not count % builder.lanes:
+        # g++ keeps a tile in registers only if every access to it has the same width.
+        with builder.loop(counter, count // builder.lanes):
+            flat.store(builder, Lanes(values.multiply(counter, builder.lanes)), fill)
+    else:
+        with _by_one_thread(builder), builder.loop(counter, count):
+            flat.store(builder, counter, fill)
+
+
+def new_array(builder: Builder, name: str, dtype: Any, shape: Any, fill: Any = None, is_shared: bool = False) -> View:
+    builder.require_worker("an array")
+    form, sizes = format_of(dtype), tuple(values.constant_integer("an array's size", size) for size in _flat(shape))
+    count, strides = math.prod(sizes), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    is_shared = is_shared or builder.place is Place.TEAM
+    memory = (_shared_memory if is_shared else _private_memory)(builder, name, form, count)
+    array = View(name, memory, form, sizes, strides)
+    if fill is not None:
+        _fill(builder, array, count, fill)
+    return array

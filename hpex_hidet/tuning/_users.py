@@ -1,0 +1,126 @@
+"""Users' kernels as subjects: generated sources, copies of the arguments and the right answers, with no Python code."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import Target, ceil_div
+from hpex_hidet._bench import clocks
+from hpex_hidet._cases import accuracy
+from hpex_hidet._runtime import compiler, plans
+from hpex_hidet._runtime.device import Launch
+from hpex_hidet._runtime.program import CompileError, Program
+
+TOLERANCE = 1e-5
+"""As a share of the largest value. It leaves room for a sum that is taken in order, where torch's is in pairs."""
+_MOST_COPIES = 16
+
+
+def scratch_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With the same strides and alignment. Tensors that shared memory still do."""
+    storages = {tensor.untyped_storage()._cdata: tensor.untyped_storage() for tensor in tensors}
+    copies = {key: storage.clone() for key, storage in storages.items()}
+    return [
+        tensor.detach()
+        .new_empty(0)
+        .set_(copies[tensor.untyped_storage()._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
+        for tensor in tensors
+    ]
+
+
+def spoil(tensors: Iterable[Tensor]) -> None:
+    """So that an element that the kernel never writes cannot pass."""
+    for tensor in tensors:
+        tensor.fill_(math.nan if tensor.is_floating_point() else 0x5A)
+
+
+class Expected(NamedTuple):
+    """One output: what plain PyTorch gives in its dtype, and in float64."""
+
+    name: str
+    plain: Tensor
+    exact: Tensor
+
+    def compare(self, ours: Tensor, tolerance: float = TOLERANCE) -> accuracy.Comparison:
+        if ours.is_floating_point():
+            return accuracy.compare(self.name, ours, self.plain, self.exact, tolerance)
+        error = (ours.double() - self.plain.double()).abs().max().item() if ours.numel() else 0.0
+        return accuracy.Comparison(self.name, max(error, float(not torch.equal(ours, self.plain))), 0.0)
+
+
+@dataclass
+class UserSubject:
+    name: str
+    target: Target
+    programs: list[Program | str]
+    """For each schedule its source, or why it has none."""
+    tensors: list[Tensor]
+    scalars: Sequence[float]
+    outputs: list[int]
+    """The positions of the tensors that are written."""
+    blank: list[int]
+    """Those of them whose old contents do not matter."""
+    expected: list[Expected] | None
+    """None if there is no reference, so that the default schedule's results stand for it."""
+
+    @property
+    def label(self) -> str:
+        inputs = [tensor for position, tensor in enumerate(self.tensors) if position not in self.outputs]
+        dtypes = dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in inputs or self.tensors)
+        return f"{', '.join(str(list(tensor.shape)) for tensor in inputs or self.tensors)} {', '.join(dtypes)}"
+
+    @property
+    def work(self) -> float:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def compile(self, number: int) -> None:
+        if isinstance(program := self.programs[number], str):
+            raise CompileError(program)
+        if not program.binary:
+            self.programs[number] = compiler.from_source(self.name, program, self.target)[0]
+
+    def workbench(self) -> "_Workbench":
+        return _Workbench(self)
+
+
+class _Workbench:
+    def __init__(self, subject: UserSubject) -> None:
+        self._subject, self._place, copies = subject, subject.tensors[0].device, 1
+        if self._place.type == "cuda":  # each copy must have left the cache before it is used again
+            cache_bytes = torch.cuda.get_device_properties(self._place).L2_cache_size
+            copies = min(ceil_div(3 * cache_bytes, max(subject.work, 1)), _MOST_COPIES)
+        self._copies = [scratch_copies(subject.tensors) for _ in range(copies)]
+        self._launch = functools.cache(self._load)
+
+    def _load(self, number: int) -> Launch:
+        self._subject.compile(number)
+        device: Any = plans.device_for(self._place)
+        return device.load(self._subject.programs[number])
+
+    def _results(self, number: int) -> list[Tensor]:
+        subject, tensors = self._subject, scratch_copies(self._subject.tensors)
+        spoil(tensors[position] for position in subject.blank)
+        self._launch(number)([*tensors, None], subject.scalars)
+        return [tensors[position] for position in subject.outputs]
+
+    @functools.cached_property
+    def _expected(self) -> list[Expected]:
+        if self._subject.expected is not None:
+            return self._subject.expected
+        defaults = enumerate(self._results(0))
+        return [Expected(f"output {i}, against the default's", result, result.double()) for i, result in defaults]
+
+    def check(self, number: int) -> str | None:
+        for expected, ours in zip(self._expected, self._results(number), strict=True):
+            if not (comparison := expected.compare(ours)).passed:
+                return str(comparison)
+        return None
+
+    def calls(self, number: int) -> list[clocks.Call]:
+        launch = self._launch(number)
+        return [functools.partial(launch, [*tensors, None], self._subject.scalars) for tensors in self._copies]
