@@ -16,6 +16,7 @@ import torch
 
 from _hpex_kernels.kernel import Target
 from helpers import recorded
+from hpex_hidet._bench.isolation import Finding, Outcome, Task
 from hpex_hidet._bench.result import Result, Timing
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
@@ -24,7 +25,6 @@ from hpex_hidet._cli.gpu_report import instructions, launches, ops, steps, timin
 from hpex_hidet._cli.gpu_report.folder import Folder
 from hpex_hidet._cli.gpu_report.runner import run_phase
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
-from hpex_hidet._cli.isolation import Finding, Outcome, Task
 from hpex_hidet._runtime import compiler, events, plans
 
 CPU = torch.device("cpu")
@@ -81,8 +81,11 @@ def test_the_checklist_for_a_gpu_covers_every_sample_schedule_and_benchmark():
     first = checklist.first_checks()
     defaults = [task.label for step in first if step.section == steps.DEFAULTS for task in step.tasks]
     assert len(set(defaults)) == sum(len(cases.samples) for cases in ALL_CASES.values())
-    others = checklist.other_schedules({label: Outcome(label, "passed", "", 4, 0.0) for label in defaults})
-    assert sum(len(step.tasks) for step in others) == 3 * len(defaults)
+    others = checklist.other_schedules({label: Outcome(label, "passed", "", 9, 0.0) for label in defaults})
+    labels = [task.label for step in others for task in step.tasks]
+    assert len(set(labels)) == 2 * len(defaults)
+    tried = {(label.partition(":")[0], int(label.rpartition(" ")[2])) for label in labels}
+    assert tried == {(op, rank) for op in ALL_CASES for rank in range(1, 9)}
     timed = {task.label for step in checklist.benchmarks() for task in step.tasks}
     assert len(timed) == sum(len(cases.benchmarks(gpu)) for cases in ALL_CASES.values()) + 5  # four of host, and model
     assert pickle.dumps([first, others, checklist.compile_ahead(), checklist.benchmarks()])

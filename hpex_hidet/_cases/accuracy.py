@@ -4,7 +4,7 @@ A kernel may err twice as much as plain PyTorch does in the same dtype, plus a r
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,15 +48,19 @@ def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float 
 
 
 @contextmanager
-def outputs_start_as_nan() -> Iterator[None]:
-    """In deterministic mode `torch.empty` fills with NaN, so an element that a kernel never wrote cannot pass."""
+def deterministic_mode(is_on: bool) -> Iterator[None]:
     # The public switch also imports Inductor to set its flag, which takes seconds.
     previous = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_algorithms(is_on, warn_only=True)
     try:
         yield
     finally:
         torch._C._set_deterministic_algorithms(previous[0], warn_only=previous[1])
+
+
+def outputs_start_as_nan() -> AbstractContextManager[None]:
+    """In deterministic mode `torch.empty` fills with NaN, so an element that a kernel never wrote cannot pass."""
+    return deterministic_mode(True)
 
 
 def _results(

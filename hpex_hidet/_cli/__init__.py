@@ -16,7 +16,8 @@ from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet.gaudi._paths import GaudiModeError
 
-_COMMANDS = ("demo", "info", "check", "bench", "cache", "run", "enable", "disable")
+_COMMANDS = ("demo", "info", "check", "bench", "tune", "cache", "run", "enable", "disable")
+_RECORDING_COMMANDS = ("tune", "cache")
 
 
 def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
@@ -33,6 +34,15 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    # Most commands import torch, for which `run` need not wait.
+    parser = _parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS)
+    if not words or words[0] not in _RECORDING_COMMANDS:
+        return parser.parse_args(words)
+    end = words.index("--") if "--" in words else None  # argparse would mix a program's words with the command's own
+    return parser.parse_args(words[:end], argparse.Namespace(program=end and list(words[end + 1 :])))
+
+
 def _check_variables() -> None:
     try:
         settings.strict()
@@ -44,8 +54,7 @@ def _check_variables() -> None:
 def main(command_line: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if command_line is None else command_line
     try:
-        # Most commands import torch, for which `run` need not wait.
-        arguments = _parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS).parse_args(words)
+        arguments = _parse(words)
         _check_variables()
         status: int = arguments.run(arguments)
         sys.stdout.flush()

@@ -1,12 +1,13 @@
-"""List the compiled kernels, or remove them with `cache clear`."""
+"""List the compiled kernels, remove them with `cache clear`, or compile ahead of time with `cache build`."""
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 from tabulate import tabulate
 
-from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._cli.errors import UsageError, file_errors
 from hpex_hidet._runtime import cache
 
 # HPEX_HIDET_CACHE may name a folder that holds other things, so only names that we could have made are ours.
@@ -15,7 +16,15 @@ _DRAFT = re.compile(r"[0-9a-f]{32}\.draft")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["clear"], help="remove them; each is compiled again when needed")
+    parser.usage = "%(prog)s [clear | build --recording FILE | build [--save-recording FILE] -- COMMAND ...]"
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=["clear", "build"],
+        help="clear: remove them, but keep tuning results; build: compile all that a program needs",
+    )
+    parser.add_argument("--recording", type=Path, metavar="FILE", help="build for the calls that FILE holds")
+    parser.add_argument("--save-recording", type=Path, metavar="FILE", help="keep the calls that COMMAND makes")
 
 
 def _sizes(pattern: re.Pattern[str]) -> dict[Path, int]:
@@ -60,7 +69,31 @@ def _clear() -> None:
     print(f"Removed {_amount(entries)} from {cache.folder()}")
 
 
+def _build(arguments: argparse.Namespace) -> int:
+    from hpex_hidet._cli import workloads  # it imports torch, for which listing need not wait
+    from hpex_hidet.tuning import _building
+
+    if arguments.recording:
+        jobs, went_well = workloads.of_recording(arguments.recording, "none"), True
+    else:
+        jobs, went_well = workloads.of_program(arguments.program, "none", arguments.save_recording)
+    if not jobs:
+        print("hpex-hidet: no kernel was called, so there is nothing to build", file=sys.stderr)
+        return 1
+    _building.build(jobs)
+    print(summary())
+    return 0 if went_well else 1
+
+
 def run(arguments: argparse.Namespace) -> int:
+    sources = (arguments.recording is not None) + (arguments.program is not None)
+    if sources != (arguments.action == "build"):
+        raise UsageError("`cache build`, and nothing else, takes either --recording FILE or `-- COMMAND`")
+    if arguments.save_recording and arguments.program is None:
+        raise UsageError("--save-recording needs `-- COMMAND`")
+    if arguments.action == "build":
+        with file_errors():
+            return _build(arguments)
     try:
         _clear() if arguments.action else _list()
     except PermissionError as error:

@@ -11,7 +11,6 @@ import torch
 from tabulate import tabulate
 
 import hpex_hidet
-from hpex_hidet._bench.machine import cpu_name
 from hpex_hidet._cli import cache
 from hpex_hidet._cli.common import device_at_hand
 from hpex_hidet._runtime import cpu, cxx, nvrtc, plans, settings
@@ -54,7 +53,7 @@ def _gpus() -> str:
 
 
 def _cpu() -> str:
-    return f"{cpu_name()}, {cpu.host_arch() or 'no AVX2'}, {torch.get_num_threads()} threads"
+    return f"{cpu.model_name()}, {cpu.host_arch() or 'no AVX2'}, {torch.get_num_threads()} threads"
 
 
 def _nvrtc() -> str:

@@ -53,7 +53,7 @@ class Gpu:
 
     def __init__(self, index: int, stream: Callable[[int], int] = _torch_stream) -> None:
         _call(driver.cuInit, 0)
-        self._index, self._stream, self._handle = index, stream, _call(driver.cuDeviceGet, index)
+        self.index, self._stream, self._handle = index, stream, _call(driver.cuDeviceGet, index)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)
         self._processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
@@ -119,7 +119,7 @@ class Gpu:
         ]
 
         def enqueue(arguments: Sequence[float]) -> None:
-            stream = self._stream(self._index)
+            stream = self._stream(self.index)
             for stage, function, count_blocks, stage_types in stages:
                 if blocks := count_blocks(arguments):
                     # The driver places each parameter itself. A packing buffer of ours would race between threads.

@@ -96,7 +96,11 @@ def number_in(space: Sequence[Fields], result: Result) -> int | None:
     return None
 
 
+def result_for(site: Site) -> Result | None:
+    return _stored(site.device).get(key_for(site)) if has_results(*site[:3]) else None
+
+
 def schedule_for(site: Site, space: Sequence[Any]) -> Any:
     """The member of the space that a stored result names, or else the default."""
-    result = _stored(site.device).get(key_for(site)) if has_results(*site[:3]) else None
+    result = result_for(site)
     return space[(result and number_in([results.fields_of(schedule) for schedule in space], result)) or 0]

@@ -20,7 +20,7 @@ class Workbench(Protocol):
 
 
 class Subject(Protocol):
-    """One call of a kernel. It is pickled to processes that have none of the user's code, before and after `compile`."""
+    """One call of a kernel. It is pickled, before and after `compile`, to processes without the user's code."""
 
     @property
     def label(self) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from hpex_hidet._bench import machine
 from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._runtime import cpu
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Settings:
         elif self.device.type == "cuda":
             place = torch.cuda.get_device_name(self.device)
         else:
-            place = f"{machine.cpu_name()}, {torch.get_num_threads()} threads"
+            place = f"{cpu.model_name()}, {torch.get_num_threads()} threads"
         return f"{title}\n{dtype_name(self.dtype)} on {place}\n"
 
 

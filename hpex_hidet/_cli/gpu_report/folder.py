@@ -6,10 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 from hpex_hidet._bench import report
+from hpex_hidet._bench.isolation import Outcome
 from hpex_hidet._bench.machine import About
 from hpex_hidet._bench.result import Result
 from hpex_hidet._cli.gpu_report import steps
-from hpex_hidet._cli.isolation import Outcome
 
 REHEARSAL = "This is a rehearsal in the emulator. Nothing ran on a GPU, and no time here is a measurement."
 _LISTED_IN_FULL = (steps.LAUNCHES, steps.INSTRUCTIONS, steps.INTEGRATION, steps.SHIM)

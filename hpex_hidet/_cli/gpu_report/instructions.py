@@ -10,9 +10,9 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Kernel
 from _hpex_kernels.probes.schedule import CP_ASYNC, EXP2, LDMATRIX, MMA, PACK, RED, VALUES, WIDEN, Problem, Schedule
+from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases.case import DTYPES, SHORT_NAMES, Inputs
 from hpex_hidet._cli.gpu_report.launches import served
-from hpex_hidet._cli.isolation import Finding
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._runtime import plans
 from hpex_hidet._runtime.device import Device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.probes.schedule import ECHO, Problem
-from hpex_hidet._cli.isolation import Finding
+from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Device
 

@@ -11,10 +11,10 @@ from typing import IO
 
 import torch
 
+from hpex_hidet._bench.isolation import run_tasks
 from hpex_hidet._cli.gpu_report import steps
 from hpex_hidet._cli.gpu_report.folder import REHEARSAL, Folder
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
-from hpex_hidet._cli.isolation import run_tasks
 from hpex_hidet._runtime import settings
 
 _DEADLINES = (150, 240, 455)  # in seconds from the start, so a phase inherits the time that the last one left

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from hpex_hidet._bench import machine
+from hpex_hidet._bench.isolation import Finding, Outcome, Task
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cli import info
 from hpex_hidet._cli.gpu_report import instructions, launches, ops, shim, timings
-from hpex_hidet._cli.isolation import Finding, Outcome, Task
 
 MACHINE, LAUNCHES, INSTRUCTIONS = "Machine", "Launches", "Instructions"
 DEFAULTS, OTHERS, INTEGRATION = "Default schedules", "Other schedules", "Graphs and torch.compile"
@@ -18,6 +18,7 @@ SHIM = "The hpu device"
 COMPILE_AHEAD, BENCHMARKS = "Benchmarks compiled ahead", "Benchmarks"
 
 _TASKS_A_STEP = 5  # enough to repay starting a process, and few enough to keep every core busy
+_OTHERS_A_SAMPLE = 2  # all of them on every sample would not fit in the time
 _USUAL_SCHEDULES = 3  # tried for a sample whose default crashed before it could say how many it has
 
 
@@ -41,6 +42,12 @@ def _needs_a_gpu() -> Finding:
 
 def _in_steps(section: str, tasks: Sequence[Task]) -> list[Step]:
     return [Step(section, tasks[start : start + _TASKS_A_STEP]) for start in range(0, len(tasks), _TASKS_A_STEP)]
+
+
+def _other_ranks(number: int, schedules: int) -> list[int]:
+    """An op's samples take the schedules after the default in turn."""
+    others = schedules - 1
+    return [1 + (number * _OTHERS_A_SAMPLE + turn) % others for turn in range(min(_OTHERS_A_SAMPLE, others))]
 
 
 class Checklist:
@@ -113,7 +120,7 @@ class Checklist:
         tasks = [
             self._schedule(f"{label}, schedule {rank}", op, number, rank)
             for label, op, number in self._samples
-            for rank in range(1, defaults[label].data or _USUAL_SCHEDULES)
+            for rank in _other_ranks(number, defaults[label].data or _USUAL_SCHEDULES)
         ]
         return _in_steps(OTHERS, tasks)
 

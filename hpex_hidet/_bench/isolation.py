@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import IO, Any, Literal
@@ -76,7 +77,7 @@ def serve(descriptor: int) -> None:
 
 
 class _Child:
-    def __init__(self, log: IO[str] | int, stop: threading.Event) -> None:
+    def __init__(self, log: IO[str] | int, stop: threading.Event, variables: Mapping[str, str]) -> None:
         self._stop = stop
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
@@ -86,7 +87,7 @@ class _Child:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 process_group=0,  # so that Ctrl-C reaches only the parent, and `kill` reaches any compiler too
             )
 
@@ -128,22 +129,34 @@ class _Child:
             self._exit_status()
 
 
+class Worker:
+    """Runs tasks in one child, which keeps its state. After any failure, the next task gets a new one."""
+
+    def __init__(self, log: IO[str] | int, stop: threading.Event, variables: Mapping[str, str] | None = None) -> None:
+        self._log, self._stop, self._variables = log, stop, variables or {}
+        self._child: _Child | None = None
+
+    def start(self) -> _Child:
+        self._child = self._child or _Child(self._log, self._stop, self._variables)
+        return self._child
+
+    def run(self, task: Task) -> Outcome:
+        started = time.monotonic()
+        finding = Finding("not run", "out of time") if self._stop.is_set() else self.start().run(task)
+        outcome = Outcome(task.label, finding.status, finding.detail, finding.data, time.monotonic() - started)
+        if not outcome.is_good:
+            self.close()
+        return outcome
+
+    def close(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child = None
+
+
 def run_tasks(
     tasks: Iterable[Task], log: IO[str] | int = _STDERR, stop: threading.Event | None = None
 ) -> Generator[Outcome, None, None]:
-    """One outcome for each task, in order. Whatever goes wrong, the next task gets a new process."""
-    stop, child = stop or threading.Event(), None
-    try:
-        for task in tasks:
-            started, finding = time.monotonic(), Finding("not run", "out of time")
-            if not stop.is_set():
-                child = child or _Child(log, stop)
-                finding = child.run(task)
-            outcome = Outcome(task.label, finding.status, finding.detail, finding.data, time.monotonic() - started)
-            if child and not outcome.is_good:
-                child.kill()
-                child = None
-            yield outcome
-    finally:
-        if child:
-            child.kill()
+    """One outcome for each task, in order."""
+    with closing(Worker(log, stop or threading.Event())) as worker:
+        yield from map(worker.run, tasks)

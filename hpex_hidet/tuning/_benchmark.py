@@ -1,0 +1,112 @@
+"""Timing a user's functions beside each other."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from hpex_hidet._bench import clocks
+from hpex_hidet._bench.race import Rules, race
+from hpex_hidet._bench.result import Timing
+from hpex_hidet._runtime import events
+from hpex_hidet.tuning import _plots
+from hpex_hidet.tuning._tables import Table, time_text
+
+# Loose enough for a contender that rounds at every step, or multiplies in TensorFloat-32.
+_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class Benchmark(Table):
+    """`seconds[case][contender]` is the median time of one call. A lone case is called ""."""
+
+    def __init__(self, timings: Mapping[Hashable, Mapping[str, Timing]]) -> None:
+        self._timings = timings
+        self.seconds = {case: {name: timing.median for name, timing in row.items()} for case, row in timings.items()}
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
+        rows = []
+        for case, row in self._timings.items():
+            first = next(iter(row.values())).median
+            for name, timing in row.items():
+                time = f"{time_text(timing.median)} ±{timing.spread:.0%}"
+                rows.append([str(case), name, time, f"{first / timing.median:.2f}x"])
+        start = 1 if list(self._timings) == [""] else 0
+        return ["Case", "Contender", "Time", "Speed-up"][start:], [row[start:] for row in rows]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Lines if the cases are called by their sizes, and otherwise bars. Returns matplotlib's axes."""
+        cases: list[Any] = list(self.seconds)
+        series = {name: [row[name] for row in self.seconds.values()] for name in self.seconds[cases[0]]}
+        are_sizes = len(cases) > 1 and all(isinstance(case, numbers.Real) and case > 0 for case in cases)
+        return (_plots.lines if are_sizes else _plots.bars)(cases, series, ax)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf.detach() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _agree(result: Tensor, expected: Tensor) -> bool:
+    if result.shape != expected.shape:
+        return False
+    result = result.to(expected.device)
+    if not (expected.is_floating_point() and expected.numel()):
+        return bool((result == expected).all())
+    tolerance = max(_TOLERANCE.get(tensor.dtype, 0.0) for tensor in (result, expected))
+    result, expected = result.double(), expected.double()
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(result, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _refuse_emulator(event: events.Event) -> None:
+    if isinstance(event, events.Launched) and event.build.target.kind == "emulator":
+        raise RuntimeError("benchmark cannot time the emulator, whose time says nothing of a GPU's")
+
+
+def _warm_up(calls: Mapping[str, clocks.Call], case: Hashable, check: bool) -> bool:
+    """Calls each once, which compiles it. Returns whether any result is on a GPU."""
+    first, *others = calls
+    with events.subscribe(_refuse_emulator):
+        expected = [tensor.clone() for tensor in _tensors(calls[first]())]
+        for name in others:
+            results = _tensors(calls[name]())
+            if check and (len(results) != len(expected) or not all(map(_agree, results, expected))):
+                place = "" if case == "" else f" in the case {case!r}"
+                raise ArithmeticError(f"{name!r} and {first!r} give different results{place}; check=False allows that")
+    return any(tensor.is_cuda for tensor in expected)
+
+
+def _check_arguments(contenders: Any, cases: Mapping[Hashable, Any], seconds: Any) -> None:
+    if not (isinstance(contenders, Mapping) and contenders and all(map(callable, contenders.values()))):
+        raise TypeError(f"contenders must be a dict from names to functions, got {contenders!r:.80}")
+    if not cases or not all(isinstance(arguments, (tuple, list)) for arguments in cases.values()):
+        kinds = ", ".join({type(arguments).__name__ for arguments in cases.values()}) or "an empty dict"
+        raise TypeError(f"cases must be a tuple of arguments, or a dict from names to such tuples, got {kinds}")
+    if not (isinstance(seconds, numbers.Real) and 0 <= float(seconds) < math.inf):
+        raise ValueError(f"seconds must be a finite number, at least 0, got {seconds!r}")
+
+
+def benchmark(
+    contenders: Mapping[str, Callable[..., Any]],
+    cases: Sequence[Any] | Mapping[Any, Sequence[Any]] = (),
+    *,
+    seconds: float = 1.0,
+    check: bool = True,
+) -> Benchmark:
+    """Times the contenders in turns, for about `seconds` on each case, which is a tuple of arguments.
+
+    The first contender is the baseline. With `check`, the others must return what it does, within rounding.
+    """
+    named = cases if isinstance(cases, Mapping) else {"": cases}
+    _check_arguments(contenders, named, seconds)
+    timings = {}
+    for case, arguments in named.items():
+        calls = {str(name): functools.partial(function, *arguments) for name, function in contenders.items()}
+        on_gpu = _warm_up(calls, case, check) or any(tensor.is_cuda for tensor in _tensors(arguments))
+        rules = Rules(clocks.kernel_time, seconds, most_calls=16) if on_gpu else Rules(clocks.host_time, seconds)
+        timings[case] = race({name: [call] for name, call in calls.items()}, rules)
+    return Benchmark(timings)

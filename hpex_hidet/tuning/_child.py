@@ -1,0 +1,70 @@
+"""The tasks of the child process, which alone runs candidates. It holds one subject at a time."""
+
+import functools
+import pickle
+import random
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from hpex_hidet._bench import clocks
+from hpex_hidet._bench.isolation import Finding
+from hpex_hidet.tuning._subject import Workbench
+
+_TURN_SECONDS = 0.003
+_MOST_CPU_CALLS, _MOST_GPU_CALLS = 1000, 64  # in a turn; a GPU's launch queue must hold them all
+_MOST_ROUNDS = 200
+
+
+class _Track:
+    def __init__(self, workbench: Workbench, is_gpu: bool) -> None:
+        self.workbench, self.calls = workbench, functools.cache(workbench.calls)
+        self._clock = clocks.kernel_time if is_gpu else clocks.host_time
+        self._most_calls = _MOST_GPU_CALLS if is_gpu else _MOST_CPU_CALLS
+        self._order = random.Random(0)
+
+    @functools.cached_property
+    def _passes(self) -> int:
+        """The same for every schedule: on a busy machine a shorter turn is interrupted less, and would win."""
+        calls = self.calls(0)
+        if (seconds := self._clock(calls)) < 10 * _TURN_SECONDS:
+            seconds = min(self._clock(calls) for _ in range(5))
+        return max(min(int(_TURN_SECONDS / seconds), self._most_calls // len(calls)), 1)
+
+    def race(self, numbers: Sequence[int], rounds: int, seconds: float) -> dict[int, list[float]]:
+        turns = {number: list(self.calls(number)) * self._passes for number in numbers}
+        samples: dict[int, list[float]] = {number: [] for number in numbers}
+        deadline = time.monotonic() + seconds
+        for done in range(max(rounds, _MOST_ROUNDS)):
+            if done >= rounds and time.monotonic() > deadline:
+                break
+            for number in self._order.sample(numbers, len(numbers)):
+                samples[number].append(self._clock(turns[number]) / len(turns[number]))
+        return samples
+
+
+_tracks: list[_Track] = []
+
+
+def open_subject(file: Path, processors: int, gpu: int | None) -> Finding:
+    _tracks.clear()  # first, so that two subjects' tensors never take memory together
+    if gpu is None:
+        torch.set_num_threads(processors)
+    else:
+        torch.cuda.set_device(gpu)
+        torch.cuda.empty_cache()
+    _tracks.append(_Track(pickle.loads(file.read_bytes()).workbench(), gpu is not None))
+    return Finding("passed")
+
+
+def check(number: int) -> Finding:
+    if complaint := _tracks[0].workbench.check(number):
+        return Finding("failed", complaint, data="wrong")
+    _tracks[0].calls(number)
+    return Finding("passed")
+
+
+def race(numbers: Sequence[int], rounds: int, seconds: float) -> Finding:
+    return Finding("passed", data=_tracks[0].race(numbers, rounds, seconds))

@@ -1,0 +1,171 @@
+"""A recorded call on scratch tensors. It runs with whichever schedule the runtime chooses."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.multi_tensor.rules import RULES
+from hpex_hidet._ops import multi_tensor, rms_norm, rope, softmax  # noqa: F401  (importing an op defines it)
+from hpex_hidet._ops.attention import backward, forward  # noqa: F401
+from hpex_hidet._ops.op import definitions
+from hpex_hidet._reference import multi_tensor as rule_reference
+from hpex_hidet._runtime import plans
+from hpex_hidet.tuning import _shrinking
+from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Geometry, Noise, dtype_name
+
+_FAST_SOFTMAX_SLACK = 0.01  # as its samples allow
+_FLOPS_A_BYTE = 16  # about what a CPU or a GPU computes in the time that it moves one
+_MOST_RULE_ELEMENTS = 1 << 28  # a second copy of a larger model may not fit beside the first
+_NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "sum", "terms")
+_ONLY_SCALING = ("clip", "lars_skipped")
+
+
+class Expected(NamedTuple):
+    """One result of the reference, in the call's own dtypes and in float64."""
+
+    plain: Tensor
+    exact: Tensor
+    slack: float = 0.0
+
+
+def _in_float64(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.double()
+    return torch.float64 if isinstance(value, torch.dtype) else value
+
+
+def _listed(outputs: Any) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+
+class OpReplay:
+    """For the ops that fill new outputs."""
+
+    is_in_place = False
+
+    def __init__(self, call: Call, place: torch.device, is_small: bool = False) -> None:
+        self._op, self._definition, self._place = call.op, definitions[call.op], place
+        self._arguments = call.named(call.scratch_arguments(place, Noise(place)))
+        if is_small:
+            self._arguments = _shrinking.smaller_arguments(self._arguments)
+        if call.op == "attention_backward":
+            self._run_forward()
+        # Every schedule gets the same outputs, since where they lie in memory can change a time.
+        self._outputs = self._definition.allocate(*self._arguments.values())
+
+    def _run_forward(self) -> None:
+        arguments, values = self._arguments, list(self._arguments.values())
+        with plans.override(chooser=lambda kernel, space: space[0]):
+            arguments["output"], arguments["statistics"] = forward.statistics_op(*values[:6], *values[9:12])
+
+    @staticmethod
+    def label(call: Call) -> str:
+        named = call.named()
+        first = call.arguments[0]
+        words = [str(list(first.shape)), dtype_name(first.dtype)]
+        if "query" in named:
+            words.insert(1, f"on {list(named['key'].shape)}")
+        flags = "causal", "attn_mask", "spans", "dropout_p", "position_ids", "backward", "fast"
+        return ", ".join([" ".join(words), *(flag for flag in flags if named.get(flag))])
+
+    @staticmethod
+    def nbytes(call: Call) -> int:
+        return sum(value.nbytes for value in call.arguments if isinstance(value, Geometry))
+
+    @classmethod
+    def work(cls, call: Call) -> float:
+        named, flops = call.named(), 0
+        if "query" in named:
+            products = (5 if "grad" in named else 2) / (2 if named["causal"] else 1)
+            flops = 2 * products * math.prod(named["query"].shape) * named["key"].shape[2]
+        return cls.nbytes(call) + call.arguments[0].nbytes + flops / _FLOPS_A_BYTE
+
+    def start(self) -> None:
+        if launch := self._definition.run(plans.device_for(self._place), self._outputs, *self._arguments.values()):
+            launch.start()
+
+    def results(self) -> list[Tensor]:
+        for output in _listed(self._outputs):
+            output.fill_(math.nan)
+        self.start()
+        return _listed(self._outputs)
+
+    def expected(self) -> list[Expected]:
+        """Attention's statistics are left out, as each target keeps them in a unit of its own."""
+        arguments, slack = self._arguments.values(), _FAST_SOFTMAX_SLACK if self._arguments.get("fast") else 0.0
+        plain, exact = self._definition.reference(*arguments), self._definition.reference(*map(_in_float64, arguments))
+        results = zip(_listed(self._outputs), _listed(plain), _listed(exact), strict=True)
+        expected = [Expected(plain.to(output.dtype), exact, slack) for output, plain, exact in results]
+        return expected[:1] if self._op == "attention_with_statistics" else expected
+
+
+class RuleReplay:
+    """For a multi-tensor rule. Its rate, step and scales are made up, so that every element visibly changes."""
+
+    is_in_place = True
+
+    def __init__(self, call: Call, place: torch.device, is_small: bool = False) -> None:
+        self._name, dtypes, sizes, settings = call.arguments
+        self._rule, self._noise, self._place = RULES[self._name], Noise(place), place
+        share = self._share(sizes)
+        sizes = _shrinking.smaller_sizes(sizes) if is_small else [ceil_div(size, share) for size in sizes]
+        columns = [self._column(name, dtype, sizes) for name, dtype in zip(self._rule.columns, dtypes, strict=True)]
+        # Scaled down at every timed call, gradients would soon be subnormal, and slow.
+        lr = 0.999 if self._name in _ONLY_SCALING and not is_small else 0.1
+        given = torch.full((1, self._rule.given), 1.0 if self._name == "clip" else 16.0, device=place)
+        steps_done = torch.tensor(3, dtype=torch.int32, device=place)
+        settings = dict(zip(self._rule.settings, settings, strict=True))
+        self._batch = multi_tensor.Batch(
+            self._name, columns, settings, lr, steps_done, given if given.numel() else None
+        )
+
+    def _column(self, name: str, dtype: torch.dtype, sizes: Sequence[int]) -> list[Tensor]:
+        if name in self._rule.cells:
+            return [torch.ones((), dtype=dtype, device=self._place) for _ in sizes]
+        return [self._noise.take(size, dtype, name in _NEVER_NEGATIVE) for size in sizes]
+
+    @staticmethod
+    def _share(sizes: Sequence[int]) -> int:
+        return max(ceil_div(sum(sizes), _MOST_RULE_ELEMENTS), 1)
+
+    @classmethod
+    def label(cls, call: Call) -> str:
+        rule, dtypes, sizes, _ = call.arguments
+        names = "/".join(dict.fromkeys(map(dtype_name, dtypes)))
+        note = f", timed on 1/{share} of each" if (share := cls._share(sizes)) > 1 else ""
+        return f"{rule}, {sum(sizes):,} {names} in {len(sizes)} {'tensor' if len(sizes) == 1 else 'tensors'}{note}"
+
+    @classmethod
+    def nbytes(cls, call: Call) -> int:
+        rule, dtypes, sizes, _ = call.arguments
+        return sum(sizes) * sum(dtype.itemsize for dtype in dtypes[: len(RULES[rule].streams)])
+
+    @classmethod
+    def work(cls, call: Call) -> float:
+        rule = RULES[call.arguments[0]]
+        return cls.nbytes(call) * (1 + len(rule.written) / len(rule.streams))
+
+    def start(self) -> None:
+        multi_tensor.apply([self._batch])
+
+    def _on_copies(self, apply: Any, copy: Any) -> list[Tensor]:
+        """Each written column, and then each measure."""
+        columns = [[copy(tensor) for tensor in column] for column in self._batch.columns]
+        measures = apply(self._batch._replace(columns=columns))
+        return [*map(torch.cat, columns[: len(self._rule.written)]), *measures.unbind(1)]
+
+    def results(self) -> list[Tensor]:
+        return self._on_copies(lambda batch: multi_tensor.measure([batch])[0], Tensor.clone)
+
+    def expected(self) -> list[Expected]:
+        on_copies = functools.partial(self._on_copies, lambda batch: rule_reference.apply(*batch))
+        return [Expected(*pair) for pair in zip(on_copies(Tensor.clone), on_copies(Tensor.double), strict=True)]
+
+
+def replay_type(call: Call) -> type[OpReplay | RuleReplay]:
+    return RuleReplay if call.op == MULTI_TENSOR else OpReplay

@@ -1,0 +1,114 @@
+"""What a tuning run found."""
+
+import html
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hpex_hidet.tuning import _plots
+from hpex_hidet.tuning._tables import Table, time_text
+
+Status = Literal["tuned", "default", "stored", "skipped", "failed", "unfinished"]
+
+_COUNTED_AS = {"default": "kept the default", "stored": "already stored"}
+
+
+def _text(schedule: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in schedule.items())
+
+
+@dataclass(frozen=True)
+class Candidate:
+    schedule: dict[str, Any]
+    status: Literal["timed", "wrong", "failed", "crashed", "hung", "not run"]
+    detail: str = ""
+    seconds: float | None = None
+    """The median of its rounds. A loser has few, so its time is rough."""
+    rounds: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    """The calls of one kernel that share their dtypes, flags and shape bucket."""
+
+    kernel: str
+    label: str
+    device: str
+    calls: int
+    status: Status
+    default_schedule: dict[str, Any]
+    schedule: dict[str, Any]
+    default_seconds: float | None = None
+    seconds: float | None = None
+    note: str = ""
+    candidates: Sequence[Candidate] = field(default=(), repr=False)
+    """The kernel's whole space with the default first, if this run tuned the case."""
+
+    @property
+    def speedup(self) -> float | None:
+        return self.default_seconds / self.seconds if self.default_seconds and self.seconds else None
+
+    def _changes(self, schedule: dict[str, Any]) -> str:
+        changed = {name: value for name, value in schedule.items() if value != self.default_schedule.get(name)}
+        return _text(changed) or "default"
+
+    def _row(self) -> list[str]:
+        times = [time_text(seconds) if seconds else "-" for seconds in (self.default_seconds, self.seconds)]
+        if self.speedup is None:
+            return [self.kernel, self.label, str(self.calls), *times, "-", self.status]
+        choice = self._changes(self.schedule) + (" (stored)" if self.status == "stored" else "")
+        return [self.kernel, self.label, str(self.calls), *times, f"{self.speedup:.2f}x", choice]
+
+    def _notes(self) -> list[str]:
+        lost = [candidate for candidate in self.candidates[1:] if candidate.status not in ("timed", "not run")]
+        notes = [f"{self.status}, as {self.note}"] if self.note else []
+        notes += [f"{self._changes(candidate.schedule)} {candidate.status}: {candidate.detail}" for candidate in lost]
+        return [f"{self.kernel} {self.label}: {note}" for note in notes]
+
+
+class Report(Table):
+    """The default against the best schedule, for each case of a run. It shows itself as a table."""
+
+    def __init__(self) -> None:
+        self.cases: list[Case] = []
+        self.seconds = 0.0
+
+    @property
+    def speedup(self) -> float | None:
+        """Of all the recorded calls together, in their kernels' time alone."""
+        default = sum(case.calls * (case.default_seconds or 0) for case in self.cases)
+        return default / sum(case.calls * (case.seconds or 0) for case in self.cases) if default else None
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
+        return ["Kernel", "Call", "Calls", "Default", "Best", "Gain", "Schedule"], [case._row() for case in self.cases]
+
+    def _remarks(self) -> list[str]:
+        if not self.cases:
+            return ["No kernel was called, so there is nothing to tune."]
+        counts = Counter(case.status for case in self.cases)
+        outcomes = ", ".join(f"{count} {_COUNTED_AS.get(status, status)}" for status, count in counts.items())
+        summary = (
+            f"{len(self.cases)} {'case' if len(self.cases) == 1 else 'cases'} in {self.seconds:.0f} s: {outcomes}."
+        )
+        if self.speedup:
+            summary += f" Together their kernels are {self.speedup:.2f}x as fast."
+        if counts["unfinished"]:
+            summary += " Run it again to go on."
+        return [*(note for case in self.cases for note in case._notes()), summary]
+
+    def __repr__(self) -> str:
+        return "\n".join([*([super().__repr__(), ""] if self.cases else []), *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        remarks = "<br>".join(map(html.escape, self._remarks()))
+        return f"{super()._repr_html_() if self.cases else ''}<p>{remarks}</p>"
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the default and the best time of each case, and returns matplotlib's axes."""
+        if not (timed := [case for case in self.cases if case.speedup]):
+            raise ValueError("the report has no timed case to plot")
+        defaults, bests = [case.default_seconds or 0 for case in timed], [case.seconds or 0 for case in timed]
+        return _plots.bars(
+            [f"{case.kernel}\n{case.label}" for case in timed], {"default": defaults, "tuned": bests}, ax
+        )

@@ -1,0 +1,63 @@
+"""Cuts a large call down to one whose reference, in float64, takes a moment and little memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+_MOST_ELEMENTS = 1 << 19
+_MOST_SCORES = 1 << 22
+_LEAST_ROWS = 16
+_SEVERAL_TILES = 1024
+
+
+def _halved(size: int) -> int:
+    """Odd, so that the last tile is ragged."""
+    return size // 2 | 1
+
+
+def _corner(value: Any, limits: Sequence[int | None]) -> Any:
+    """A view within the limits, which line up with the last axes, as in broadcasting."""
+    if not isinstance(value, Tensor) or not value.dim():
+        return value
+    return value[(..., *map(slice, limits[-value.dim() :]))]
+
+
+def _fewer_rows(arguments: dict[str, Any]) -> dict[str, Any]:
+    *leading, width = next(iter(arguments.values())).shape or (1,)
+    while math.prod(leading) > max(_MOST_ELEMENTS // width, _LEAST_ROWS):
+        axis = leading.index(max(leading))
+        leading[axis] = _halved(leading[axis])
+    smaller = {name: _corner(value, [*leading, None]) for name, value in arguments.items()}
+    if (ids := arguments.get("position_ids")) is not None:  # they pick from the whole tables
+        smaller.update(cos=arguments["cos"], sin=arguments["sin"], position_ids=_corner(ids, leading))
+    return smaller
+
+
+def _fewer_scores(arguments: dict[str, Any]) -> dict[str, Any]:
+    (batch, heads, queries, head), (_, kv_heads, keys, _) = arguments["query"].shape, arguments["key"].shape
+    group = heads // kv_heads
+    # The reference also copies the keys for every head of queries.
+    while batch * kv_heads * group * max(queries, head) * keys > _MOST_SCORES and keys > 1:
+        if max(queries, keys) > _SEVERAL_TILES or batch == kv_heads == 1:
+            queries, keys = (_halved(queries), keys) if queries > keys else (queries, _halved(keys))
+        else:
+            batch, kv_heads = (_halved(batch), kv_heads) if batch > kv_heads else (batch, _halved(kv_heads))
+    by_query, by_key = [batch, kv_heads * group, queries, None], [batch, kv_heads, keys, None]
+    limits = {"key": by_key, "value": by_key, "attn_mask": [*by_query[:3], keys]}
+    return {name: _corner(value, limits.get(name, by_query)) for name, value in arguments.items()}
+
+
+def smaller_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Views of the same tensors, by the names in the op's schema. Widths stay, so the same program runs."""
+    return _fewer_scores(arguments) if "query" in arguments else _fewer_rows(arguments)
+
+
+def smaller_sizes(sizes: Sequence[int]) -> list[int]:
+    """For a multi-tensor rule. The largest tensors still span several chunks, and the number of tensors stays."""
+    smaller, limit = list(sizes), _MOST_ELEMENTS
+    for row in sorted(range(len(sizes)), key=lambda row: -sizes[row]):
+        smaller[row] = min(sizes[row], limit + row + 1)
+        limit = max(limit // 4, 256)
+    return smaller
