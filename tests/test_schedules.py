@@ -2,14 +2,20 @@
 
 import dataclasses
 import re
+import subprocess
 
 import pytest
 
+from _hpex_kernels.attention.cpu_schedule import Blocks
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, recorded
 from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
+from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._runtime import compiler, events, nvrtc, plans
+from hpex_hidet._cases.optimizers import samples as optimizer_samples
+from hpex_hidet._runtime import compiler, cxx, events, nvrtc, plans
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule, run_two_schedules
 
 fp32, bf16, fp16 = DTYPES
@@ -74,6 +80,54 @@ def test_cpu_schedules_are_right(sample):
 @pytest.mark.parametrize("sample", parameters([], CPU_REPRESENTATIVE))
 def test_every_cpu_schedule(sample):
     run_every_schedule(sample)
+
+
+def stack_bytes(build, folder):
+    command = [
+        *cxx.command(),
+        *compiler.flags(build.target),
+        "-w",
+        "-fstack-usage",
+        "-c",
+        "-xc++",
+        "-",
+        "-o",
+        "kernel.o",
+    ]
+    subprocess.run(command, input=compiler.compiled(build).source, text=True, cwd=folder, check=True)
+    return max(int(line.split("\t")[1]) for line in (folder / "kernel.su").read_text().splitlines())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "head", "estimate", "mebibytes"),
+    [
+        (FORWARD, 64, Blocks.forward_stack_bytes, 1),
+        (FORWARD, 512, Blocks.forward_stack_bytes, 1),
+        (BACKWARD, 400, Blocks.backward_stack_bytes, 3),
+    ],
+    ids=["forward", "wide forward", "backward"],
+)
+def test_the_largest_blocks_fit_the_documented_stack(kernel, head, estimate, mebibytes, tmp_path):
+    problem, target = Problem("float32", head, head, None, False, True, dropout=True), Target("cpu", "avx512")
+    largest = max(kernel.space(problem, target), key=lambda blocks: estimate(blocks, problem))
+    assert stack_bytes(events.Build(kernel, problem, largest, target), tmp_path) <= mebibytes << 20
+
+
+@pytest.mark.parametrize("host", [None, "sm_86"], ids=["cpu", "cuda"])
+def test_every_kernel_has_a_space_worth_tuning(host):
+    spaces = {}
+
+    def note(kernel, space):
+        spaces[kernel.name] = space
+        return space[0]
+
+    with plans.override(host=host and plans.emulator(host), chooser=note, loader=lambda *_: lambda *_: None):
+        for sample in [*CPU_REPRESENTATIVE, optimizer_samples.sample("FusedAdamW", bf16)]:
+            measure(sample, Inputs("cpu"))
+    assert len(spaces) == 9
+    for name, space in spaces.items():
+        assert 6 <= len(space) == len(set(space)) <= 16, name
 
 
 def streaming(space):

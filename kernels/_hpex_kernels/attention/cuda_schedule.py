@@ -1,6 +1,8 @@
 """Tile shapes for attention on CUDA."""
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 from _hpex_kernels.attention.problem import Problem, Sizes
@@ -16,7 +18,6 @@ _MMA_ROWS = 16
 _RESERVED_SHARED = 1 << 10  # what the driver adds to each block
 _LEAST_SPLIT_TILES = 2  # a shorter split would spend more on its partial result than it saves
 _LEAST_SPLIT_STEPS = 4  # the same for the backward pass
-_BACKWARD_WAVES = 3
 
 
 def padded(channels: int) -> int:
@@ -41,6 +42,8 @@ class Tiles(NamedTuple):
     """Whether the queries stay in registers. Otherwise each step reads them from shared memory."""
     resident: int = 1
     """For `splits`: how many blocks a multiprocessor can run at once."""
+    waves: int = 1
+    """For `splits`: how many times over the blocks may fill the GPU."""
 
     @property
     def threads(self) -> int:
@@ -81,8 +84,8 @@ class Tiles(NamedTuple):
         return max(self.sweep_bytes(problem), self.key_warps * self.rows * self.part_floats * 4)
 
     def splits(self, heads: int, rows: int, keys: int, processors: int) -> int:
-        """As many as still run all at once."""
-        room = processors * self.resident // (heads * ceil_div(rows, self.rows))
+        """As many as still run in `waves` turns."""
+        room = self.waves * processors * self.resident // (heads * ceil_div(rows, self.rows))
         return max(min(room, ceil_div(keys, self.keys) // _LEAST_SPLIT_TILES), 1)
 
 
@@ -97,7 +100,7 @@ def _is_lean(problem: Problem) -> bool:
     return problem.aligned and problem.mask is None and not problem.dropout
 
 
-def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, int, bool]]:
+def _forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool]]:
     """Rows, keys, warps, and whether the queries are held.
 
     A warp with 32 rows uses each `ldmatrix` of keys and values twice, so it is the default wherever its sums fit.
@@ -115,17 +118,42 @@ def _forward_shapes(problem: Problem, target: Target) -> list[tuple[int, int, in
     return [(128, keys, 8, False), (64, keys, 4, False)]
 
 
-def _first(fitting: Iterable[Schedule], count: int) -> list[Schedule]:
+def _further_forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool, int]]:
+    """Those that are never the default, each with its stages too. A second stage takes registers as well as shared
+    memory, so it goes only to warps of 16 rows."""
+    width = max(padded(problem.head), _slice_width(problem))
+    if problem.dtype == "float32":
+        keys = 32 if _slice_width(problem) < 128 else 16
+        return [(128, keys, 8, False, 1), (64, 16, 4, False, 2), (128, 16, 8, False, 2), (32, 16, 2, False, 1)]
+    if width > 128:
+        return [
+            (128, 32, 8, False, 1),
+            (64, 32, 4, False, 1),
+            (128, 16, 8, False, 2),
+            (64, 16, 4, False, 2),
+            (32, 16, 2, False, 1),
+        ]
+    shapes = [(128, 64, 8, width <= 64, 2), (64, 64, 4, width <= 64, 2), (64, 32, 4, True, 2), (32, 32, 2, True, 1)]
+    if _is_lean(problem):
+        shapes = [(128, 128, 8, width <= 64, 1), *shapes, (64, 128, 4, width <= 64, 1)]
+    return shapes
+
+
+def _first(fitting: Iterable[Schedule], count: int | None = None) -> list[Schedule]:
     return list(dict.fromkeys(fitting))[:count]
 
 
 def forward_space(problem: Problem, target: Target) -> list[Tiles]:
-    shapes = _forward_shapes(problem, target)
+    def shaped(rows: int, keys: int, warps: int, held: bool, stages: int = 1) -> Tiles:
+        return Tiles(rows, keys, _slice_width(problem), warps, stages=stages, held=held)
+
+    def fitting(shapes: Iterable[tuple[Any, ...]]) -> Iterable[Tiles]:
+        return (tiles for tiles in starmap(shaped, shapes) if tiles.forward_bytes(problem) <= target.shared_bytes)
+
+    shapes = _forward_shapes(problem)
     last_resorts = [(64, 32, 4, False), (64, 16, 4, False), (32, 16, 2, False), (16, 16, 1, False)]
-    space = (
-        Tiles(rows, keys, _slice_width(problem), warps, held=held) for rows, keys, warps, held in shapes + last_resorts
-    )
-    return _first((tiles for tiles in space if tiles.forward_bytes(problem) <= target.shared_bytes), len(set(shapes)))
+    usual = _first(fitting(shapes + last_resorts), len(set(shapes)))
+    return _first([*usual, *fitting(_further_forward_shapes(problem))])
 
 
 def decode_space(problem: Problem, target: Target) -> list[Tiles]:
@@ -139,8 +167,13 @@ def decode_space(problem: Problem, target: Target) -> list[Tiles]:
         resident = (target.shared_bytes + _RESERVED_SHARED) // (tiles.decode_bytes(problem) + _RESERVED_SHARED)
         return tiles._replace(resident=min(resident, tiles.blocks_by_registers))
 
-    space = [shaped(warps, stages) for warps in (4, 2, 1) for stages in (2, 1)]
-    return _first(sorted((tiles for tiles in space if tiles.resident), key=lambda tiles: tiles.resident < 2), 3)
+    def fitting(*shapes: tuple[int, int]) -> list[Tiles]:
+        return [tiles for tiles in starmap(shaped, shapes) if tiles.resident]
+
+    usual = fitting((4, 2), (4, 1), (2, 2), (2, 1), (1, 2), (1, 1))
+    default, *others = sorted(usual, key=lambda tiles: tiles.resident < 2)
+    other_splits = [default._replace(waves=2), default._replace(resident=1), default._replace(waves=4)]
+    return _first([default, *others[:2], *other_splits, *fitting((4, 3), (2, 3), (4, 2), (2, 4))])
 
 
 def _backward_width(channels: int) -> int:
@@ -169,11 +202,10 @@ class BackwardTiles(NamedTuple):
     """Tiles of what is swept, in shared memory at once."""
     cramped: bool = False
     """Whether keys and values take turns in one place, as float32's widest heads must in 99 KiB."""
-
-    @property
-    def warps(self) -> int:
-        """With 255 registers a thread, one block fills a multiprocessor."""
-        return 8
+    warps: int = 8
+    """With 255 registers a thread, eight fill a multiprocessor."""
+    waves: int = 3
+    """For `splits`: how many blocks each multiprocessor should get."""
 
     @property
     def threads(self) -> int:
@@ -227,7 +259,7 @@ class BackwardTiles(NamedTuple):
 
     def splits(self, sizes: Sizes, processors: int) -> int:
         """Enough for a few waves of blocks, so that short ones can fill in behind the long."""
-        room = _BACKWARD_WAVES * processors // self.key_tiles(sizes)
+        room = self.waves * processors // self.key_tiles(sizes)
         return max(min(room, sizes.group * ceil_div(sizes.queries, self.rows) // _LEAST_SPLIT_STEPS), 1)
 
     def scratch_floats(self, problem: Problem, sizes: Sizes, splits: int) -> int:
@@ -235,13 +267,24 @@ class BackwardTiles(NamedTuple):
         return self.scratch(problem, sizes).partials + partials
 
 
-def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
+def _thread_sums(tiles: BackwardTiles) -> int:
     """A thread holds its sums of dk and dv throughout, and beside them first two tiles of scores and then dq."""
     passing = max(2 * tiles.rows * tiles.keys, tiles.rows * tiles.head)
-    sums = (tiles.partial_floats + passing) // tiles.threads
+    return (tiles.partial_floats + passing) // tiles.threads
+
+
+def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
     if problem.dtype == "float32" or problem.keeps:  # split operands, or the addresses of `dscores`, take more
-        return sums <= 128
-    return sums <= (160 if problem.dropout and tiles.head + tiles.value_head > 256 else 192)
+        return _thread_sums(tiles) <= 128
+    return _thread_sums(tiles) <= (160 if problem.dropout and tiles.head + tiles.value_head > 256 else 192)
+
+
+def _spares_registers(problem: Problem, tiles: BackwardTiles) -> bool:
+    """With one stage, or with four warps that each copy twice as much, a thread keeps more addresses."""
+    if problem.dtype == "float32":
+        return tiles.rows * tiles.keys <= 8 * tiles.threads and _thread_sums(tiles) <= 96
+    is_plain = _is_lean(problem) and not (problem.spans or problem.keeps)
+    return _thread_sums(tiles) <= (192 if is_plain else 128)
 
 
 def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
@@ -260,4 +303,10 @@ def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
 
     staged = ([BackwardTiles(*shape, *widths, stages) for stages in (2, 1)] for shape in shapes)
     space = [tiles for choices in staged for tiles in _first(filter(fits, choices), 1)]
-    return space[:2] or [BackwardTiles(16, 16, *widths, stages=1, cramped=True)]
+    default, *smaller = space or [BackwardTiles(16, 16, *widths, stages=1, cramped=True)]
+    other_splits = [default._replace(waves=waves) for waves in (1, 6)]
+    # With half the warps or one stage, a multiprocessor may have room for a second block.
+    narrow = (tiles._replace(warps=4) for tiles in smaller)
+    one_stage = (tiles._replace(stages=1) for tiles in space[:3])
+    lighter = (_first(filter(partial(_spares_registers, problem), variants), 2) for variants in (narrow, one_stage))
+    return _first([default, *smaller[:1], *other_splits, *chain(*lighter), *smaller[1:2]])
