@@ -41,6 +41,7 @@ template <class... Words> int logged(const Words &...words) {
 
 int init(unsigned) { return planted("cuInit"); }
 int device_get(int *device, int index) { return *device = index, index < 3 ? OK : INVALID_DEVICE; }
+int device_name(char *name, int room, int device) { return snprintf(name, room, "Stand-in %d", device), OK; }
 int retain(uintptr_t *context, int device) { return *context = FIRST_CONTEXT + device, OK; }
 int get_current(uintptr_t *context) { return *context = current(), OK; }
 int push(uintptr_t context) { return contexts.push_back(context), logged("push", context - FIRST_CONTEXT); }
@@ -108,6 +109,7 @@ int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) 
         {"cuInit", (void *)init},
         {"cuDriverGetVersion", (void *)cuDriverGetVersion},
         {"cuDeviceGet", (void *)device_get},
+        {"cuDeviceGetName", (void *)device_name},
         {"cuDeviceGetAttribute", (void *)attribute},
         {"cuDevicePrimaryCtxRetain", (void *)retain},
         {"cuCtxGetCurrent", (void *)get_current},

@@ -56,9 +56,9 @@ def test_version(command):
 
 
 def test_the_subcommands_are_exactly_these(command):
-    status, _, errors = command("tune")
+    status, _, errors = command("train")
     assert status == 2
-    assert "(choose from demo, info, check, bench, cache)" in errors.replace("'", "")
+    assert "(choose from demo, info, check, bench, tune, cache, run, enable, disable)" in errors.replace("'", "")
 
 
 @pytest.mark.parametrize(

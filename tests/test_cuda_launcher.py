@@ -54,6 +54,7 @@ def open_gpu(index=0, stream=lambda index: 0):
 def a_device_is_described_by_its_attributes(driver):
     assert (open_gpu(0).target, open_gpu(0).processors()) == (Target("cuda", "sm_90", 227 << 10), 132)
     assert (open_gpu(1).target, open_gpu(1).processors()) == (Target("cuda", "sm_86", 99 << 10), 82)
+    assert open_gpu(1).name == "Stand-in 1 (sm_86)"
     assert cuda.driver_version() == "13.0"
 
 

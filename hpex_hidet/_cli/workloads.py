@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,7 @@ def _call_with_shape(op: str, sizes: tuple[int, ...], flags: argparse.Namespace)
     else:
         k, v = (new(sizes[0], flags.kv_heads or sizes[1], flags.keys or sizes[2], sizes[3]) for _ in "kv")
         _both_passes(
-            lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=flags.causal, enable_gqa=True),
+            partial(functional.scaled_dot_product_attention, is_causal=flags.causal, enable_gqa=True),
             (x, k, v),
             (0, 1, 2) if op == "attention_training" else (),
         )

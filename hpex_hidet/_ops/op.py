@@ -78,7 +78,7 @@ def define(
         if launch:
             launch.start()
             if shortcut := _shortcut(launch, tensors, outputs):
-                plans.keep(key, launch.plan, shortcut, partial(_call_with, implementation, key[1]))
+                plans.keep(key, launch.plan, shortcut, partial(_call_with, implementation, arguments[tensor_count:]))
         return outputs
 
     return register(schema, implementation, fake=allocate)

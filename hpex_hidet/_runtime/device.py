@@ -26,7 +26,14 @@ class Table:
             raise ValueError(f"the table may have {program.table_words} words, got {len(self.words)}")
 
 
-Memory = Tensor | Table | None
+class Aliased:
+    """For the emulator: a tensor that shares memory with another argument, so it cannot have a copy of its own."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.data_ptr = tensor, tensor.data_ptr
+
+
+Memory = Tensor | Table | Aliased | None
 Launch = Callable[[Sequence[Memory], Sequence[float]], None]
 """Runs a loaded program on its tensors (None for a null pointer) and then its scalars."""
 
@@ -39,6 +46,8 @@ class Device(Protocol):
     @property
     def name(self) -> str:
         """The model and its instruction set, which tuning results are kept under."""
+
+    def __hash__(self) -> int: ...
 
     def processors(self) -> int:
         """Torch's threads on the CPU, multiprocessors on a GPU."""

@@ -88,10 +88,14 @@ def read_document(file: Path, format_name: str, newest_version: int) -> dict[str
 
 def write_document(file: Path, format_name: str, version: int, **contents: Any) -> None:
     """By one rename, so that a reader or a kill never meets half a file."""
-    draft = file.with_name(f".{uuid.uuid4().hex}.draft")
+    text = json.dumps({"format": format_name, "version": version, **contents}, indent=1) + "\n"
+    if file.exists() and not file.is_file():  # a rename would replace a pipe or a device
+        file.write_text(text)
+        return
+    draft = file.resolve().with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        draft.write_text(json.dumps({"format": format_name, "version": version, **contents}, indent=1) + "\n")
-        draft.replace(file)
+        draft.write_text(text)
+        draft.replace(file.resolve())
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(file)) from None
     finally:

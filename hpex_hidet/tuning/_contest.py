@@ -70,6 +70,7 @@ class Contest:
         self._tell(activity)
 
     def _compile(self) -> None:
+        self._step("compiling")
         for number, error in enumerate(in_parallel(self._subject.compile, range(len(self._job.space)))):
             self._step("compiling")
             if error:

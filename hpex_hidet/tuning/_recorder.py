@@ -1,7 +1,7 @@
 """Gathers the calls that a program makes into jobs: one for each kernel, problem and shape bucket."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,7 +22,7 @@ Wanted = Literal["new", "all", "none"]
 @dataclass
 class Job:
     key: Key
-    space: list[Fields]
+    space: Sequence[Fields]
     gpu: int | None
     stored: Result | None
     """What the job's calls use now."""

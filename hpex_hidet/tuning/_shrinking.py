@@ -21,11 +21,13 @@ def _corner(value: Any, limits: Sequence[int | None]) -> Any:
     """A view within the limits, which line up with the last axes, as in broadcasting."""
     if not isinstance(value, Tensor) or not value.dim():
         return value
-    return value[(..., *map(slice, limits[-value.dim() :]))]
+    slices = [slice(limit) for limit in limits[-value.dim() :]]
+    return value[..., *slices]
 
 
 def _fewer_rows(arguments: dict[str, Any]) -> dict[str, Any]:
-    *leading, width = next(iter(arguments.values())).shape or (1,)
+    shape: list[int] = list(next(iter(arguments.values())).shape) or [1]
+    *leading, width = shape
     while math.prod(leading) > max(_MOST_ELEMENTS // width, _LEAST_ROWS):
         axis = leading.index(max(leading))
         leading[axis] = _halved(leading[axis])

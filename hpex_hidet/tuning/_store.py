@@ -6,9 +6,11 @@ writers need no lock, and a file that cannot be read is never touched.
 
 import contextlib
 import hashlib
+import math
 import os
 import re
 import tempfile
+import time
 import uuid
 import warnings
 from pathlib import Path
@@ -16,7 +18,7 @@ from pathlib import Path
 import torch
 
 from hpex_hidet._runtime import plans, results, tuned
-from hpex_hidet._runtime.results import Result, UnreadableFile
+from hpex_hidet._runtime.results import Key, Result, UnreadableFile
 
 
 def check_writable() -> None:
@@ -26,6 +28,12 @@ def check_writable() -> None:
     except OSError as error:
         advice = "set HPEX_HIDET_CACHE to a writable folder"
         raise OSError(error.errno, f"cannot store results in {tuned.folder()} ({error.strerror}); {advice}") from None
+
+
+def stamp_for(key: Key) -> float:
+    """The time, or later if a stored result came from a clock that ran ahead, and would never be replaced."""
+    stored = [result.measured_at for result in tuned.read_folder(tuned.folder_for(key.device)) if result.key == key]
+    return max(time.time(), math.nextafter(max(stored, default=0), math.inf))
 
 
 def save(result: Result) -> None:

@@ -44,7 +44,7 @@ def _tune(job: Job, case: Case, contest: Contest, search: _search.Search) -> Cas
         number, seconds, default_seconds = contest.run(search)
     except Abandoned as reason:
         return replace(case, status="failed", note=str(reason), candidates=contest.candidates())
-    result = Result(job.key, job.space[number], job.label, seconds, default_seconds, time.time())
+    result = Result(job.key, job.space[number], job.label, seconds, default_seconds, _store.stamp_for(job.key))
     _store.save(result)
     return replace(_with_result(case, result), status="tuned" if number else "default", candidates=contest.candidates())
 
@@ -58,7 +58,7 @@ class _Progress:
 
     @staticmethod
     def _steps(job: Job) -> int:
-        return 2 * len(job.space) + _TIMING_STEPS
+        return 1 + 2 * len(job.space) + _TIMING_STEPS
 
     def start(self, job: Job) -> None:
         self._bar.update(self._limit - self._bar.n)
