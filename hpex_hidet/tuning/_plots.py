@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpex_hidet.tuning._tables import time_text, time_unit
+from hpex_hidet.tuning._tables import time_text
 
 _WIDTH_INCHES, _BAR_INCHES = 7.5, 0.3
 
@@ -44,11 +44,13 @@ def bars(groups: Sequence[str], series: Mapping[str, Sequence[float]], given: An
 def lines(sizes: Sequence[float], series: Mapping[str, Sequence[float]], given: Any = None) -> Any:
     """Seconds against size, with both axes logarithmic."""
     axes = _axes(given, 4)
-    scale, unit = time_unit(min(map(min, series.values())))
-    drawn = [axes.loglog(sizes, [time * scale for time in seconds], marker="o")[0] for seconds in series.values()]
+    drawn = [axes.loglog(sizes, seconds, marker="o")[0] for seconds in series.values()]
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_formatter(lambda seconds, _: time_text(seconds))
+    axes.yaxis.set_minor_formatter(lambda seconds, _: time_text(seconds) if high < 10 * low else "")
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.set_xticks([], minor=True)
-    axes.set_ylabel(f"Time in {unit} (lower is better)")
+    axes.set_ylabel("Time (lower is better)")
     axes.grid(alpha=0.3)
     axes.legend(drawn, map(_plain, series), frameon=False)
     return axes
