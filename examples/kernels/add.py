@@ -9,6 +9,7 @@ from hpex_hidet import script
 
 @script.kernel
 def add_kernel(x, y, out):
+    assert x.shape == y.shape == out.shape
     for index in script.parallel(out.shape):
         out[index] = x[index] + y[index]
 

@@ -9,6 +9,7 @@ from hpex_hidet import script
 
 @script.kernel
 def gate(values, x, threshold, out):
+    assert values.shape == x.shape == out.shape
     for index in script.parallel(x.shape):
         out[index] = 0.0 if x[index] <= threshold else values[index]
 

@@ -21,8 +21,9 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mpre
 _CPU_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
 _EMULATOR_FLAGS = ("-O0", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
 
-# Users write loops over single elements, for g++ to vectorise, and a call to memcpy would slow their short ones.
-_USERS_CPU_FLAGS = ("-O3", "-fno-tree-loop-distribute-patterns")
+# Users write loops over single elements, for g++ to vectorise. It cannot once it has sunk a load into a branch, and
+# a call to memcpy would slow the short loops.
+_USERS_CPU_FLAGS = ("-O3", "-fno-tree-sink", "-fno-tree-loop-distribute-patterns")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -104,6 +104,8 @@ def sort_out(arguments: Mapping[str, Any], constants: frozenset[str]) -> Call:
             sizes += shape
             if address := value.untyped_storage().data_ptr():
                 storages.append(address)
+            elif value.numel() and not value.is_meta:
+                raise ValueError(f"{name} must have memory, got a tensor whose storage has been freed")
         else:
             scalars.append(number := _number(name, value))
             specs.append((name, type(number)))

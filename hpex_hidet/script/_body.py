@@ -6,14 +6,20 @@ import hashlib
 import inspect
 import itertools
 import math
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from hidet.ir.func import Function
+from hidet.ir.module import IRModule
+from hidet.lang.script import ScriptModuleContext
+
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime.compiler import UserKernel
+from hpex_hidet.script import _hidet, _stock
 from hpex_hidet.script._arguments import Problem, known
-from hpex_hidet.script._errors import Mistake
+from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._expressions import Helper
 from hpex_hidet.script._lowering import Lowered, lower
 from hpex_hidet.script._printing import c_name
@@ -59,28 +65,79 @@ def _schedules(space: Space | None, parameters: Mapping[str, _Parameter]) -> lis
 
 
 class Body:
-    def __init__(self, function: FunctionType, space: Space | None) -> None:
-        if not isinstance(function, FunctionType):
-            raise TypeError(f"a kernel must be made from a Python function, got {type(function).__name__}")
-        try:
-            self.helper = Helper.of(function)
-        except Mistake as mistake:
-            raise OSError(str(mistake)) from None
-        parameters = self.helper.signature.parameters
-        for parameter in parameters.values():
-            if parameter.kind not in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY):
-                raise self.helper.location.error(f"a kernel's parameters must be plain names, got {parameter}")
-        self.schedules = _schedules(space, parameters)
-        own = [parameter for name, parameter in parameters.items() if name not in self.schedules[0]._fields]
-        self.signature = inspect.Signature(own)
-        """What a caller passes, which leaves out the schedule."""
+    location: Location
+    signature: inspect.Signature
+    """What a caller passes, which leaves out the schedule."""
+    schedules: list[Any]
+    function: Any
+    """What the user gave."""
+    text = ""
+    """Other schedules may take branches that the default's source does not show, so the version covers this too."""
+    needs_cuda = False
+
+    def __init__(self) -> None:
         self._variants: dict[tuple[Problem, Target], Variant] = {}
+
+    def lower(self, problem: Problem, schedule: Any, target: Target, watch: Watch) -> Lowered:
+        raise NotImplementedError
 
     def variant(self, problem: Problem, target: Target) -> "Variant":
         found = self._variants.get((problem, target))
         if found is None or found.watch.has_changed():
             found = self._variants[problem, target] = Variant(self, problem, target)
         return found
+
+
+class _PythonBody(Body):
+    def __init__(self, function: FunctionType, space: Space | None) -> None:
+        super().__init__()
+        try:
+            self._helper = helper = Helper.of(function)
+        except Mistake as mistake:
+            raise OSError(str(mistake)) from None
+        self.function, self.location, self.text = function, helper.location, ast.dump(helper.definition)
+        parameters = helper.signature.parameters
+        for parameter in parameters.values():
+            if parameter.kind not in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY):
+                raise self.location.error(f"a kernel's parameters must be plain names, got {parameter}")
+        self.schedules = _schedules(space, parameters)
+        own = [parameter for name, parameter in parameters.items() if name not in self.schedules[0]._fields]
+        self.signature = inspect.Signature(own)
+
+    def lower(self, problem: Problem, schedule: Any, target: Target, watch: Watch) -> Lowered:
+        return lower(self._helper, problem, schedule._asdict(), target, watch)
+
+
+class _StockBody(Body):
+    needs_cuda = True
+
+    def __init__(self, given: Function | ScriptModuleContext | IRModule, space: Space | None) -> None:
+        super().__init__()
+        if space is not None:
+            raise TypeError("space must be None for a @hidet.script function, whose schedule is fixed when it is made")
+        module = IRModule(functions={given.name: given}) if isinstance(given, Function) else given
+        self._module = module.ir_module() if isinstance(module, ScriptModuleContext) else module
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        user = next(frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("hpex_hidet."))
+        self.location = Location(user.f_code.co_filename, user.f_code.co_name, user.f_lineno)
+        with self.location.blamed():
+            entry = _stock.entry_of(self._module)
+        self.function, self.location = given, self.location._replace(function=entry.name)
+        self.schedules = _schedules(None, {})
+        self.signature = inspect.Signature([_Parameter(p.hint, _Parameter.POSITIONAL_OR_KEYWORD) for p in entry.params])
+
+    def lower(self, problem: Problem, schedule: Any, target: Target, watch: Watch) -> Lowered:
+        return _stock.lower(self._module, self.location, problem, target)
+
+
+def body_of(given: object, space: Space | None) -> Body:
+    if isinstance(given, Function | ScriptModuleContext | IRModule):
+        return _StockBody(given, space)
+    if not isinstance(given, FunctionType):
+        raise TypeError(
+            f"kernel must be a function, a @hidet.script function or a script module, got {type(given).__name__}"
+        )
+    return _PythonBody(given, space)
 
 
 class Variant:
@@ -90,10 +147,9 @@ class Variant:
         self.body, self.target, self.watch = body, target, Watch()
         self._lowered: dict[tuple[bool, int], Lowered] = {}
         source = self.lowered(problem, body.schedules[0]).program.source
-        # Other schedules may take branches that the default's source does not show.
-        ingredients = repr((source, body.schedules, ast.dump(body.helper.definition)))
+        ingredients = repr((source, body.schedules, body.text))
         self.kernel = UserKernel(
-            name=c_name(body.helper.location.function)[:100],
+            name=c_name(body.location.function)[:100],
             space=lambda problem, target: body.schedules,
             cpu="",
             cuda="",
@@ -103,5 +159,6 @@ class Variant:
 
     def lowered(self, problem: Problem, schedule: Any) -> Lowered:
         if (found := self._lowered.get(key := (problem.is_checked, id(schedule)))) is None:
-            found = self._lowered[key] = lower(self.body.helper, problem, schedule._asdict(), self.target, self.watch)
+            with _hidet.lock:
+                found = self._lowered[key] = self.body.lower(problem, schedule, self.target, self.watch)
         return found

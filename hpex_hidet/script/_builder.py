@@ -2,15 +2,15 @@
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from hidet.ir.dtypes import i64
-from hidet.ir.expr import Expr, TensorElement, Var
+from hidet.ir.expr import Equal, Expr, LogicalAnd, TensorElement, Var
 from hidet.ir.stmt import BlackBoxStmt, DeclareStmt, EvaluateStmt, ForStmt, ForStmtAttr, IfStmt, SeqStmt, Stmt
-from hidet.ir.tools import collect
+from hidet.ir.tools import collect, infer_type
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet.script import _values as values
@@ -58,6 +58,8 @@ class Builder:
         self.limits: dict[Var, Any] = {}
         """What each loop's counter stays below."""
         self.barriers = 0
+        self._equals: dict[Var, set[Var]] = {}
+        self._arm: tuple[list[Stmt], list[Stmt]] | None = None
         self._turns: list[Any] = []
         self._has_counted = False
 
@@ -80,6 +82,17 @@ class Builder:
             yield self.statements
         finally:
             self.statements = outer
+
+    @contextmanager
+    def arm(self) -> Iterator[list[Stmt]]:
+        """A block for one arm of a conditional expression."""
+        outer, before = self._arm, self._before_arm()
+        with self.block() as statements:
+            self._arm = statements, before
+            try:
+                yield statements
+            finally:
+                self._arm = outer
 
     @contextmanager
     def at(self, place: Place) -> Iterator[None]:
@@ -127,6 +140,31 @@ class Builder:
         kind = values.kind(value)
         variable = Var(name, values.TYPES[kind])
         self.emit(DeclareStmt(variable, values.convert(kind, value)))
+        return variable
+
+    def _before_arm(self) -> list[Stmt]:
+        is_first_in_arm = self._arm and self._arm[0] is self.statements and not self.statements
+        return self._arm[1] if self._arm and is_first_in_arm else self.statements
+
+    def assume(self, condition: Any, message: str) -> None:
+        """Has the host test it, and remembers which sizes are then equal."""
+        self.assertions.append((condition, self.location, message))
+        parts = [condition]
+        for part in parts:
+            if isinstance(part, LogicalAnd):
+                parts += part.a, part.b
+            elif isinstance(part, Equal) and isinstance(part.a, Var) and isinstance(part.b, Var):
+                group = self._equals.get(part.a, {part.a}) | self._equals.get(part.b, {part.b})
+                self._equals.update(dict.fromkeys(group, group))
+
+    def hoisted(self, load: Expr, indices: Sequence[Any], sizes: Sequence[Any]) -> Expr:
+        """Moves a load out of a conditional expression if it cannot be out of bounds. AVX2 has no masked loads of
+        fewer than 32 bits, so g++ could not vectorise the loop otherwise."""
+        limits = [self.limits.get(index) if isinstance(index, Var) else None for index in indices]
+        is_safe = all(limit in self._equals.get(size, {size}) for limit, size in zip(limits, sizes, strict=True))
+        if not is_safe or self.is_checked or (before := self._before_arm()) is self.statements:
+            return load
+        before.append(DeclareStmt(variable := Var("loaded", infer_type(load)), load))
         return variable
 
     def is_uniform(self, value: Any) -> bool:

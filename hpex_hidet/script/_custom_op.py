@@ -201,7 +201,7 @@ def custom_op(
     """
     _check_name(name)
     optional = {"parameters": parameters, "backward": backward, "reference": reference}
-    for role, function in {"kernel": kernel, "outputs": outputs, **optional}.items():
+    for role, function in {"outputs": outputs, **optional}.items():
         if not callable(function) and (function is not None or role not in optional):
             raise TypeError(f"{role} must be a function, got {type(function).__name__}")
     if not isinstance(kernel, Kernel):

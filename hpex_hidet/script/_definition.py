@@ -138,10 +138,8 @@ class Definition:
         written = {_storage(launcher.call.tensors[name]) for name in launcher.outputs}
         for name, value in zip(self.names, arguments, strict=True):
             if isinstance(value, Tensor) and _storage(value) in written:
-                raise launcher.variant.body.helper.location.error(
-                    f"the kernel writes to {name}, an input of {self.name}"
-                )
+                raise launcher.variant.body.location.error(f"the kernel writes to {name}, an input of {self.name}")
         if not written >= set(map(_storage, outputs)):
-            raise launcher.variant.body.helper.location.error(f"the kernel does not write every output of {self.name}")
+            raise launcher.variant.body.location.error(f"the kernel does not write every output of {self.name}")
         launcher.launch(launcher.plan(self.reference and functools.partial(self._answers, arguments, outputs)))
         return result

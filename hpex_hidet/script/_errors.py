@@ -2,6 +2,8 @@
 
 import ast
 import linecache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ class KernelError(RuntimeError):
 
 
 class Mistake(Exception):
-    """Raised by code that does not know the user's line. The translator adds it."""
+    """Raised by code that does not know the user's line. `Location.blamed` adds it."""
 
 
 class Location(NamedTuple):
@@ -42,6 +44,18 @@ class Location(NamedTuple):
         error = KernelError(f"{message}\n{self}")
         error.filename, error.lineno = self.filename, self.lineno
         return error.with_traceback(self._traceback(None))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Reports here whatever goes wrong in the block, unless it has a place already."""
+        try:
+            yield
+        except KernelError:
+            raise
+        except Mistake as mistake:
+            raise self.error(str(mistake)) from None
+        except Exception as error:
+            raise self.error(f"{type(error).__name__}: {error}") from error
 
     def _traceback(self, deeper: TracebackType | None) -> TracebackType:
         code = compile("\n" * (self.lineno - 1) + "raise Exception", self.filename, "exec")

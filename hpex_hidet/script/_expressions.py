@@ -4,10 +4,11 @@ import ast
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from hpex_hidet.script import _loops as loops
 from hpex_hidet.script import _reductions as reductions
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
-from hpex_hidet.script._errors import KernelError, Location, Mistake
+from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED
 from hpex_hidet.script._scopes import Scopes
 from hpex_hidet.script._sources import Definition, definition_of
@@ -29,6 +30,7 @@ from hpex_hidet.script._views import Lanes, View
 from hpex_hidet.script._vocabulary import OutsideKernel
 
 _REDUCTIONS: dict[Any, str] = {sum: "sum", max: "max", min: "min", any: "max", all: "min"}
+_WATCHED_WHOLE = int, float, str, tuple, range, dict, set, ModuleType, type(None)
 _ON_TUPLES = (tuple, list, zip, enumerate, reversed, isinstance)
 """Built-ins that only move values about, so that it does not matter whether those are known."""
 
@@ -74,14 +76,8 @@ class Expressions:
         outer = self.builder.location
         self.builder.location = here = outer.at(node)
         try:
-            yield
-        except KernelError:
-            raise
-        except Exception as error:
-            is_ours = isinstance(error, Mistake)
-            raise here.error(str(error) if is_ours else f"{type(error).__name__}: {error}") from (
-                None if is_ours else error
-            )
+            with here.blamed():
+                yield
         finally:
             self.builder.location = outer
 
@@ -96,9 +92,10 @@ class Expressions:
         left is worked out first, in case the helper writes what that reads."""
         found: list[Any] = []
         for node in nodes:
-            with self.builder.block() as statements:
-                new = self.unpacked(self.visit(node.value)) if isinstance(node, ast.Starred) else (self.visit(node),)
-            if statements:
+            start = len(self.builder.statements)
+            new = self.unpacked(self.visit(node.value)) if isinstance(node, ast.Starred) else (self.visit(node),)
+            if statements := self.builder.statements[start:]:
+                del self.builder.statements[start:]
                 found = list(self.builder.settled("operand", tuple(found)))
                 self.builder.statements += statements
             found += new
@@ -190,9 +187,9 @@ class Expressions:
         """Only the chosen arm runs, and at compile time only it is read."""
         if not isinstance(condition := values.truth(condition), Expr):
             return then() if condition else otherwise()
-        with self.builder.block() as first:
+        with self.builder.arm() as first:
             a = then()
-        with self.builder.block() as second:
+        with self.builder.arm() as second:
             b = otherwise()
         if not first and not second and values.is_number(a) and values.is_number(b):
             return (
@@ -380,15 +377,20 @@ class Expressions:
                 return self._run_in_python(functools.partial(function, *arguments, **keywords))
             except OutsideKernel:
                 pass
+        if isinstance(function, functools.partial):
+            given = values.plain((*function.args, *arguments))
+            return self._call(function.func, given, {**function.keywords, **keywords})
         if isinstance(function, MethodType):
             function, arguments = function.__func__, (function.__self__, *arguments)
-        if not isinstance(function, FunctionType) or function.__module__.partition(".")[0] in ("torch", "numpy"):
+        if not isinstance(function, FunctionType) or re.match(r"(torch|numpy)\b", str(function.__module__)):
             name = getattr(function, "__name__", values.describe(function))
             raise Mistake(f"a kernel cannot call {name} on run-time values; it has `math`, and your own functions")
         self.scopes.watch.read((function, "code"), lambda: function.__code__)
         return self.inline(Helper.of(function), arguments, keywords)
 
     def _run_in_python(self, call: functools.partial[Any]) -> Any:
-        if isinstance(call.func, BuiltinFunctionType | type):
+        operands = getattr(call.func, "__self__", None), *call.args
+        is_watched_already = all(isinstance(operand, _WATCHED_WHOLE) for operand in operands)
+        if isinstance(call.func, type) or (isinstance(call.func, BuiltinFunctionType) and is_watched_already):
             return call()
         return self.scopes.watch.read((id(call.func), repr((call.args, call.keywords))), call)

@@ -215,7 +215,7 @@ def _print(builder: Builder, *_: Any, **__: Any) -> None:
 def _of_floats(function: Callable[..., Any], meaning: Callable[..., Any], builder: Builder, *numbers: Any) -> Any:
     if not values.varies(numbers) and all(map(values.is_number, numbers)):
         return function(*numbers)
-    if len(numbers) != (count := 2 if function.__name__ in _OF_TWO else 1):
+    if len(numbers) != (count := 2 if function.__name__ in MATHS_OF_TWO else 1):
         raise Mistake(f"{function.__name__} takes {count} run-time argument{'s' * (count - 1)}, got {len(numbers)}")
     return meaning(*numbers)
 
@@ -228,10 +228,15 @@ def _rounded(name: str, value: Any) -> Any:
     return whole if values.kind(value) is values.Vector else values.convert(int, whole)
 
 
-_OF_ONE = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf erfc fabs".split()  # noqa: SIM905
-_OF_TWO = ["pow", "atan2", "copysign", "fmod"]
+MATHS_OF_ONE = [
+    *("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "fabs"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+]
+    ["sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf", "erfc", "fabs"]
+)
+MATHS_OF_TWO = ["pow", "atan2", "copysign", "fmod"]
 _FLOAT_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(math, name): functools.partial(values.maths, name) for name in _OF_ONE + _OF_TWO},
+    **{getattr(math, name): functools.partial(values.maths, name) for name in MATHS_OF_ONE + MATHS_OF_TWO},
     **{getattr(math, name): functools.partial(_rounded, name) for name in ("floor", "ceil", "trunc")},
     round: functools.partial(_rounded, "rint"),
     math.isnan: lambda x: values.binary(ast.NotEq, x, x),

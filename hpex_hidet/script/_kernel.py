@@ -14,19 +14,17 @@ from hpex_hidet._ops import capture
 from hpex_hidet._runtime import plans
 from hpex_hidet.script import _checking
 from hpex_hidet.script._arguments import sort_out
-from hpex_hidet.script._body import Body, Space
-from hpex_hidet.script._launching import Answers, Launcher
+from hpex_hidet.script._body import Space, body_of
+from hpex_hidet.script._launching import Launcher
 from hpex_hidet.tuning._users import TOLERANCE
 
 
 class Kernel:
     """What `@kernel` makes. Call it with the function's arguments, less the fields of its schedule."""
 
-    __name__: str
-
     def __init__(self, function: Callable[..., Any], space: Space | None = None) -> None:
-        self._cpu = self._cuda = Body(function, space)  # type: ignore[arg-type]
-        functools.update_wrapper(self, function)
+        self._cpu = self._cuda = body_of(function, space)
+        self.__name__, self.__doc__ = self._cpu.location.function, function.__doc__
         self.__signature__ = self._cpu.signature
         parameters = self._cpu.signature.parameters
         self._names = tuple(parameters)
@@ -41,16 +39,16 @@ class Kernel:
         """A decorator that gives this kernel another body, with its own schedules, for a GPU and the emulator."""
         if function is None:
             return functools.partial(self.cuda, space=space)
-        body = Body(function, space)  # type: ignore[arg-type]
+        body = body_of(function, space)
         if _outline(body.signature) != _outline(self.__signature__):
-            raise body.helper.location.error(
+            raise body.location.error(
                 f"a GPU body must take the kernel's arguments, {self.__signature__}, got {body.signature}"
             )
         self._cuda = body
         return self
 
     def _with_space(self, space: Space) -> "Kernel":
-        other = Kernel(self._cpu.helper.function, space)
+        other = Kernel(self._cpu.function, space)
         if self._cuda is not self._cpu:
             other._cuda = self._cuda
         return other
@@ -74,17 +72,17 @@ class Kernel:
             call = sort_out(arguments := self._bind(args, kwargs), self._constants)
         if isinstance(device := plans.device_for(call.place), str):
             raise RuntimeError(f"{self.__name__} cannot run, as {device}")
+        if device.target.is_cpu and self._cpu.needs_cuda:
+            device = plans.emulator("sm_90")
         body = self._cpu if device.target.is_cpu else self._cuda
         return Launcher(body.variant(call.problem, device.target), call, device, arguments)
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], answers: Answers | None = None) -> None:
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         launcher = self._launcher(args, kwargs)
-        launcher.launch(launcher.plan(answers))
+        launcher.launch(launcher.plan())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
-            return capture.never_traced(self._run)(args, kwargs)
-        return self._run(args, kwargs)
+        (_run_untraced if torch.compiler.is_compiling() else Kernel._run)(self, args, kwargs)
 
     def check(
         self, reference: Callable[..., Any], /, *args: Any, tolerance: float = TOLERANCE, **kwargs: Any
@@ -120,6 +118,9 @@ class Kernel:
             launcher.verified(launcher.default)
             launcher.plan(reference and functools.partial(_checking.answers, reference))
         return report
+
+
+_run_untraced = capture.never_traced(Kernel._run)
 
 
 def _outline(signature: inspect.Signature) -> list[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import capture, op
 from hpex_hidet._runtime import plans, recording
-from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.device import Aliased, Device
 from hpex_hidet._runtime.emulator.launcher import KernelFault
 from hpex_hidet._runtime.events import Build
 from hpex_hidet._runtime.program import CompileError, Program
@@ -84,7 +84,7 @@ class Launcher:
         except CompileError as error:
             if "error" not in str(error):  # the compiler is missing, which is no fault of the kernel
                 raise
-            raise self.variant.body.helper.location.error(f"the generated code does not compile: {error}") from None
+            raise self.variant.body.location.error(f"the generated code does not compile: {error}") from None
 
     def plan(self, answers: Answers | None = None) -> plans.Plan[Any]:
         site = self.variant.kernel, self.call.problem, self.device, self.call.sizes
@@ -113,10 +113,11 @@ class Launcher:
 def _start(variant: Variant, plan: plans.Plan[Any], tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
     sites = variant.lowered(plan.build.problem, plan.schedule).sites
     fault = torch.zeros(4, dtype=torch.int64, device=tensors[0].device) if sites else None
+    is_aliased = plan.build.problem.is_aliased and plan.build.target.kind == "emulator"
     try:
-        plan.launch([*tensors, fault], scalars)
+        plan.launch([*(map(Aliased, tensors) if is_aliased else tensors), fault], scalars)
     except KernelFault as error:
-        raise variant.body.helper.location.error(str(error)) from None
+        raise variant.body.location.error(str(error)) from None
     if fault is not None:
         has_failed, site, index, size = fault.tolist()
         if has_failed:

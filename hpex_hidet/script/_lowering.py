@@ -16,14 +16,13 @@ from hidet.ir.type import FuncType, void
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import program
 from hpex_hidet._runtime.lowering import lower as runtime
-from hpex_hidet.script import _hidet
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._arguments import Known, Problem, TensorSpec
 from hpex_hidet.script._builder import Builder, Stage
-from hpex_hidet.script._errors import Location, Mistake
+from hpex_hidet.script._errors import Location
 from hpex_hidet.script._expressions import Helper
 from hpex_hidet.script._formats import FORMATS, library
-from hpex_hidet.script._on_host import as_python
+from hpex_hidet.script._on_host import as_python, as_test
 from hpex_hidet.script._printing import USER_PRINTERS, c_name
 from hpex_hidet.script._statements import inline
 from hpex_hidet.script._views import View
@@ -52,7 +51,7 @@ def _view(name: str, spec: TensorSpec, scalars: list[Var]) -> View:
     return View(name, Var(name, ~form.item), form, tuple(sizes), tuple(strides), is_argument=True)
 
 
-def _arguments(problem: Problem, scalars: list[Var]) -> dict[str, Any]:
+def arguments_of(problem: Problem, scalars: list[Var]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, spec in problem.arguments:
         if isinstance(spec, TensorSpec):
@@ -97,10 +96,8 @@ def _program(name: str, parameters: list[Var], builder: Builder, is_aliased: boo
     positions = {parameter: position for position, parameter in enumerate(parameters)}
     described = {}
     for entry, stage in stages.items():
-        try:
+        with stage.location.blamed():
             blocks = as_python(stage.count, positions)
-        except Mistake as mistake:
-            raise stage.location.error(str(mistake)) from None
         geometry = blocks, stage.threads, stage.shared_bytes
         described[entry] = program.Stage(printer.canonize_funcname(entry), list(positions.values()), *geometry)
     source = printer.print_program(list(ordered), described)
@@ -108,26 +105,22 @@ def _program(name: str, parameters: list[Var], builder: Builder, is_aliased: boo
 
 
 def _test(builder: Builder, condition: Any, location: Location) -> Callable[[Sequence[Any]], bool]:
-    try:
-        text = as_python(condition, {scalar: position for position, scalar in enumerate(builder.scalars)})
-    except Mistake as mistake:
-        raise location.error(str(mistake)) from None
-    return eval(f"lambda a: {text}", {"__builtins__": {}})
+    with location.blamed():
+        return as_test(condition, builder.scalars)
 
 
 def lower(body: Helper, problem: Problem, schedule: Mapping[str, Any], target: Target, watch: Watch) -> Lowered:
     where = body.location
     builder = Builder(target, where, problem.is_checked or target.kind == "emulator")
-    with _hidet.lock:
-        arguments = _arguments(problem, builder.scalars)
-        if inline(builder, watch, body, (), {**arguments, **schedule}) is not None:
-            raise where.error("a kernel returns nothing; it writes its results to tensors that it is given")
-        if not builder.written:
-            raise where.error("this kernel writes to none of its tensors")
-        pointers = [view.memory for view in arguments.values() if isinstance(view, View)]
-        try:
-            source = _program(where.function, [*pointers, builder.fault, *builder.scalars], builder, problem.is_aliased)
-        except RecursionError:
-            raise where.error("an expression is nested too deeply; give some of its parts names") from None
+    arguments = arguments_of(problem, builder.scalars)
+    if inline(builder, watch, body, (), {**arguments, **schedule}) is not None:
+        raise where.error("a kernel returns nothing; it writes its results to tensors that it is given")
+    if not builder.written:
+        raise where.error("this kernel writes to none of its tensors")
+    pointers = [view.memory for view in arguments.values() if isinstance(view, View)]
+    try:
+        source = _program(where.function, [*pointers, builder.fault, *builder.scalars], builder, problem.is_aliased)
+    except RecursionError:
+        raise where.error("an expression is nested too deeply; give some of its parts names") from None
     assertions = [(_test(builder, test, location), location, text) for test, location, text in builder.assertions]
     return Lowered(source, builder.read, builder.written, assertions, builder.sites)

@@ -1,6 +1,6 @@
 """Expressions of a kernel's sizes as Python, for the host to work out before a launch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hidet.ir import expr
@@ -47,8 +47,17 @@ def as_python(value: Any, positions: Mapping[expr.Var, int]) -> str:
         template, operands = "({1} if {0} else {2})", [value.cond, value.then_expr, value.else_expr]
     elif isinstance(value, expr.Call) and value.func_var.name in _TEMPLATES:
         template, operands = _TEMPLATES[value.func_var.name], value.args
+    elif isinstance(value, expr.Div | expr.Mod) and values.kind(value) is int:  # Hidet's, of sizes
+        operator = "floor_divide" if isinstance(value, expr.Div) else "modulo"
+        template, operands = _TEMPLATES[f"script::{operator}_int"], [value.a, value.b]
     elif type(value) in _TEMPLATES:
         template, operands = _TEMPLATES[type(value)], [value.a, *([value.b] if hasattr(value, "b") else [])]
     else:
         raise Mistake("the host works this out before the launch, and has only comparisons and integer arithmetic")
     return template.format(*(as_python(operand, positions) for operand in operands))
+
+
+def as_test(condition: Any, scalars: Sequence[expr.Var]) -> Callable[[Sequence[Any]], bool]:
+    """A function of a call's scalars."""
+    text = as_python(condition, {scalar: position for position, scalar in enumerate(scalars)})
+    return eval(f"lambda a: {text}", {"__builtins__": {}})

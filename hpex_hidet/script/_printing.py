@@ -37,6 +37,7 @@ class _SafeNamer(Namer):
 
 
 class _ForUsers(Printer):
+    counter_type = "int64_t"
     is_aliased = False
     """Whether two tensors share memory, so that no pointer can be `__restrict__`."""
 
@@ -76,7 +77,7 @@ class _ForUsers(Printer):
     def visit_ForStmt(self, loop: ForStmt) -> Doc:
         counter, extent = self(loop.loop_var), self(loop.extent)
         pragma = self.pragma(loop.attr, str(extent))
-        head = NewLine() + f"for (int64_t {counter} = 0; {counter} < {extent}; ++{counter}) {{"
+        head = NewLine() + f"for ({self.counter_type} {counter} = 0; {counter} < {extent}; ++{counter}) {{"
         return (NewLine() + pragma if pragma else Doc()) + head + self(loop.body).indent() + NewLine() + "}"
 
 

@@ -25,6 +25,7 @@ class _OpenLoop:
     kind: loops.Loop | None
     """None if it is unrolled."""
     continues: bool = False
+    breaks: bool = False
 
 
 class _Later(SeqStmt):
@@ -134,7 +135,7 @@ class Statements(Expressions):
         if condition is False and len(self.scopes.blocks) == 1 and builder.place is Place.HOST:
             raise Mistake(message)
         if condition is not True and builder.place is Place.HOST:
-            builder.assertions.append((condition, builder.location, message))
+            builder.assume(condition, message)
         elif condition is not True:
             builder.check(condition, message)
 
@@ -191,20 +192,22 @@ class Statements(Expressions):
                 self.scopes.end(name.id)
         return False
 
-    def visit_While(self, node: ast.While) -> None:
+    def visit_While(self, node: ast.While) -> bool:
         builder = self.builder
         builder.require_worker("a `while` loop")
         if node.orelse:
             raise Mistake("a kernel's loops have no `else`")
         with builder.block() as body, builder.repeated(None), self.scopes.block():
-            with builder.when(values.negation(self.visit(node.test))):
+            with builder.when(is_over := values.negation(self.visit(node.test))):
                 builder.emit(BreakStmt())
-            self._run_loop_body(_OpenLoop(loops.Range(0, 0, 1)), node.body)
+            self._run_loop_body(opened := _OpenLoop(loops.Range(0, 0, 1)), node.body)
         builder.emit(WhileStmt(values.convert(bool, True), SeqStmt(body)))
+        return is_over is False and not opened.breaks
 
     def visit_Break(self, node: ast.Break) -> bool:
         if not ((loop := self._loops[-1].kind) and loop.allows_break):
             raise Mistake("`break` works only in a loop over a range, and in `while`")
+        self._loops[-1].breaks = True
         self.builder.emit(BreakStmt())
         return True
 

@@ -94,7 +94,9 @@ class View:
         if indices and isinstance(indices[-1], Lanes):
             return self._load_lanes(builder, (*indices[:-1], indices[-1].start))
         value, is_inside = self._element(builder, indices), self._in_bounds(builder, indices)
-        return value if is_inside is True else values.select(is_inside, value, False)
+        if is_inside is True:
+            return builder.hoisted(value, indices, self.sizes)
+        return values.select(is_inside, value, False)
 
     def store(self, builder: Builder, index: Any, value: Any) -> None:
         if len(indices := self._indices(index)) < len(self.sizes):
@@ -120,7 +122,9 @@ class View:
         start, size = indices[-1], self.sizes[-1]
         count = values.extreme("max", values.extreme("min", values.subtract(size, start), builder.lanes), 0)
         is_inside = self._in_bounds(builder, (*indices[:-1], values.extreme("min", start, values.subtract(size, 1))))
-        return count if is_inside is True else values.select(values.both(values.less(0, count), is_inside), count, 0)
+        if is_inside is True or (isinstance(count, int) and not count):
+            return count
+        return values.select(values.both(values.less(0, count), is_inside), count, 0)
 
     def _each_lane(self, indices: tuple[Any, ...], lane: Any) -> tuple[Any, ...]:
         return *indices[:-1], values.add(indices[-1], lane)

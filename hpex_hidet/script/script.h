@@ -16,6 +16,16 @@ VECTORISED exp2f(float), log2f(float), log10f(float), log1pf(float), tanf(float)
 #endif
 #endif
 
+#ifdef ON_EMULATOR  // for @hidet.script functions. One thread runs at a time, so a plain sum is atomic.
+template <class T, class U> static T atomicAdd(T *target, U term) {
+    T old = *target;
+    return *target += term, old;
+}
+template <class T> static T __shfl_down_sync(unsigned mask, T value, int distance, int width) {
+    return __shfl_sync(mask, value, simt::lane() + (simt::lane() % width + distance < width ? distance : 0), width);
+}
+#endif
+
 namespace script {
 #ifdef ON_CPU
 #define ON_LANES(name, parameters, arguments)                       \

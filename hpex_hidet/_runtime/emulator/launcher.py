@@ -11,7 +11,7 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cache, compiler, cxx
-from hpex_hidet._runtime.device import Launch, Memory, Table, argument_packer, block_counter
+from hpex_hidet._runtime.device import Aliased, Launch, Memory, Table, argument_packer, block_counter
 from hpex_hidet._runtime.program import Program
 
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10}
@@ -73,10 +73,18 @@ class _GuardedMemory:
     def __init__(self, program: Program, guard_start: bool) -> None:
         self._program, self._guard_start = program, guard_start
         self.copies: list[_GuardedCopy] = []
+        self._storages: dict[int, int] = {}
 
     def address(self, memory: Memory, position: int) -> int:
         if memory is None:
             return 0
+        if isinstance(memory, Aliased):
+            start = (storage := memory.tensor.untyped_storage()).data_ptr()
+            if start not in self._storages:
+                self._storages[start] = self.address(
+                    memory.tensor.new_empty(0, dtype=torch.int8).set_(storage), position
+                )
+            return self._storages[start] + memory.tensor.storage_offset() * memory.tensor.itemsize
         if isinstance(memory, Table):
             memory.check_fits(self._program)
             listed = enumerate(memory.tensors, len(self._program.parameters))
