@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hpex_hidet import core, gaudi
+from hpex_hidet._bench import machine
 from hpex_hidet._bench.clocks import Call
 
 STEPS = 10
@@ -39,6 +40,8 @@ def serve(name: str, device: str) -> None:
     """The child's side: takes `STEPS` steps for each line of input."""
     if device == "hpu":
         gaudi.enable()
+    machine.prepare(torch.device("cpu"))
+    torch.set_num_threads(1)  # or its idle threads would spin while the other contender runs
     torch.manual_seed(0)
     make_model, shape = MODELS[name]
     model, inputs, labels = make_model().to(device), torch.randn(shape), torch.randint(10, shape[:1])

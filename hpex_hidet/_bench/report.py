@@ -27,11 +27,13 @@ def heading(about: About) -> str:
     )
 
 
+def time_text(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1e6, "µs"), (1e3, "ms")) if seconds * s < 999.5), (1, "s"))
+    return f"{f'{seconds * scale:#.3g}'.rstrip('.')} {unit}"
+
+
 def _time(timing: Timing | None) -> str:
-    if timing is None:
-        return "-"
-    scale, unit = next(((s, u) for s, u in ((1e6, "µs"), (1e3, "ms")) if timing.median * s < 999.5), (1, "s"))
-    return f"{f'{timing.median * scale:#.3g}'.rstrip('.')} {unit} ±{timing.spread:.0%}"
+    return "-" if timing is None else f"{time_text(timing.median)} ±{timing.spread:.0%}"
 
 
 def _ratio(ratio: float | None) -> str:

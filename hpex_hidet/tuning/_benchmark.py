@@ -12,10 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from hpex_hidet._bench import clocks
 from hpex_hidet._bench.race import Rules, race
+from hpex_hidet._bench.report import time_text
 from hpex_hidet._bench.result import Timing
 from hpex_hidet._runtime import events
 from hpex_hidet.tuning import _plots
-from hpex_hidet.tuning._tables import Table, time_text
+from hpex_hidet.tuning._tables import Table
 
 # Loose enough for a contender that rounds at every step, or multiplies in TensorFloat-32.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpex_hidet.tuning._tables import time_text
+from hpex_hidet._bench.report import time_text
 
 _WIDTH_INCHES, _BAR_INCHES = 7.5, 0.3
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hpex_hidet._bench.report import time_text
 from hpex_hidet.tuning import _plots
-from hpex_hidet.tuning._tables import Table, time_text
+from hpex_hidet.tuning._tables import Table
 
 Status = Literal["tuned", "default", "stored", "skipped", "failed", "unfinished"]
 

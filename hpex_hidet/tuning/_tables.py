@@ -21,16 +21,6 @@ class Table(ABC):
         return str(tabulate(rows, headers, tablefmt="html", disable_numparse=True))  # which escapes each cell
 
 
-def time_unit(seconds: float) -> tuple[float, str]:
-    """How many of a readable unit make a second, and its name."""
-    return next(((scale, unit) for scale, unit in ((1e6, "µs"), (1e3, "ms")) if seconds * scale < 999.5), (1, "s"))
-
-
-def time_text(seconds: float) -> str:
-    scale, unit = time_unit(seconds)
-    return f"{f'{seconds * scale:#.3g}'.rstrip('.')} {unit}"
-
-
 def fields_text(schedule: Any) -> str:
     fields = getattr(schedule, "_asdict", dict)()
     return ", ".join(f"{name}={value}" for name, value in fields.items()) or "-"
