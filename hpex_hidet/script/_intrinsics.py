@@ -232,8 +232,6 @@ MATHS_OF_ONE = [
     *("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "fabs"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
 ]
-    ["sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf", "erfc", "fabs"]
-)
 MATHS_OF_TWO = ["pow", "atan2", "copysign", "fmod"]
 _FLOAT_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): functools.partial(values.maths, name) for name in MATHS_OF_ONE + MATHS_OF_TWO},
