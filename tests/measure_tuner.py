@@ -17,10 +17,10 @@ import torch
 from tabulate import tabulate
 
 from hpex_hidet import functional
+from hpex_hidet._bench.report import time_text
 from hpex_hidet._runtime import plans, tuned
 from hpex_hidet.tuning import Report, _building, _child, _recordings, _search, _tuner
 from hpex_hidet.tuning._recorder import Recorder, costliest_first
-from hpex_hidet.tuning._tables import time_text
 
 PLACE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SECONDS_EACH = 2.0  # what `hpex-hidet bench` spends on a case
