@@ -18,7 +18,7 @@ from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import compiler, cxx, plans
 from hpex_hidet._runtime.cpu import Cpu
-from schedules import run_every_schedule
+from schedules import run_schedule
 
 fp32, bf16, fp16 = DTYPES
 MODELS = Path(__file__).with_name("avx512_models.h")
@@ -67,10 +67,19 @@ def test_programs_for_each_instruction_set(arch, sample):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arch", "sample"), [QUICK[i] for i in (2, 3, 5, 8, 9)], ids=lambda value: getattr(value, "label", value)
+    ("case", "field", "value"),
+    [
+        (2, "streams_from", 0),
+        (3, "streams_from", 0),
+        (5, "streams_from", 0),
+        (8, "tile_rows", 8),
+        (9, "accumulators", 32),
+    ],
 )
-def test_every_schedule(arch, sample):
-    run_every_schedule(sample, lambda turn: [Modelled(arch)])
+def test_schedules_with_other_instructions_or_registers(case, field, value):
+    """The rest differ from these and from the default only as they do with AVX2, where every one is run."""
+    arch, sample = QUICK[case]
+    run_schedule(sample, lambda space: next(s for s in space if getattr(s, field) == value), [Modelled(arch)])
 
 
 # Each wrapper of x86.h, and the intrinsic that should give the same instruction with the same operands.
