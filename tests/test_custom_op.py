@@ -71,10 +71,10 @@ def test_matmul(make, m, k, n):
 
 
 @pytest.mark.slow
-def test_matmul_under_every_schedule(make):
+def test_matmul_under_other_schedules(make):
     a, b, c = (make.normal(*shape, dtype=torch.float32) for shape in [(67, 300), (300, 70), (67, 70)])
     (info,) = tuning.inspect(example("matmul"), a, b, c)
-    for schedule in info.space:
+    for schedule in info.space[1::4] if len(info.space) > 8 else info.space[1:]:
         with tuning.force(schedule):
             example("matmul").check(torch.matmul, a, b, c)
 

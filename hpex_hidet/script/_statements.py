@@ -130,7 +130,7 @@ class Statements(Expressions):
 
     def visit_Assert(self, node: ast.Assert) -> None:
         builder, condition = self.builder, values.truth(self.visit(node.test))
-        note = node.msg.value if isinstance(node.msg, ast.Constant) else ast.unparse(node.msg or node.test)
+        note = str(node.msg.value) if isinstance(node.msg, ast.Constant) else ast.unparse(node.msg or node.test)
         message = f"assertion failed: {note}"
         if condition is False and len(self.scopes.blocks) == 1 and builder.place is Place.HOST:
             raise Mistake(message)

@@ -64,8 +64,13 @@ _BITWISE = {
     ast.BitOr: expr.BitwiseOr,
     ast.BitXor: expr.BitwiseXor,
 }
-_COMPARISONS = {ast.Eq: expr.Equal, ast.NotEq: expr.NotEqual, ast.Lt: expr.LessThan, ast.LtE: expr.LessEqual}
-_MIRRORED = {ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_COMPARISONS: dict[type, Any] = {
+    ast.Eq: expr.Equal,
+    ast.NotEq: expr.NotEqual,
+    ast.Lt: expr.LessThan,
+    ast.LtE: expr.LessEqual,
+}
+_MIRRORED: dict[type, type] = {ast.Gt: ast.Lt, ast.GtE: ast.LtE}
 
 
 def plain(value: Any) -> Any:
@@ -74,7 +79,7 @@ def plain(value: Any) -> Any:
         return value.value
     if type(value) in (list, tuple, torch.Size):
         return tuple(map(plain, value))
-    if isinstance(value, numbers.Real) and type(value) not in (bool, int, float):
+    if type(value) not in (bool, int, float) and isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
 
