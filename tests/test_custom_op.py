@@ -290,7 +290,6 @@ assert "hidet" in sys.modules and state() == before
     subprocess.run([sys.executable, "-W", "error::DeprecationWarning", "-c", code], check=True)
 
 
-@pytest.mark.slow
 def test_cells_of_a_notebook_can_be_edited_and_run_again():
     code = r"""
 from IPython.core.interactiveshell import InteractiveShell
@@ -306,5 +305,5 @@ run("def helper(i):\n    pass\n    return i + nothing")
 error = run("fill(x)").error_in_exec
 assert error.lineno == 3 and "return i + nothing" in str(error)
 """
-    result = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True, timeout=120)
     assert "In[7]" in re.sub(r"\x1b\[[\d;]*m", "", result.stdout)

@@ -19,7 +19,7 @@ from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime.compiler import UserKernel
 from hpex_hidet.script import _hidet, _stock
 from hpex_hidet.script._arguments import Problem, known
-from hpex_hidet.script._errors import Location, Mistake
+from hpex_hidet.script._errors import KernelError, Location, Mistake, without_our_frames
 from hpex_hidet.script._expressions import Helper
 from hpex_hidet.script._lowering import Lowered, lower
 from hpex_hidet.script._printing import c_name
@@ -159,6 +159,9 @@ class Variant:
 
     def lowered(self, problem: Problem, schedule: Any) -> Lowered:
         if (found := self._lowered.get(key := (problem.is_checked, id(schedule)))) is None:
-            with _hidet.lock:
-                found = self._lowered[key] = self.body.lower(problem, schedule, self.target, self.watch)
+            try:
+                with _hidet.lock:
+                    found = self._lowered[key] = self.body.lower(problem, schedule, self.target, self.watch)
+            except KernelError as error:
+                raise without_our_frames(error) from error.__cause__
         return found

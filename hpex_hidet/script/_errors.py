@@ -15,6 +15,14 @@ class KernelError(RuntimeError):
     lineno: int
 
 
+def without_our_frames(error: KernelError) -> KernelError:
+    """The reader's own calls, which nest as deeply as the kernel's syntax, would bury the user's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("hpex_hidet.", "contextlib")):
+        frames = frames.tb_next
+    return error.with_traceback(frames)
+
+
 class Mistake(Exception):
     """Raised by code that does not know the user's line. `Location.blamed` adds it."""
 
@@ -58,10 +66,15 @@ class Location(NamedTuple):
             raise self.error(f"{type(error).__name__}: {error}") from error
 
     def _traceback(self, deeper: TracebackType | None) -> TracebackType:
-        code = compile("\n" * (self.lineno - 1) + "raise Exception", self.filename, "exec")
+        """Python makes frames only by running code, so this raises from a statement that claims the user's place."""
+        statement = ast.parse("raise Exception")
+        start, end = self.columns or (0, len(linecache.getline(self.filename, self.lineno).rstrip().encode()))
+        for node in ast.walk(statement):
+            vars(node).update(lineno=self.lineno, end_lineno=self.lineno, col_offset=start, end_col_offset=end)
         try:
-            exec(code.replace(co_name=self.function), {})
+            exec(compile(statement, self.filename, "exec").replace(co_name=self.function), {})
         except Exception as stand_in:
-            assert stand_in.__traceback__ and stand_in.__traceback__.tb_next
-            here = TracebackType(deeper, stand_in.__traceback__.tb_next.tb_frame, -1, self.lineno)
+            raised = stand_in.__traceback__ and stand_in.__traceback__.tb_next
+            assert raised
+            here = TracebackType(deeper, raised.tb_frame, raised.tb_lasti, self.lineno)
         return self.caller._traceback(here) if self.caller else here
