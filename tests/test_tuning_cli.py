@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -162,7 +163,8 @@ def test_results_are_listed_exported_and_imported(command, own_results, tmp_path
 
 def start_tuning(*words):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    return subprocess.Popen([*COMMAND, "tune", *map(str, words)], start_new_session=True, **pipes)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    return subprocess.Popen([*COMMAND, "tune", *map(str, words)], process_group=0, preexec_fn=heed_ctrl_c, **pipes)
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ class Noise:
         return taken
 
 
-def _without_broadcast(tensor: Tensor) -> Tensor:
+def without_broadcast(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
@@ -54,7 +54,7 @@ class Geometry(NamedTuple):
     def of(cls, tensor: Tensor, keeps_values: bool) -> "Geometry":
         values = None
         if keeps_values and tensor.numel():
-            own = _without_broadcast(tensor.detach())
+            own = without_broadcast(tensor.detach())
             memory = bytearray(own.numel() * own.itemsize)
             torch.frombuffer(memory, dtype=own.dtype).view(own.shape).copy_(own)
             values = zlib.compress(memory, level=1)
@@ -75,7 +75,7 @@ class Geometry(NamedTuple):
         tensor = memory.as_strided(self.shape, self.strides, self.offset)
         if self.values:
             values = bytearray(zlib.decompressobj().decompress(self.values, self.nbytes))
-            own = _without_broadcast(tensor)
+            own = without_broadcast(tensor)
             own.copy_(torch.frombuffer(values, dtype=self.dtype).view(own.shape))
         return tensor
 
@@ -83,7 +83,7 @@ class Geometry(NamedTuple):
 def copy_alike(tensor: Tensor) -> Tensor:
     """With the same strides and alignment, since they can decide which program runs."""
     copy = Geometry.of(tensor, keeps_values=False).tensor(tensor.device, noise=None)
-    _without_broadcast(copy).copy_(_without_broadcast(tensor.detach()))
+    without_broadcast(copy).copy_(without_broadcast(tensor.detach()))
     return copy
 
 

@@ -16,9 +16,10 @@ from hpex_hidet._ops.op import definitions
 from hpex_hidet._reference import multi_tensor as rule_reference
 from hpex_hidet._runtime import plans
 from hpex_hidet.tuning import _shrinking
-from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Geometry, Noise, dtype_name
+from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Geometry, Noise, dtype_name, without_broadcast
 
 _FAST_SOFTMAX_SLACK = 0.01  # as its samples allow
+_MEASURE_SLACK = 1e-5  # a kernel sums each chunk in order, where torch sums in pairs
 _FLOPS_A_BYTE = 16  # about what a CPU or a GPU computes in the time that it moves one
 _MOST_RULE_ELEMENTS = 1 << 28  # a second copy of a larger model may not fit beside the first
 _NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "sum", "terms")
@@ -55,6 +56,9 @@ class OpReplay:
             self._arguments = _shrinking.smaller_arguments(self._arguments)
         if call.op == "attention_backward":
             self._run_forward()
+        elif call.op == "softmax_backward":  # it must be given probabilities
+            output = without_broadcast(self._arguments["output"])
+            output.copy_(output.softmax(-1))
         # Every schedule gets the same outputs, since where they lie in memory can change a time.
         self._outputs = self._definition.allocate(*self._arguments.values())
 
@@ -164,7 +168,8 @@ class RuleReplay:
 
     def expected(self) -> list[Expected]:
         on_copies = functools.partial(self._on_copies, lambda batch: rule_reference.apply(*batch))
-        return [Expected(*pair) for pair in zip(on_copies(Tensor.clone), on_copies(Tensor.double), strict=True)]
+        slacks = [0.0] * len(self._rule.written) + [_MEASURE_SLACK] * self._rule.measures
+        return [*map(Expected, on_copies(Tensor.clone), on_copies(Tensor.double), slacks)]
 
 
 def replay_type(call: Call) -> type[OpReplay | RuleReplay]:
