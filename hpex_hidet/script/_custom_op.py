@@ -70,11 +70,11 @@ class _Operator:
         return self.definition.run(*self.definition.completed(arguments))
 
     def _fake(self, *arguments: Any) -> Any:
-        if config := sys.modules.get("torch._inductor.config"):
+        config: Any = sys.modules.get("torch._inductor.config")
+        if config:
             # Torch's caches on disk know an operator only by its name, and they hash this setting.
-            config.unsafe_marked_cacheable_functions[f"torch.ops.{self._namespace}.{self._name}"] = (
-                self.definition.outline
-            )
+            marked = {f"torch.ops.{self._namespace}.{self._name}": self.definition.outline}
+            config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, **marked}
             self._was_traced = True
         return self.definition.allocate(*self.definition.completed(arguments))
 
