@@ -42,6 +42,7 @@ def serve(name: str, device: str) -> None:
         gaudi.enable()
     machine.prepare(torch.device("cpu"))
     torch.set_num_threads(1)  # or its idle threads would spin while the other contender runs
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # the same core for both, as cores differ in pace
     torch.manual_seed(0)
     make_model, shape = MODELS[name]
     model, inputs, labels = make_model().to(device), torch.randn(shape), torch.randint(10, shape[:1])
