@@ -28,7 +28,12 @@ def describe(value):
         return ": " + ", ".join(f"{member.name} = {member.value}" for member in value)
     if inspect.isclass(value) and issubclass(value, torch.autograd.Function):
         return ".apply" + signature(value.forward, skip=1)
-    return signature(value)
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return f": {value.__base__.__name__}"
+    if inspect.isclass(value):
+        methods = sorted(name for name in vars(value) if not name.startswith("_"))
+        return signature(value) + (f" with {', '.join(methods)}" if methods else "")
+    return signature(value) if callable(value) else f": {type(value).__name__}"
 
 
 def public_api():
