@@ -43,7 +43,7 @@ class Benchmark(Table):
         """Lines if the cases are called by their sizes, and otherwise bars. Returns matplotlib's axes."""
         cases: list[Any] = list(self.seconds)
         series = {name: [row[name] for row in self.seconds.values()] for name in self.seconds[cases[0]]}
-        are_sizes = len(cases) > 1 and all(isinstance(case, numbers.Real) and case > 0 for case in cases)
+        are_sizes = len(cases) > 1 and all(isinstance(case, numbers.Real) and float(case) > 0 for case in cases)
         return (_plots.lines if are_sizes else _plots.bars)(cases, series, ax)
 
 
@@ -81,7 +81,7 @@ def _warm_up(calls: Mapping[str, clocks.Call], case: Hashable, check: bool) -> b
     return any(tensor.is_cuda for tensor in expected)
 
 
-def _check_arguments(contenders: Any, cases: Mapping[Hashable, Any], seconds: Any) -> None:
+def _check_arguments(contenders: Any, cases: Mapping[Any, Any], seconds: Any) -> None:
     if not (isinstance(contenders, Mapping) and contenders and all(map(callable, contenders.values()))):
         raise TypeError(f"contenders must be a dict from names to functions, got {contenders!r:.80}")
     if not cases or not all(isinstance(arguments, (tuple, list)) for arguments in cases.values()):

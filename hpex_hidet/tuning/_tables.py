@@ -22,5 +22,5 @@ class Table(ABC):
 
 
 def fields_text(schedule: Any) -> str:
-    fields = getattr(schedule, "_asdict", dict)()
+    fields: dict[str, Any] = getattr(schedule, "_asdict", dict)()
     return ", ".join(f"{name}={value}" for name, value in fields.items()) or "-"

@@ -84,7 +84,7 @@ class _GuardedMemory:
                 self._storages[start] = self.address(
                     memory.tensor.new_empty(0, dtype=torch.int8).set_(storage), position
                 )
-            return self._storages[start] + memory.tensor.storage_offset() * memory.tensor.itemsize
+            return self._storages[start] + int(memory.tensor.storage_offset()) * memory.tensor.itemsize
         if isinstance(memory, Table):
             memory.check_fits(self._program)
             listed = enumerate(memory.tensors, len(self._program.parameters))
