@@ -16,7 +16,7 @@ from torch import Tensor
 import hpex_hidet
 from hpex_hidet import hpu, script, tuning
 from hpex_hidet.script import parallel
-from tuning_helpers import own_results  # noqa: F401
+from tuning_helpers import jobs_of, own_results, store  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 FIXTURE_IS_SHARED = hypothesis.settings(suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
@@ -275,6 +275,23 @@ def test_tuning_finds_the_fast_schedule_that_is_right(as_operator):
     assert tuning.inspect(function, *arguments)[0].schedule == (0, 0)
     changed = script.kernel(adds_one, space=[*SPACE, {"detour": 1, "error": 0}])
     assert tuning.inspect(changed, x, out)[0].schedule == (200, 0)
+
+
+@pytest.mark.usefixtures("own_results")
+def test_a_tuned_schedule_gives_way_where_its_assertion_fails():
+    @script.kernel(space={"rows": [1, 8]})
+    def writes_rows(out, *, rows):
+        assert len(out) % rows == 0
+        for i in parallel(len(out)):
+            out[i] = rows
+
+    (job,) = jobs_of(writes_rows, fits := torch.empty(16))
+    store(job, {"rows": 8})
+    writes_rows(fits)
+    writes_rows(misfits := torch.empty(15))
+    assert (fits[0], misfits[0]) == (8, 1)
+    with tuning.force(rows=8), pytest.raises(script.KernelError, match="assertion failed"):
+        writes_rows(misfits)
 
 
 def test_importing_hidet_leaves_the_process_as_it_was():

@@ -36,6 +36,21 @@ def sign(x):
     return result
 
 
+def last_counters(a, b):
+    j = k = seen = 0
+    if a > 0:
+        for j in range(a):
+            if j == b:
+                break
+        for k in (1, 2):
+            seen += k
+    for turn in reversed(range(b, a, 7)):
+        seen = (3 * seen + k + turn) % 1009
+        for k in range(turn % 3):
+            seen -= k
+    return j, k, seen
+
+
 def integer_results(a, b):
     total = 0
     for step in range(a, b, 3):
@@ -52,6 +67,11 @@ def integer_results(a, b):
         a // -3,
         a * 2**40 + b,
         1 << (a & 63) >> 1 & 0xFFFF,
+        a >> 2 * abs(b),
+        a << 2 * abs(b) & 0xFF,
+        abs(a) * 6364136223846793005 >> 63 & 1,
+        *last_counters(a, b),
+        int(min(v for v in (a, b / 2)) * 2),
         ~a ^ b | 3,
         -a,
         a**2,
@@ -232,6 +252,12 @@ def test_tensors_that_share_memory_see_each_others_stores(target):
     assert x.tolist() == [0, 1, 2, *range(8, 202, 2)]
 
 
+def test_memory_may_be_shared_through_numpy():
+    array = torch.arange(100.0).numpy()
+    shift_and_add(torch.from_numpy(array)[3:], torch.from_numpy(array[3:]))
+    assert array.tolist() == [0, 1, 2, *range(8, 202, 2)]
+
+
 def take_next(cursor, i):
     cursor[i] += 1
     return cursor[i]
@@ -246,11 +272,13 @@ def side_effects(cursor, out):
         while take_next(cursor, i) < 7:
             pass
         out[i, 0], out[i, 1] = out[i, 1], out[i, 0]
+        cursor[i] += take_next(cursor, i)
+        out[i, take_next(cursor, i) - 13] = cursor[i]
 
 
 def test_helpers_run_when_and_as_often_as_in_python(target):
-    side_effects(cursor := torch.tensor([1, 2]), out := torch.empty(2, 3, dtype=torch.int64))
-    assert (cursor.tolist(), out.tolist()) == ([7, 7], [[-1, 21, 3], [4, 32, 0]])
+    side_effects(cursor := torch.tensor([1, 2]), out := torch.empty(2, 4, dtype=torch.int64))
+    assert (cursor.tolist(), out.tolist()) == ([16, 16], [[-1, 21, 3, 15], [4, 32, 0, 15]])
 
 
 @script.kernel
@@ -314,6 +342,7 @@ def test_nvrtc_compiles_all_of_the_language():
 
 def test_a_kernel_follows_whatever_it_reads_from_python():
     scale, settings, table = 2, SimpleNamespace(shift=0), [0]
+    weights = torch.zeros(2).numpy()
 
     def helper(x):
         return x * scale
@@ -324,7 +353,7 @@ def test_a_kernel_follows_whatever_it_reads_from_python():
     @script.kernel
     def kernel(out):
         for i in parallel(1):
-            out[i] = helper(i + 1) + settings.shift + constant()
+            out[i] = helper(i + 1) + settings.shift + constant() + sum(w for w in weights)
 
     def result():
         kernel(out := torch.empty(1))
@@ -337,8 +366,10 @@ def test_a_kernel_follows_whatever_it_reads_from_python():
     results.append(result())
     table[0] = 100
     results.append(result())
+    weights[1] = 1000
+    results.append(result())
 
     def helper(x):  # noqa: F811
         return -x
 
-    assert [*results, result()] == [2, 3, 13, 113, 109]
+    assert [*results, result()] == [2, 3, 13, 113, 1113, 1109]

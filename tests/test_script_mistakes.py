@@ -60,7 +60,8 @@ def assert_reported(caught, place):
         (LOOP + "out[i] = x[i : i + lanes()]  # here", "got a vector"),
         (LOOP + "out[i] = 1 // 0  # here", "ZeroDivisionError"),
         (LOOP + "if x[i] > 0:\n    total = 1\n  out[i] = total  # here", "total has no value here"),
-        (LOOP + "j = 0\n  for j in range(n):\n    pass\n  out[i] = j  # here", "j has no value here"),
+        (LOOP + "if x[i]:\n    for i in range(n):\n      pass\n  out[i] = 1  # here", "i has no value here"),
+        (LOOP + "for j, value in enumerate(x):  # here\n    pass", "known at compile time; loop over a range"),
         (LOOP + "n = n + 1  # here", "workers cannot change it"),
         (LOOP + "s = 0.0\n  for j in parallel(n):\n    s += x[j]  # here", "workers cannot change it"),
         (LOOP + "s = [0.0]\n  s[0] = 1  # here", "register_tensor makes an array"),
@@ -106,6 +107,7 @@ def test_a_mistake_in_a_helper_shows_the_calls_that_led_to_it(kernel_of):
         ("out[i] = x[i + 1]  # here", "index 5 is out of bounds for axis 0 of x, which has size 5"),
         ("out[i - 2**40 * (i == 3)] = 0  # here", "index -1099511627773 is out of bounds for axis 0 of out"),
         ("out[i] = 1 // (i - 2)  # here", "division by zero"),
+        ("out[i] = 2**-i  # here", "make the base a float"),
         ("out[i] = 1\n  assert x[i] < 0, '{negative}'  # here", "assertion failed: {negative}"),
     ],
 )

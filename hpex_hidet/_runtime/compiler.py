@@ -22,8 +22,8 @@ _CPU_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx
 _EMULATOR_FLAGS = ("-O0", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
 
 # Users write loops over single elements, for g++ to vectorise. It cannot once it has sunk a load into a branch, and
-# a call to memcpy would slow the short loops.
-_USERS_CPU_FLAGS = ("-O3", "-fno-tree-sink", "-fno-tree-loop-distribute-patterns")
+# a call to memcpy would slow the short loops. Their hashes overflow, and their tensors may be views as other dtypes.
+_USERS_CPU_FLAGS = ("-O3", "-fno-tree-sink", "-fno-tree-loop-distribute-patterns", "-fwrapv", "-fno-strict-aliasing")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -64,6 +64,10 @@ def choose(
     return space[0] if _is_deterministic() else tuned.schedule_for(Site(kernel, problem, device, sizes), space)
 
 
+def is_schedule_forced() -> bool:
+    return _forced_chooser is not None
+
+
 def _new_plan(site: Site) -> Plan[Any]:
     build = events.Build(site.kernel, site.problem, choose(*site), site.device.target)
     return Plan(build, site.device, _forced_loader or load)

@@ -1,5 +1,6 @@
 """Sorts a call's arguments into what a program is compiled for, and what it is launched with."""
 
+import itertools
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -91,9 +92,14 @@ def _number(name: str, value: Any) -> float:
     return checks.real_number(name, float(value))
 
 
+def _overlap(storages: list[tuple[int, int]]) -> bool:
+    """From where each starts and ends. Two that NumPy or DLPack made may share memory, and yet start apart."""
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(sorted(storages)))
+
+
 def sort_out(arguments: Mapping[str, Any], constants: frozenset[str]) -> Call:
     specs: list[tuple[str, TensorSpec | Known | type]] = []
-    tensors, scalars, sizes, storages = dict[str, Tensor](), list[float](), list[int](), list[int]()
+    tensors, scalars, sizes, storages = dict[str, Tensor](), list[float](), list[int](), list[tuple[int, int]]()
     for name, value in arguments.items():
         if name in constants or isinstance(value, _CONSTANTS):
             specs.append((name, known(name, value)))
@@ -102,8 +108,8 @@ def sort_out(arguments: Mapping[str, Any], constants: frozenset[str]) -> Call:
             tensors[name] = value
             scalars += *(shape := value.shape), *value.stride()
             sizes += shape
-            if address := value.untyped_storage().data_ptr():
-                storages.append(address)
+            if address := (storage := value.untyped_storage()).data_ptr():
+                storages.append((address, address + storage.nbytes()))
             elif value.numel() and not value.is_meta:
                 raise ValueError(f"{name} must have memory, got a tensor whose storage has been freed")
         else:
@@ -114,7 +120,7 @@ def sort_out(arguments: Mapping[str, Any], constants: frozenset[str]) -> Call:
     first, *_ = tensors.values()
     for name, tensor in tensors.items():
         checks.is_beside(name, tensor, first)
-    return Call(Problem(tuple(specs), len(set(storages)) < len(storages)), tensors, scalars, tuple(sizes), first.device)
+    return Call(Problem(tuple(specs), _overlap(storages)), tensors, scalars, tuple(sizes), first.device)
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -23,7 +23,7 @@ from hpex_hidet.script import _reductions as reductions
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Location, Mistake
-from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED
+from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED, operate
 from hpex_hidet.script._scopes import Scopes
 from hpex_hidet.script._sources import Definition, definition_of
 from hpex_hidet.script._views import Lanes, View
@@ -31,7 +31,7 @@ from hpex_hidet.script._vocabulary import OutsideKernel
 
 _REDUCTIONS: dict[Any, str] = {sum: "sum", max: "max", min: "min", any: "max", all: "min"}
 _WATCHED_WHOLE = int, float, str, tuple, range, dict, set, ModuleType, type(None)
-_ON_TUPLES = (tuple, list, zip, enumerate, reversed, isinstance)
+_ON_TUPLES = (tuple, list, zip, enumerate, isinstance)
 """Built-ins that only move values about, so that it does not matter whether those are known."""
 
 
@@ -87,19 +87,26 @@ class Expressions:
                 raise Mistake(f"a kernel cannot use this part of Python ({type(node).__name__})")
             return values.plain(read(node))
 
+    def after(self, earlier: Any, read: Callable[[], Any]) -> tuple[Any, Any]:
+        """Both values, in Python's order. A helper's statements come before the expression that calls it, so `earlier`
+        is worked out first, in case the helper writes what that reads."""
+        start = len(self.builder.statements)
+        later = read()
+        if statements := self.builder.statements[start:]:
+            del self.builder.statements[start:]
+            earlier = self.builder.settled("operand", earlier)
+            self.builder.statements += statements
+        return earlier, later
+
+    def _items(self, node: ast.expr) -> tuple[Any, ...]:
+        return self.unpacked(self.visit(node.value)) if isinstance(node, ast.Starred) else (self.visit(node),)
+
     def visit_all(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
-        """From left to right. A helper's statements come before the expression that calls it, so what stands to its
-        left is worked out first, in case the helper writes what that reads."""
-        found: list[Any] = []
+        found: tuple[Any, ...] = ()
         for node in nodes:
-            start = len(self.builder.statements)
-            new = self.unpacked(self.visit(node.value)) if isinstance(node, ast.Starred) else (self.visit(node),)
-            if statements := self.builder.statements[start:]:
-                del self.builder.statements[start:]
-                found = list(self.builder.settled("operand", tuple(found)))
-                self.builder.statements += statements
+            found, new = self.after(found, functools.partial(self._items, node))
             found += new
-        return tuple(found)
+        return found
 
     def unpacked(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, Expr | View | loops.Loop | torch.Tensor) or not hasattr(value, "__iter__"):
@@ -162,9 +169,7 @@ class Expressions:
         return self.scopes.watch.read((id(owner), "item", repr(key)), lambda: owner[key])
 
     def operate(self, op: ast.AST, a: Any, b: Any) -> Any:
-        if isinstance(op, ast.FloorDiv | ast.Mod) and isinstance(b, Expr) and values.kind(a) is values.kind(b) is int:
-            self.builder.check(b, "division by zero")
-        return values.binary(type(op), a, b)
+        return operate(self.builder, type(op), a, b)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         return self.operate(node.op, *self.visit_all([node.left, node.right]))
@@ -174,13 +179,12 @@ class Expressions:
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         def from_link(left: Any, link: int) -> Any:
-            holds = self.operate(node.ops[link], left, right := self.visit(node.comparators[link]))
+            left, right = self.after(left, lambda: self.visit(node.comparators[link]))
+            holds = self.operate(node.ops[link], left, right)
             if link + 1 == len(node.ops):
                 return holds
             return self.choose(holds, lambda: from_link(right, link + 1), lambda: False)
 
-        if len(node.ops) == 1:
-            return self.operate(node.ops[0], *self.visit_all([node.left, *node.comparators]))
         return from_link(self.visit(node.left), 0)
 
     def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -255,7 +259,8 @@ class Expressions:
             to_name(target.id, value)
         elif isinstance(target, ast.Subscript):
             with self._reading(target):
-                self.stored_in(target).store(self.builder, self.index(target.slice), value)
+                value, (tensor, index) = self.after(value, lambda: (self.stored_in(target), self.index(target.slice)))
+                tensor.store(self.builder, index, value)
         elif isinstance(target, ast.Tuple | ast.List):
             items = self.builder.settled("item", self.unpacked(value))  # so that `a, b = b, a` swaps
             for star, part in enumerate(target.elts):
@@ -370,8 +375,10 @@ class Expressions:
         if isinstance(function, Helper):
             return self.inline(function, arguments, keywords)
         if isinstance(getattr(function, "__self__", None), TaskMapping) or any(function is f for f in _ON_TUPLES):
+            if function is not isinstance and any(isinstance(given, View | loops.Loop) for given in arguments):
+                raise Mistake(f"{function.__name__} needs a length that is known at compile time; loop over a range")
             result = function(*self.builder.settled("argument", arguments), **keywords)
-            return tuple(result) if isinstance(result, Iterator) else result
+            return self.unpacked(result) if isinstance(result, Iterator) else result
         if _is_python((*arguments, *keywords.values())) and not isinstance(function, Expr | View):
             try:
                 return self._run_in_python(functools.partial(function, *arguments, **keywords))

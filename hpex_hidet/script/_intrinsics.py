@@ -1,6 +1,7 @@
 """What our vocabulary, Python's built-ins and `math` do inside a kernel."""
 
 import ast
+import dataclasses
 import functools
 import itertools
 import math
@@ -33,6 +34,18 @@ def _means(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
         return meaning
 
     return register
+
+
+def operate(builder: Builder, op: type, a: Any, b: Any) -> Any:
+    """A binary operator. A checked program reports the ints for which Python would raise, or would give a float."""
+    if isinstance(b, Expr) and values.is_number(a) and values.widest(values.kind(a), values.kind(b), int) is int:
+        if op in (ast.FloorDiv, ast.Mod):
+            builder.check(b, "division by zero")
+        elif op in (ast.LShift, ast.RShift):
+            builder.check(values.less(-1, b), "negative shift count")
+        elif op is ast.Pow:
+            builder.check(values.less(-1, b), "an int to a negative power is no int; make the base a float")
+    return values.binary(op, a, b)
 
 
 def _sizes(shape: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
@@ -80,6 +93,15 @@ def _range(builder: Builder, *bounds: Any) -> Any:
     if isinstance(step, int) and step == 0:
         raise Mistake("the step of a range must not be zero")
     return loops.Range(*builder.settled("bound", (start, stop, step)))
+
+
+@_means(reversed)
+def _reversed(builder: Builder, items: Any) -> Any:
+    if isinstance(items, loops.Range):
+        return dataclasses.replace(items, is_reversed=not items.is_reversed)
+    if isinstance(items, Expr | View | loops.Loop):
+        raise Mistake(f"reversed takes a range or a sequence, got {values.describe(items)}")
+    return items[::-1] if isinstance(items, range) else tuple(reversed(items))
 
 
 @_means(vocabulary.unrolled, lang.meta.range)
@@ -194,12 +216,12 @@ def _len(builder: Builder, value: Any) -> Any:
 
 @_means(pow)
 def _pow(builder: Builder, base: Any, exponent: Any) -> Any:
-    return values.binary(ast.Pow, base, exponent)
+    return operate(builder, ast.Pow, base, exponent)
 
 
 @_means(divmod)
 def _divmod(builder: Builder, a: Any, b: Any) -> tuple[Any, Any]:
-    return values.binary(ast.FloorDiv, a, b), values.binary(ast.Mod, a, b)
+    return operate(builder, ast.FloorDiv, a, b), values.binary(ast.Mod, a, b)
 
 
 @_means(math.prod)
@@ -220,14 +242,6 @@ def _of_floats(function: Callable[..., Any], meaning: Callable[..., Any], builde
     return meaning(*numbers)
 
 
-def _rounded(name: str, value: Any) -> Any:
-    """An int, as in Python. A vector has only floats."""
-    if values.kind(value) in (bool, int):
-        return value
-    whole = values.maths(name, value)
-    return whole if values.kind(value) is values.Vector else values.convert(int, whole)
-
-
 MATHS_OF_ONE = [
     *("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "fabs"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
@@ -235,8 +249,8 @@ MATHS_OF_ONE = [
 MATHS_OF_TWO = ["pow", "atan2", "copysign", "fmod"]
 _FLOAT_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): functools.partial(values.maths, name) for name in MATHS_OF_ONE + MATHS_OF_TWO},
-    **{getattr(math, name): functools.partial(_rounded, name) for name in ("floor", "ceil", "trunc")},
-    round: functools.partial(_rounded, "rint"),
+    **{getattr(math, name): functools.partial(values.rounded, name) for name in ("floor", "ceil", "trunc")},
+    round: functools.partial(values.rounded, "rint"),
     math.isnan: lambda x: values.binary(ast.NotEq, x, x),
     math.isinf: lambda x: values.binary(ast.Eq, values.maths("fabs", x), math.inf),
     math.isfinite: lambda x: values.less(values.maths("fabs", x), math.inf),

@@ -86,12 +86,22 @@ class Launcher:
                 raise
             raise self.variant.body.location.error(f"the generated code does not compile: {error}") from None
 
-    def plan(self, answers: Answers | None = None) -> plans.Plan[Any]:
+    def _chosen_plan(self, answers: Answers | None = None) -> plans.Plan[Any]:
         site = self.variant.kernel, self.call.problem, self.device, self.call.sizes
         if not recording.listeners:
             return self._compiled(plans.plan, *site)
         with recording.coming_from(functools.partial(self._subject, answers)):
             return self._compiled(plans.plan, *site)
+
+    def plan(self, answers: Answers | None = None) -> plans.Plan[Any]:
+        """A stored result covers a whole bucket of sizes, and its schedule's assertions may hold for only some."""
+        plan, default = self._chosen_plan(answers), self.variant.body.schedules[0]
+        if plan.schedule is default or plans.is_schedule_forced():
+            return plan
+        assertions = self.variant.lowered(self.call.problem, plan.schedule).assertions
+        if all(holds(self.call.scalars) for holds, _, _ in assertions):
+            return plan
+        return self._compiled(plans.Plan, dataclasses.replace(plan.build, schedule=default), self.device, plans.load)
 
     def checked(self, plan: plans.Plan[Any]) -> plans.Plan[Any]:
         """The same schedule, with every index checked."""

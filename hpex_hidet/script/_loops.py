@@ -72,6 +72,7 @@ class Range(Loop):
     start: Any
     stop: Any
     step: Any
+    is_reversed: bool = False
     allows_break = True
 
     def run(self, builder: Builder, body: Body) -> None:
@@ -82,8 +83,9 @@ class Range(Loop):
             turns = values.subtract(0, values.binary(ast.FloorDiv, values.subtract(start, stop), step))
         else:
             turns = ceil_div(values.subtract(stop, start) if step > 0 else values.subtract(start, stop), abs(step))
-        with builder.loop(Var("turn", i64), builder.settled("turns", turns)) as turn:
-            body(values.add(start, values.multiply(turn, step)))
+        with builder.loop(Var("turn", i64), turns := builder.settled("turns", turns)) as turn:
+            steps = values.subtract(values.subtract(turns, 1), turn) if self.is_reversed else turn
+            body(values.add(start, values.multiply(steps, step)))
 
 
 @dataclass(eq=False)

@@ -20,8 +20,8 @@ _TEMPLATES: dict[Any, str] = {
     expr.BitwiseAnd: "({0} & {1})",
     expr.BitwiseOr: "({0} | {1})",
     expr.BitwiseXor: "({0} ^ {1})",
-    expr.LeftShift: "({0} << ({1} & 63))",
-    expr.RightShift: "({0} >> ({1} & 63))",
+    expr.LeftShift: "({0} << {1})",
+    expr.RightShift: "({0} >> {1})",
     expr.Neg: "(-{0})",
     expr.LogicalNot: "(not {0})",
     # Through lambdas, as the launcher gives no built-ins and an operand may be long.
@@ -29,6 +29,8 @@ _TEMPLATES: dict[Any, str] = {
     "script::min_int": "(lambda x, y: x if x < y else y)({0}, {1})",
     "script::floor_divide_int": "(lambda x, y: y and x // y)({0}, {1})",
     "script::modulo_int": "(lambda x, y: y and x % y)({0}, {1})",
+    "script::shift_left": "(lambda x, y: x << y if 0 <= y < 64 else 0)({0}, {1})",
+    "script::shift_right": "(lambda x, y: x >> (y if 0 <= y < 64 else 63))({0}, {1})",
     "script::fabs": "(lambda x: x if x > 0 else -x)({0})",
     **{f"script::power<{power}>": f"({{0}} ** {power})" for power in range(1, 5)},
 }

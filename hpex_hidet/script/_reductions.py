@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hidet.ir.dtypes import i64
@@ -38,23 +38,33 @@ def _neutral(name: str, kind: type) -> Expr:
     return values.convert(kind, _NEUTRAL[name][kind is not int])
 
 
-def _term(value: Any) -> tuple[type, Expr]:
-    kind = values.widest(values.kind(value), int)
-    return kind, values.convert(kind, value)
+def _combine_terms(name: str, total: Expr, updates: Sequence[AssignStmt | BufferStoreStmt]) -> None:
+    """Each statement holds just its term until all are read, for only then is the total's kind known."""
+    for update in updates:
+        update.value = combine(name, total, update.value)
+
+
+def _kind_of_total(updates: Sequence[AssignStmt | BufferStoreStmt]) -> type:
+    return values.widest(int, *(values.kind(update.value) for update in updates))
+
+
+def _term(value: Any) -> Expr:
+    return values.convert(values.widest(values.kind(value), int), value)
 
 
 def in_order(builder: Builder, name: str, run: Callable[[Body], None]) -> Expr:
-    """`run` emits the loops, and hands each term to its argument. Only a term tells the result's kind."""
-    total = Var(name, i64)
+    """`run` emits the loops, and hands each term to its argument."""
+    total, updates = Var(name, i64), list[AssignStmt]()
 
     def accumulate(value: Any) -> None:
-        kind, term = _term(value)
-        total.type = values.TYPES[values.widest(kind, values.kind(total))]
-        builder.emit(AssignStmt(total, combine(name, total, term)))
+        updates.append(AssignStmt(total, _term(value)))
+        builder.emit(updates[-1])
 
     with builder.block() as loops:
         run(accumulate)
-    builder.emit(DeclareStmt(total, _neutral(name, values.kind(total))))
+    total.type = values.TYPES[kind := _kind_of_total(updates)]
+    _combine_terms(name, total, updates)
+    builder.emit(DeclareStmt(total, _neutral(name, kind)))
     builder.emit(SeqStmt(loops))
     return total
 
@@ -68,16 +78,16 @@ def in_parallel(builder: Builder, name: str, run: Callable[[Body, tuple[Var, int
         of_warps = new_array(builder, "of_warps", kind, (warps,)).memory
         return builder.declare(name, values.from_header(f"reduce_block<{operation}, {warps}>", kind, own, of_warps))
 
-    partial, lane = Var("partial", tensor_type(i64, [WAYS])), Var("lane", i64)
+    partial, lane, updates = Var("partial", tensor_type(i64, [WAYS])), Var("lane", i64), list[BufferStoreStmt]()
 
     def accumulate(value: Any) -> None:
-        kind, term = _term(of_lanes(name, value))
-        partial.type = tensor_type(values.TYPES[values.widest(kind, values.kind(partial[0]))], [WAYS])
-        builder.emit(BufferStoreStmt(partial, [lane], combine(name, partial[lane], term)))
+        updates.append(BufferStoreStmt(partial, [lane], _term(of_lanes(name, value))))
+        builder.emit(updates[-1])
 
     with builder.block() as loops:
         run(accumulate, (lane, WAYS))
-    kind = values.kind(partial[0])
+    partial.type = tensor_type(values.TYPES[kind := _kind_of_total(updates)], [WAYS])
+    _combine_terms(name, partial[lane], updates)
     builder.emit(DeclareStmt(partial))
     builder.stages[-1].private_bytes += WAYS * values.TYPES[kind].nbytes
     with builder.loop(Var("way", i64), WAYS) as way:

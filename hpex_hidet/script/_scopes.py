@@ -103,10 +103,18 @@ class Scopes:
         """A comprehension's names are its own, whatever the function does with the same ones."""
         self.blocks[-1][name] = self.builder.settled(name, self._named(name, value))
 
-    def end(self, name: str) -> None:
-        """After a loop, Python would give its counter's last value, so what the name meant before must not show."""
-        if self._holder(name) is not None:
-            self.blocks[-1][name] = _ENDED
+    def count_with(self, name: str, value: Any) -> None:
+        """Binds a `for` loop's name. After the loop Python would give its last value, so a variable of that name takes
+        each one, and whatever else the name meant before must not show again."""
+        old = (self._holder(name) or {}).get(name)
+        is_own = isinstance(old, Variable) and old.place is self.builder.place
+        if is_own and old and values.is_number(value) and values.kind(value) is values.kind(old.var):
+            self._update(name, old.var, value)
+            return
+        for block in self.blocks:
+            if name in block:
+                block[name] = _ENDED
+        self.define(name, value)
 
     def assign(self, name: str, value: Any) -> None:
         holder = self._holder(name)

@@ -124,9 +124,10 @@ class Statements(Expressions):
         if not isinstance(target := node.target, ast.Subscript):
             self.bind(target, self.operate(node.op, *self.visit_all([target, node.value])), self.scopes.assign)
             return
-        tensor, index, value = self.stored_in(target), self.index(target.slice), self.visit(node.value)
         with self._reading(target):
-            tensor.store(self.builder, index, self.operate(node.op, tensor.load(self.builder, index), value))
+            tensor, index = self.stored_in(target), self.index(target.slice)
+            (index, old), value = self.after((index, tensor.load(self.builder, index)), lambda: self.visit(node.value))
+            tensor.store(self.builder, index, self.operate(node.op, old, value))
 
     def visit_Assert(self, node: ast.Assert) -> None:
         builder, condition = self.builder, values.truth(self.visit(node.test))
@@ -173,23 +174,20 @@ class Statements(Expressions):
             raise Mistake("a kernel's loops have no `else`")
         if isinstance(loop := self.iterable(node.iter), tuple):
             for item in loop:
-                self.bind(node.target, item, self.scopes.define)
+                self.bind(node.target, item, self.scopes.count_with)
                 if self._run_loop_body(_OpenLoop(None), node.body):
                     return True
             return False
 
         def body(index: Any) -> None:
             with self.scopes.block(), self.builder.block() as statements:
-                self.bind(node.target, index, self.scopes.define)
+                self.bind(node.target, index, self.scopes.count_with)
                 self._run_loop_body(opened := _OpenLoop(loop), node.body)
             if opened.continues and not loop.allows_break:  # on a GPU, there may be no loop around it
                 statements = [BlackBoxStmt("do {"), *statements, BlackBoxStmt("} while (false);")]
             self.builder.statements += statements
 
         loop.run(self.builder, body)
-        for name in ast.walk(node.target):
-            if isinstance(name, ast.Name):
-                self.scopes.end(name.id)
         return False
 
     def visit_While(self, node: ast.While) -> bool:

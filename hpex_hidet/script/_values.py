@@ -31,6 +31,7 @@ TYPES: dict[type, Any] = {bool: boolean, int: i64, float: f32, Vector: vec}
 """Each kind converts to those after it."""
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _LARGEST_MULTIPLIED_POWER = 4
+_ROUNDINGS = {f"script::{name}" for name in ("floor", "ceil", "trunc", "rint")}
 
 _PYTHON: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -57,7 +58,7 @@ _PYTHON: dict[type, Callable[[Any, Any], Any]] = {
     ast.NotIn: lambda item, items: item not in items,
 }
 _ARITHMETIC = {ast.Add: expr.Add, ast.Sub: expr.Sub, ast.Mult: expr.Multiply}
-_BITWISE = {
+_BITWISE: dict[type, Any] = {
     ast.LShift: expr.LeftShift,
     ast.RShift: expr.RightShift,
     ast.BitAnd: expr.BitwiseAnd,
@@ -123,6 +124,11 @@ def _constant(wanted: type, value: Any) -> Expr:
     return Constant(wanted(value), TYPES[wanted])
 
 
+def _is_rounded_float(value: Expr) -> bool:
+    is_cast_call = isinstance(value, expr.Cast) and isinstance(value.expr, expr.Call) and kind(value) is int
+    return is_cast_call and value.expr.func_var.name in _ROUNDINGS
+
+
 def convert(wanted: type, value: Any) -> Expr:
     if (found := kind(value)) is Vector and wanted is not Vector:
         raise Mistake(f"expected one {wanted.__name__}, got a vector; sum, max and min reduce one")
@@ -130,7 +136,17 @@ def convert(wanted: type, value: Any) -> Expr:
         return value if found is Vector else splat(convert(float, value))
     if not isinstance(value, Expr):
         return _constant(wanted, value)
+    if wanted is float and _is_rounded_float(value):  # the trip through an int would lose NaN and all beyond 2**63
+        return value.expr
     return value if found is wanted else expr.Cast(value, TYPES[wanted])
+
+
+def rounded(name: str, value: Any) -> Any:
+    """An int, as in Python. A vector has only floats."""
+    if kind(value) in (bool, int):
+        return value
+    whole = maths(name, value)
+    return whole if kind(value) is Vector else convert(int, whole)
 
 
 def integer(what: str, value: Any) -> Any:
@@ -192,6 +208,15 @@ def _power(base: Any, exponent: Any) -> Any:
     return maths("pow", base, exponent)
 
 
+def _shift(op: type, number: Expr, count: Expr) -> Expr:
+    """C leaves a count outside the width undefined, and x86 takes it modulo 64."""
+    if isinstance(count, Constant) and count.value < 0:
+        raise Mistake("negative shift count")
+    if isinstance(count, Constant) and count.value < 64:
+        return _BITWISE[op](number, count)
+    return from_header("shift_left" if op is ast.LShift else "shift_right", int, number, count)
+
+
 def _comparison(op: type, a: Any, b: Any) -> Any:
     if op in _MIRRORED:
         return _comparison(_MIRRORED[op], b, a)
@@ -232,8 +257,10 @@ def binary(op: type, a: Any, b: Any) -> Any:
     if op is ast.Pow:
         return _power(a, b)
     if op in _BITWISE:
-        result = _BITWISE[op](*(convert(int, integer("each side of a bit operation", side)) for side in (a, b)))
-        return convert(bool, result) if kind(a) is kind(b) is bool and op not in (ast.LShift, ast.RShift) else result
+        left, right = (convert(int, integer("each side of a bit operation", side)) for side in (a, b))
+        if op in (ast.LShift, ast.RShift):
+            return _shift(op, left, right)
+        return convert(widest(kind(a), kind(b)), _BITWISE[op](left, right))
     return _comparison(op, a, b)
 
 

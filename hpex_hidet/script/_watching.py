@@ -1,9 +1,10 @@
 """Notices when something that a kernel read from Python has changed: a global, a helper, an attribute."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, ItemsView, KeysView, MutableSequence, MutableSet, ValuesView
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy
 from hidet.ir.mapping import TaskMapping
 
 _UNCHANGING = (int, float, str, type(None), type, ModuleType, FunctionType, BuiltinFunctionType)
@@ -33,6 +34,10 @@ def _snapshot(value: Any) -> Any:
         return value
     if isinstance(value, int | float | str | range) or getattr(value, "shape", None) == ():
         return type(value), repr(value.item() if hasattr(value, "item") else value)
+    if isinstance(value, numpy.ndarray):
+        return value.shape, value.dtype.str, value.tobytes()
+    if isinstance(value, MutableSequence | MutableSet | KeysView | ValuesView | ItemsView):
+        return type(value), _snapshot(list(value))
     return _Same(value)
 
 

@@ -64,6 +64,8 @@ INLINE int64_t floor_divide_int(int64_t a, int64_t b) {
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 INLINE int64_t modulo_int(int64_t a, int64_t b) { return b ? a - (uint64_t)floor_divide_int(a, b) * b : 0; }
+INLINE int64_t shift_left(int64_t a, int64_t count) { return (uint64_t)count < 64 ? (uint64_t)a << count : 0; }
+INLINE int64_t shift_right(int64_t a, int64_t count) { return a >> ((uint64_t)count < 64 ? count : 63); }
 INLINE float modulo_float(float a, float b) {
     float rest = fmod(a, b);
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
