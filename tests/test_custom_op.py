@@ -161,6 +161,11 @@ def test_float64_falls_back_to_the_reference_unless_strict(monkeypatch):
         assert torch.autograd.gradcheck(example("relu"), (x, 0.1))
 
 
+def test_an_operator_refuses_a_sparse_tensor():
+    with pytest.raises(TypeError, match="x must be a dense tensor"):
+        example("relu")(torch.ones(2).to_sparse())
+
+
 def test_missing_derivatives_raise():
     x = torch.ones(2, 3, requires_grad=True)
     with pytest.raises(RuntimeError, match="was given no backward"):
@@ -292,6 +297,19 @@ def test_a_tuned_schedule_gives_way_where_its_assertion_fails():
     assert (fits[0], misfits[0]) == (8, 1)
     with tuning.force(rows=8), pytest.raises(script.KernelError, match="assertion failed"):
         writes_rows(misfits)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_results")
+def test_tuning_rejects_a_schedule_that_overhangs_its_tensors():
+    @script.kernel(space={"overhang": [0, 1]})
+    def copies(x, out, *, overhang):
+        for i in parallel(len(x) + overhang):
+            out[i] = x[i]
+
+    (case,) = copies.tune(torch.rand(101), torch.empty(101)).cases
+    assert [candidate.status for candidate in case.candidates] == ["timed", "wrong"]
+    assert "writes outside" in case.candidates[1].detail
 
 
 def test_importing_hidet_leaves_the_process_as_it_was():

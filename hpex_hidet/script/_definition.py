@@ -90,6 +90,7 @@ class Definition:
     def allocate(self, *arguments: Any) -> Any:
         tensors = {name: value for name, value in zip(self.names, arguments, strict=True) if isinstance(value, Tensor)}
         for name, tensor in tensors.items():
+            checks.is_tensor(name, tensor)
             checks.is_beside(name, tensor, next(iter(tensors.values())))
         outputs = as_tuple(self._outputs(*arguments))
         if len(outputs) != self.output_count or not all(isinstance(output, Tensor) for output in outputs):

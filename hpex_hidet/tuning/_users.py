@@ -19,6 +19,7 @@ from hpex_hidet._runtime.program import CompileError, Program
 TOLERANCE = 1e-5
 """As a share of the largest value. It leaves room for a sum that is taken in order, where torch's is in pairs."""
 _MOST_COPIES = 16
+_MARGIN_BYTES = 1 << 20
 
 
 def scratch_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -31,6 +32,28 @@ def scratch_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
         .set_(copies[tensor.untyped_storage()._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
         for tensor in tensors
     ]
+
+
+class _Fenced:
+    """Copies as `scratch_copies` makes them, with a margin at each end of their memory that shows a stray store."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._buffers: dict[int, tuple[Tensor, int]] = {}
+        self.tensors = list(map(self._copy, tensors))
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if (key := (storage := tensor.untyped_storage())._cdata) not in self._buffers:
+            mark = 0x30 + len(self._buffers) % 16  # a modest float, and its own, so that a stray copy shows too
+            buffer = torch.full([storage.nbytes() + 2 * _MARGIN_BYTES], mark, dtype=torch.uint8, device=tensor.device)
+            buffer[_MARGIN_BYTES:-_MARGIN_BYTES] = buffer.new_empty(0).set_(storage)
+            self._buffers[key] = buffer, mark
+        offset = int(tensor.storage_offset()) + _MARGIN_BYTES // tensor.itemsize
+        memory = self._buffers[key][0].untyped_storage()
+        return tensor.detach().new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
+
+    def is_intact(self) -> bool:
+        ends = slice(_MARGIN_BYTES), slice(-_MARGIN_BYTES, None)
+        return all(bool((buffer[end] == mark).all()) for buffer, mark in self._buffers.values() for end in ends)
 
 
 def spoil(tensors: Iterable[Tensor]) -> None:
@@ -102,8 +125,8 @@ class _Workbench:
         device: Any = plans.device_for(self._place)
         return device.load(self._subject.programs[number])
 
-    def _results(self, number: int) -> list[Tensor]:
-        subject, tensors = self._subject, scratch_copies(self._subject.tensors)
+    def _results(self, number: int, tensors: list[Tensor]) -> list[Tensor]:
+        subject = self._subject
         spoil(tensors[position] for position in subject.blank)
         self._launch(number)([*tensors, None], subject.scalars)
         return [tensors[position] for position in subject.outputs]
@@ -112,11 +135,14 @@ class _Workbench:
     def _expected(self) -> list[Expected]:
         if self._subject.expected is not None:
             return self._subject.expected
-        defaults = enumerate(self._results(0))
+        defaults = enumerate(self._results(0, _Fenced(self._subject.tensors).tensors))
         return [Expected(f"output {i}, against the default's", result, result.double()) for i, result in defaults]
 
     def check(self, number: int) -> str | None:
-        for expected, ours in zip(self._expected, self._results(number), strict=True):
+        results = self._results(number, (fenced := _Fenced(self._subject.tensors)).tensors)
+        if not fenced.is_intact():
+            return "it writes outside its tensors; the kernel's `check` under `tuning.force` finds the line"
+        for expected, ours in zip(self._expected, results, strict=True):
             if not (comparison := expected.compare(ours)).passed:
                 return str(comparison)
         return None
