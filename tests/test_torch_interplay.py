@@ -7,10 +7,11 @@ import torch
 from torch.autograd import forward_ad
 
 from helpers import recorded, run_python
-from hpex_hidet import functional, hpu, kernels
+from hpex_hidet import functional, hpu, kernels, script
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import events
 from hpex_hidet.normalization import FusedRMSNorm
+from hpex_hidet.script import _launching
 
 ops = torch.ops.hpex_hidet
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -45,6 +46,20 @@ def operands(make, tokens=5, dtype=torch.float32):
     return make.normal(2, 3, tokens, 64, dtype=dtype).requires_grad_(), make.normal(2, 3, tokens, 64, dtype=dtype)
 
 
+@script.kernel
+def _doubles(x, y):
+    for index in script.parallel(x.shape):
+        y[index] = 2 * x[index]
+
+
+def _taped_launch(x):
+    """The arguments of the op that stands for a bare kernel in a graph."""
+    y = torch.zeros_like(x)
+    with hpu.graph(hpu.HPUGraph()):
+        _doubles(x, y)
+    return [y], [x], len(_launching._taped_launches) - 1
+
+
 def test_every_op_passes_opcheck(make):
     x, c = (tensor.detach() for tensor in operands(make))
     transposed = make.normal(2, 5, 3, 64).transpose(1, 2)
@@ -66,6 +81,7 @@ def test_every_op_passes_opcheck(make):
         (ops.attention_probabilities, (transposed, c, None, None, True, 0.1)),
         (ops.attention_dropout_mask, (attention[-1], 2, 3, 5, 7, 0.5)),
         (ops.attention_backward, (*attention, out, statistics, x, True, 0.1, 0.5, True)),
+        (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
