@@ -1,5 +1,6 @@
 """What a call runs: each program's schedule, source and resources."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -59,6 +60,7 @@ class Inspection(Table, Sequence[KernelInfo]):
         return headers, rows
 
 
+@functools.cache  # loaded programs are kept by device
 class _AbsentGpu:
     """Has CUDA programs compiled for CPU tensors, and launches nothing."""
 
