@@ -100,6 +100,10 @@ def _is_lean(problem: Problem) -> bool:
     return problem.aligned and problem.mask is None and not problem.dropout
 
 
+def _is_plain(problem: Problem) -> bool:
+    return _is_lean(problem) and not (problem.spans or problem.keeps)
+
+
 def _forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool]]:
     """Rows, keys, warps, and whether the queries are held.
 
@@ -108,7 +112,7 @@ def _forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool]]:
     width = max(padded(problem.head), _slice_width(problem))
     lean = _is_lean(problem)
     if problem.dtype == "float32":
-        has_room = _slice_width(problem) < 128 or (lean and not (problem.spans or problem.keeps))
+        has_room = _slice_width(problem) < 128 or _is_plain(problem)
         return [(64, 32 if has_room else 16, 4, False), (64, 16, 4, False)]
     if width <= 64:
         return [(128, 128 if lean else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
@@ -123,7 +127,7 @@ def _further_forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool,
     memory, so it goes only to warps of 16 rows."""
     width = max(padded(problem.head), _slice_width(problem))
     if problem.dtype == "float32":
-        keys = 32 if _slice_width(problem) < 128 else 16
+        keys = 32 if _slice_width(problem) <= (96 if _is_plain(problem) else 64) else 16
         return [(128, keys, 8, False, 1), (64, 16, 4, False, 2), (128, 16, 8, False, 2), (32, 16, 2, False, 1)]
     if width > 128:
         return [
@@ -283,8 +287,7 @@ def _spares_registers(problem: Problem, tiles: BackwardTiles) -> bool:
     """With one stage, or with four warps that each copy twice as much, a thread keeps more addresses."""
     if problem.dtype == "float32":
         return tiles.rows * tiles.keys <= 8 * tiles.threads and _thread_sums(tiles) <= 96
-    is_plain = _is_lean(problem) and not (problem.spans or problem.keeps)
-    return _thread_sums(tiles) <= (192 if is_plain else 128)
+    return _thread_sums(tiles) <= (192 if _is_plain(problem) else 128)
 
 
 def backward_space(problem: Problem, target: Target) -> list[BackwardTiles]:
