@@ -35,3 +35,7 @@ def test_the_installed_demo_runs(origin, tmp_path):
     assert str(packages) in run(scripts / "python", "-c", "import _hpex_kernels as k; print(k.__file__)", **outside)
     assert "PyTorch" in run(scripts / "hpex-hidet", "demo", **outside)
     assert list((tmp_path / "cache").rglob("attention*.zip"))
+    assert "loss" in run(scripts / "hpex-hidet", "run", ROOT / "examples/gaudi/mnist.py", **outside).lower()
+    assert "habana-torch-plugin" in run(scripts / "hpex-hidet", "run", "pip", "list", **outside)
+    assert os.access(packages / "hpex_hidet/gaudi/_bin/pip", os.X_OK)
+    run(scripts / "python", ROOT / "examples/kernels/add.py", **outside)
