@@ -1,16 +1,6 @@
 """Our kernels inside other libraries' models. Each submodule, and its library, loads when it is first used."""
 
-import importlib
-from types import ModuleType
+from hpex_hidet import _lazy
 
 __all__ = ["transformers"]
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = _lazy.submodules(__name__, __all__)
