@@ -90,6 +90,8 @@ def shared_memory_above_48_kib_is_asked_for(driver):
 @scenario
 def every_op_passes_what_its_cubin_declares(driver):
     for cases in ALL_CASES.values():
+        if cases.reads_back:  # this driver runs nothing
+            continue
         sample = cases.samples[1]
         with host_tensors_on(driver, open_gpu()) as programs:
             sample.function(*sample.arguments(Inputs("cpu")))

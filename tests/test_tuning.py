@@ -15,7 +15,7 @@ from helpers import recorded
 from hpex_hidet import functional, hpu, tuning
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import deterministic_mode
-from hpex_hidet._cases.case import Inputs
+from hpex_hidet._cases.case import Inputs, differentiable_part
 from hpex_hidet._ops import capture
 from hpex_hidet._runtime import events, plans, results
 from hpex_hidet.optimizers import FusedAdamW, FusedLamb
@@ -70,7 +70,9 @@ def test_a_scratch_tensor_is_laid_out_like_the_original(axes, offset, is_mask):
 def jobs_of_sample(sample, make):
     def both_passes(*arguments):
         leaves = [v.detach().requires_grad_() if i in sample.gradients else v for i, v in enumerate(arguments)]
-        if (output := sample.function(*leaves)).requires_grad:
+        outputs = sample.function(*leaves)
+        if sample.gradients:
+            output = differentiable_part(outputs)
             output.backward(torch.ones_like(output))
 
     return [job for job in jobs_of(both_passes, *sample.arguments(make)) if len(job.space) > 1]

@@ -13,7 +13,8 @@ from hpex_hidet._bench import limits
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result, one_line
-from hpex_hidet._cases.case import Benchmark, Inputs, Sample, Stepper
+from hpex_hidet._cases.accuracy import compare_exactly
+from hpex_hidet._cases.case import Benchmark, Inputs, Sample, Stepper, differentiable_part, tensors_of
 from hpex_hidet._runtime import events
 from hpex_hidet._runtime.program import CompileError
 
@@ -21,8 +22,6 @@ from hpex_hidet._runtime.program import CompileError
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _MOST_COPIES = 16
 _CHECKED_EVERY = 101
-
-TensorCall = Callable[[], Sequence[Tensor]]
 
 
 def _copies_past_l2(arguments: Sequence[Any], device: torch.device) -> list[Sequence[Any]]:
@@ -41,15 +40,15 @@ class _Workload:
         self._sample = sample
         self.copies = _copies_past_l2(sample.arguments(Inputs(device)), device)
         self._grads: dict[int, Tensor] = {}
-        self.expected = self._call(sample.reference, 0)()
+        self.expected = tensors_of(self._call(sample.reference, 0)())
 
-    def _call(self, function: Callable[..., Tensor], copy: int) -> TensorCall:
+    def _call(self, function: Callable[..., Any], copy: int) -> Call:
         """The forward pass, or the backward pass alone if the sample names gradients."""
         arguments, gradients = self.copies[copy], self._sample.gradients
         if not gradients:
-            return lambda: (function(*arguments),)
+            return functools.partial(function, *arguments)
         arguments = [value.detach().requires_grad_() if i in gradients else value for i, value in enumerate(arguments)]
-        output = function(*arguments)
+        output = differentiable_part(function(*arguments))
         if copy not in self._grads:
             self._grads[copy] = torch.randn_like(output)
         leaves = [arguments[position] for position in gradients]
@@ -58,6 +57,10 @@ class _Workload:
     def _check(self, result: Tensor, expected: Tensor) -> None:
         if (result.shape, result.dtype) != (expected.shape, expected.dtype):
             raise ArithmeticError(f"the result is {result.dtype} {list(result.shape)}")
+        if not expected.is_floating_point() or (self._sample.is_exact and not self._sample.gradients):
+            if wrong := compare_exactly("the result", result, expected).error:
+                raise ArithmeticError(f"the result is off in {wrong} elements")
+            return
         difference, values = result.float() - expected, expected.float()
         # The largest error shows a few wrong elements, and the mean shows many wrong small ones.
         for size in (torch.max, torch.mean):
@@ -67,7 +70,7 @@ class _Workload:
 
     def checked_calls(self, function: Callable[..., Any]) -> Sequence[Call]:
         calls = [self._call(function, copy) for copy in range(len(self.copies))]
-        for result, expected in zip(calls[0](), self.expected, strict=True):
+        for result, expected in zip(tensors_of(calls[0]()), self.expected, strict=True):
             self._check(result, expected)
         return calls
 

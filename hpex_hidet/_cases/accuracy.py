@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._cases.case import Inputs, Sample
+from hpex_hidet._cases.case import Inputs, Sample, differentiable_part, tensors_of
 
 # In units of the dtype's epsilon times the largest value. Sums are in float32, so only there does their order show.
 _FLOOR = {torch.float32: 4.0, torch.float16: 1.0, torch.bfloat16: 1.0}
@@ -35,10 +35,24 @@ def _largest(values: Tensor) -> float:
     return values.abs().max().item() if values.numel() else 0.0
 
 
-def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float = 0.0) -> Comparison:
-    """NaN and infinity must be exactly where plain PyTorch has them, or the error is infinite."""
+def _check_kind(name: str, ours: Tensor, plain: Tensor) -> None:
     if (ours.shape, ours.dtype) != (plain.shape, plain.dtype):
         raise AssertionError(f"{name} is {ours.dtype} {list(ours.shape)}, not {plain.dtype} {list(plain.shape)}")
+
+
+def compare_exactly(name: str, ours: Tensor, plain: Tensor) -> Comparison:
+    """The error is the number of elements that differ."""
+    _check_kind(name, ours, plain)
+    if ours.is_floating_point() and ours.itemsize == 1:
+        ours, plain = ours.float(), plain.float()
+    return Comparison(name, int(((ours != plain) & ~(ours.isnan() & plain.isnan())).sum()), 0)
+
+
+def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float = 0.0) -> Comparison:
+    """NaN and infinity must be exactly where plain PyTorch has them, or the error is infinite."""
+    if not plain.is_floating_point():
+        return compare_exactly(name, ours, plain)
+    _check_kind(name, ours, plain)
     limits, floor = torch.finfo(ours.dtype), _FLOOR[ours.dtype]
     ours, plain, finite = ours.double(), plain.double(), plain.isfinite()
     special_values_agree = bool(((ours == plain) | (ours.isnan() & plain.isnan()) | finite).all())
@@ -64,13 +78,14 @@ def outputs_start_as_nan() -> AbstractContextManager[None]:
 
 
 def _results(
-    function: Callable[..., Tensor], arguments: Sequence[Any], gradients: Sequence[int], grad: Tensor | None
+    function: Callable[..., Any], arguments: Sequence[Any], gradients: Sequence[int], grad: Tensor | None
 ) -> list[Tensor]:
     leaves = [value.detach().requires_grad_() if i in gradients else value for i, value in enumerate(arguments)]
-    output = function(*leaves)
-    if not gradients or grad is None:
-        return [output.detach()]
-    return [output.detach(), *torch.autograd.grad(output, [leaves[i] for i in gradients], grad.to(output.dtype))]
+    outputs = tensors_of(function(*leaves))
+    if gradients and grad is not None:
+        output = differentiable_part(outputs)
+        outputs += torch.autograd.grad(output, [leaves[i] for i in gradients], grad.to(output.dtype))
+    return [output.detach() for output in outputs]
 
 
 def _in_float64(value: Any) -> Any:
@@ -78,14 +93,19 @@ def _in_float64(value: Any) -> Any:
 
 
 def measure(sample: Sample, inputs: Inputs, grad: Tensor | None = None) -> list[Comparison]:
-    """The output and each gradient. `grad` is the output's gradient, and is random by default."""
+    """Each output and each gradient. `grad` is the output's gradient, and is random by default."""
     arguments = sample.arguments(inputs)
     if sample.gradients and grad is None:
-        output = sample.reference(*arguments)
+        output = differentiable_part(sample.reference(*arguments))
         grad = inputs.normal(*output.shape, dtype=output.dtype)
     with outputs_start_as_nan():
         ours = _results(sample.function, arguments, sample.gradients, grad)
     plain = _results(sample.reference, arguments, sample.gradients, grad)
     exact = _results(sample.reference, [_in_float64(value) for value in arguments], sample.gradients, grad)
-    names = ["output", *(f"gradient of argument {position}" for position in sample.gradients)]
-    return [compare(*results, sample.slack) for results in zip(names, ours, plain, exact, strict=True)]
+    outputs = len(plain) - len(sample.gradients)
+    names = [f"output {number}" if outputs > 1 else "output" for number in range(outputs)]
+    names += [f"gradient of argument {position}" for position in sample.gradients]
+    return [
+        compare_exactly(*results[:3]) if sample.is_exact and number < outputs else compare(*results, sample.slack)
+        for number, results in enumerate(zip(names, ours, plain, exact, strict=True))
+    ]

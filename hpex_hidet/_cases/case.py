@@ -34,6 +34,16 @@ class Inputs:
 MakeArguments = Callable[[Inputs], Sequence[Any]]
 
 
+def tensors_of(result: Any) -> list[Tensor]:
+    """A call may give a tensor, or a tuple of which some parts are None."""
+    return [result] if isinstance(result, Tensor) else [part for part in result or () if part is not None]
+
+
+def differentiable_part(result: Any) -> Tensor:
+    """Of several results, gradients flow from the first that is not an integer."""
+    return next(part for part in tensors_of(result) if part.is_floating_point())
+
+
 class Stepper(NamedTuple):
     """What a benchmark's contender returns in place of a result, if it works in place on copies of its own."""
 
@@ -55,6 +65,8 @@ class Sample:
     """The positions of the arguments whose gradients are compared too."""
     slack: float = 0.0
     """A further relative error that the op's definition allows."""
+    is_exact: bool = False
+    """Whether the results must equal the reference's, as a copy's must. Integers always must."""
 
 
 @dataclass(frozen=True)
@@ -89,3 +101,5 @@ class Cases:
     samples: Sequence[Sample]
     bad_calls: Sequence[BadCall]
     benchmarks: Callable[[torch.device], Sequence[Benchmark]] = field(repr=False)
+    reads_back: bool = False
+    """Whether the host reads what a kernel found, so that its launches can be neither captured nor left out."""

@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from hpex_hidet import functional
 from hpex_hidet._cases import ALL_CASES
-from hpex_hidet._cases.case import Benchmark, Inputs
+from hpex_hidet._cases.case import Benchmark, Inputs, differentiable_part
 from hpex_hidet._cli import run
 from hpex_hidet._cli.common import device_with_kernels, progress
 from hpex_hidet._cli.errors import UsageError
@@ -50,24 +51,26 @@ def of_recording(file: Path, wanted: Wanted) -> list[Job]:
         raise UsageError(f"the recording {file} {cause}") from None
 
 
-def _jobs_of(calls: Sequence[Callable[[], object]], wanted: Wanted) -> list[Job]:
+def _jobs_of(calls: Sequence[Callable[[], object]], wanted: Wanted, launches: bool = False) -> list[Job]:
     recorder = Recorder(wanted)
 
     def note(*call: Any) -> None:
         recorder.note(*call)
 
-    # No result is looked at, so nothing needs to be compiled or launched yet.
-    with plans.override(loader=lambda build, device: lambda tensors, scalars: None), plans.record(note):
+    # Unless an op reads what its kernel found, nothing needs to be compiled or launched yet.
+    idle = plans.override(loader=lambda build, device: lambda tensors, scalars: None)
+    with nullcontext() if launches else idle, plans.record(note):
         for call in progress(calls, "recording"):
             call()
     return recorder.jobs
 
 
-def _both_passes(function: Callable[..., Tensor], arguments: Sequence[Any], gradients: Sequence[int]) -> None:
+def _both_passes(function: Callable[..., Any], arguments: Sequence[Any], gradients: Sequence[int]) -> None:
     for position in gradients:
         arguments[position].requires_grad_()
-    output = function(*arguments)
+    result = function(*arguments)
     if gradients:
+        output = differentiable_part(result)
         output.backward(torch.empty_like(output))
 
 
@@ -80,7 +83,8 @@ def of_benchmarks(ops: Sequence[str], wanted: Wanted) -> list[Job]:
             return lambda: sample.function(*sample.arguments(Inputs(place))).step()
         return lambda: _both_passes(sample.function, sample.arguments(Inputs(place)), sample.gradients)
 
-    return _jobs_of([call_for(benchmark) for op in ops for benchmark in ALL_CASES[op].benchmarks(place)], wanted)
+    calls = [call_for(benchmark) for op in ops for benchmark in ALL_CASES[op].benchmarks(place)]
+    return _jobs_of(calls, wanted, launches=any(ALL_CASES[op].reads_back for op in ops))
 
 
 def shape(text: str) -> tuple[int, ...]:
@@ -109,13 +113,15 @@ def _call_with_shape(op: str, sizes: tuple[int, ...], flags: argparse.Namespace)
         x.requires_grad_().grad = new(*sizes)
         FusedClipNorm([x], 1.0).clip_norm([x])
         FusedAdamW([x]).step()
-    else:
+    elif op in ("attention", "attention_training"):
         k, v = (new(sizes[0], flags.kv_heads or sizes[1], flags.keys or sizes[2], sizes[3]) for _ in "kv")
         _both_passes(
             partial(functional.scaled_dot_product_attention, is_causal=flags.causal, enable_gqa=True),
             (x, k, v),
             (0, 1, 2) if op == "attention_training" else (),
         )
+    else:
+        raise ValueError("one shape does not describe its calls; record those of a program instead")
 
 
 def of_shapes(ops: Sequence[str], flags: argparse.Namespace, wanted: Wanted) -> list[Job]:

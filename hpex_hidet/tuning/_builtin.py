@@ -1,7 +1,9 @@
 """Our own kernels as subjects. A schedule is checked through its op, and then only its launches are timed."""
 
 import functools
+import importlib
 import math
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,12 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from _hpex_kernels.attention import schedule as attention
-from _hpex_kernels.kernel import Target, ceil_div
-from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR
-from _hpex_kernels.rms_norm import schedule as rms_norm
-from _hpex_kernels.rope.schedule import ROTATE
-from _hpex_kernels.softmax import schedule as softmax
+import _hpex_kernels
+from _hpex_kernels.kernel import Kernel, Target, ceil_div
 from hpex_hidet._bench import clocks
 from hpex_hidet._cases import accuracy
 from hpex_hidet._runtime import compiler, plans
@@ -25,9 +23,15 @@ from hpex_hidet._runtime.events import Build
 from hpex_hidet.tuning._calls import Call
 from hpex_hidet.tuning._replays import Expected, replay_type
 
-_ATTENTION = attention.FORWARD, attention.DECODE, attention.BACKWARD, attention.DROPOUT_MASK
-_OTHERS = rms_norm.FORWARD, rms_norm.BACKWARD, softmax.FORWARD, softmax.BACKWARD, ROTATE, MULTI_TENSOR
-KERNELS = {kernel.name: kernel for kernel in (*_ATTENTION, *_OTHERS)}
+
+def _kernels() -> Iterator[Kernel[Any, Any]]:
+    for family in pkgutil.iter_modules(_hpex_kernels.__path__):
+        if family.ispkg and family.name not in ("lib", "probes"):
+            schedule = importlib.import_module(f"_hpex_kernels.{family.name}.schedule")
+            yield from (value for value in vars(schedule).values() if isinstance(value, Kernel))
+
+
+KERNELS = {kernel.name: kernel for kernel in _kernels()}
 
 # Between two schedules, as a share of the largest value. This catches what goes wrong only at full size.
 _AGREEMENT = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -45,14 +49,16 @@ class _ScratchStartsAsNan(TorchFunctionMode):
 
 def _compare(name: str, ours: Tensor, expected: Expected) -> accuracy.Comparison:
     plain, exact, slack = expected
-    if ours.itemsize == 1:  # FP8 is rounded at random, to either neighbour
+    if ours.is_floating_point() and ours.itemsize == 1:  # FP8 is rounded at random, to either neighbour
         ours, plain, slack = ours.float(), plain.float(), torch.finfo(ours.dtype).eps
     return accuracy.compare(name, ours, plain, exact, slack)
 
 
 def _agree(ours: Tensor, default: Tensor) -> bool:
-    if torch.equal(ours, default):
+    if accuracy.compare_exactly("result", ours, default).passed:
         return True
+    if ours.dtype not in _AGREEMENT:
+        return False
     largest = default.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(ours, default, rtol=0, atol=_AGREEMENT[ours.dtype] * largest, equal_nan=True)
 

@@ -104,10 +104,19 @@ class Call(NamedTuple):
     def named(self, arguments: Sequence[Any] | None = None) -> dict[str, Any]:
         return _named(self.op, self.arguments if arguments is None else arguments)
 
+    @property
+    def written(self) -> list[str]:
+        """The arguments that the op changes in place."""
+        named = self.named()
+        return [one.name for one in _parameters(self.op) if one.is_write and named[one.name] is not None]
+
+
+def _parameters(op: str) -> list[torch.Argument]:
+    return list(getattr(torch.ops.hpex_hidet, op).default._schema.arguments)
+
 
 def _named(op: str, arguments: Sequence[Any]) -> dict[str, Any]:
-    parameters = getattr(torch.ops.hpex_hidet, op).default._schema.arguments
-    return {parameter.name: value for parameter, value in zip(parameters, arguments, strict=True)}
+    return {parameter.name: value for parameter, value in zip(_parameters(op), arguments, strict=True)}
 
 
 def _describe_arguments(call: OpCall) -> tuple[Any, ...]:

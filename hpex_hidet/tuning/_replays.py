@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.multi_tensor.rules import RULES
-from hpex_hidet._ops import multi_tensor, rms_norm, rope, softmax  # noqa: F401  (importing an op defines it)
-from hpex_hidet._ops.attention import backward, forward  # noqa: F401
+from hpex_hidet._cases.case import tensors_of  # its package imports, and so defines, every op
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops.attention import forward
 from hpex_hidet._ops.op import definitions
 from hpex_hidet._reference import multi_tensor as rule_reference
 from hpex_hidet._runtime import plans
@@ -22,6 +23,7 @@ _FAST_SOFTMAX_SLACK = 0.01  # as its samples allow
 _MEASURE_SLACK = 1e-5  # a kernel sums each chunk in order, where torch sums in pairs
 _FLOPS_A_BYTE = 16  # about what a CPU or a GPU computes in the time that it moves one
 _MOST_RULE_ELEMENTS = 1 << 28  # a second copy of a larger model may not fit beside the first
+_UNWRITTEN = 113  # integers have no NaN
 _NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "sum", "terms")
 _ONLY_SCALING = ("clip", "lars_skipped")
 
@@ -40,12 +42,8 @@ def _in_float64(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) else value
 
 
-def _listed(outputs: Any) -> list[Tensor]:
-    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
-
-
 class OpReplay:
-    """For the ops that fill new outputs."""
+    """For the ops that `define` makes. The results are their outputs, and then the arguments that they change."""
 
     is_in_place = False
 
@@ -53,7 +51,7 @@ class OpReplay:
         self._op, self._definition, self._place = call.op, definitions[call.op], place
         self._arguments = call.named(call.scratch_arguments(place, Noise(place)))
         if is_small:
-            self._arguments = _shrinking.smaller_arguments(self._arguments)
+            self._arguments = _shrinking.smaller_arguments(call.op, self._arguments)
         if call.op == "attention_backward":
             self._run_forward()
         elif call.op == "softmax_backward":  # it must be given probabilities
@@ -61,6 +59,7 @@ class OpReplay:
             output.copy_(output.softmax(-1))
         # Every schedule gets the same outputs, since where they lie in memory can change a time.
         self._outputs = self._definition.allocate(*self._arguments.values())
+        self._originals = {name: self._arguments[name].clone() for name in call.written}
 
     def _run_forward(self) -> None:
         arguments, values = self._arguments, list(self._arguments.values())
@@ -94,16 +93,23 @@ class OpReplay:
             launch.start()
 
     def results(self) -> list[Tensor]:
-        for output in _listed(self._outputs):
-            output.fill_(math.nan)
+        for output in tensors_of(self._outputs):
+            output.fill_(math.nan if output.is_floating_point() else _UNWRITTEN)
+        changed = [self._arguments[name].copy_(original) for name, original in self._originals.items()]
         self.start()
-        return _listed(self._outputs)
+        return tensors_of(self._outputs) + changed
+
+    def _by_reference(self, convert: Callable[[Any], Any]) -> list[Tensor]:
+        arguments = self._arguments | {name: original.clone() for name, original in self._originals.items()}
+        arguments = {name: convert(value) for name, value in arguments.items()}
+        outputs = self._definition.reference(*arguments.values())
+        return tensors_of(outputs) + [arguments[name] for name in self._originals]
 
     def expected(self) -> list[Expected]:
         """Attention's statistics are left out, as each target keeps them in a unit of its own."""
-        arguments, slack = self._arguments.values(), _FAST_SOFTMAX_SLACK if self._arguments.get("fast") else 0.0
-        plain, exact = self._definition.reference(*arguments), self._definition.reference(*map(_in_float64, arguments))
-        results = zip(_listed(self._outputs), _listed(plain), _listed(exact), strict=True)
+        slack = _FAST_SOFTMAX_SLACK if self._arguments.get("fast") else 0.0
+        plain, exact = self._by_reference(lambda value: value), self._by_reference(_in_float64)
+        results = zip([*tensors_of(self._outputs), *self._originals.values()], plain, exact, strict=True)
         expected = [Expected(plain.to(output.dtype), exact, slack) for output, plain, exact in results]
         return expected[:1] if self._op == "attention_with_statistics" else expected
 

@@ -51,9 +51,18 @@ def _fewer_scores(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: _corner(value, limits.get(name, by_query)) for name, value in arguments.items()}
 
 
-def smaller_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+# By how an op's name starts. Any other op is checked whole.
+_WAYS = {
+    "attention": _fewer_scores,
+    "rms_norm": _fewer_rows,
+    "rope": _fewer_rows,
+    "softmax": _fewer_rows,
+}
+
+
+def smaller_arguments(op: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Views of the same tensors, by the names in the op's schema. Widths stay, so the same program runs."""
-    return _fewer_scores(arguments) if "query" in arguments else _fewer_rows(arguments)
+    return next((shrink(arguments) for start, shrink in _WAYS.items() if op.startswith(start)), arguments)
 
 
 def smaller_sizes(sizes: Sequence[int]) -> list[int]:

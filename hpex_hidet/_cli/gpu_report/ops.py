@@ -11,24 +11,28 @@ from _hpex_kernels.kernel import Kernel
 from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
-from hpex_hidet._cases.case import Inputs, Sample
+from hpex_hidet._cases.case import Inputs, Sample, differentiable_part, tensors_of
 from hpex_hidet._cli.check import check_sample
 from hpex_hidet._runtime import plans
 from hpex_hidet.kernels import FusedSDPA
 
 
-def _outputs_as_bytes(sample: Sample, arguments: Sequence[Any], grad: Tensor) -> Tensor:
+def _as_bytes(result: Any) -> Tensor:
+    return torch.cat([output.detach().contiguous().view(-1).view(torch.uint8) for output in tensors_of(result)])
+
+
+def _outputs_as_bytes(sample: Sample, arguments: Sequence[Any], grad: Tensor | None) -> Tensor:
     leaves = [value.detach().requires_grad_() if i in sample.gradients else value for i, value in enumerate(arguments)]
-    outputs = [sample.function(*leaves)]
+    outputs = tensors_of(sample.function(*leaves))
     if sample.gradients:
-        outputs += torch.autograd.grad(outputs[0], [leaves[i] for i in sample.gradients], grad)
-    return torch.cat([output.detach().contiguous().view(-1).view(torch.uint8) for output in outputs])
+        outputs += torch.autograd.grad(differentiable_part(outputs), [leaves[i] for i in sample.gradients], grad)
+    return _as_bytes(outputs)
 
 
 def _unequal_repeats(sample: Sample, repeats: int, place: torch.device) -> int:
     """The emulator cannot see a missing fence. On a GPU one shows as bits that change from run to run."""
     arguments = sample.arguments(Inputs(place))
-    grad = torch.randn_like(sample.function(*arguments))
+    grad = torch.randn_like(differentiable_part(sample.function(*arguments))) if sample.gradients else None
     with outputs_start_as_nan():  # in deterministic mode, as only there must the bits repeat
         first = _outputs_as_bytes(sample, arguments, grad)
         return sum(not torch.equal(first, _outputs_as_bytes(sample, arguments, grad)) for _ in range(repeats - 1))
@@ -72,7 +76,8 @@ def replays_in_a_graph(op: str, place: torch.device) -> Finding:
         if isinstance(old, Tensor):
             old.copy_(new)
     graph.replay()
-    return Finding("passed") if torch.equal(output, expected) else Finding("failed", "the replay differs from a call")
+    is_same = torch.equal(_as_bytes(output), _as_bytes(expected))
+    return Finding("passed") if is_same else Finding("failed", "the replay differs from a call")
 
 
 def dropout_replays_in_a_graph(place: torch.device) -> Finding:

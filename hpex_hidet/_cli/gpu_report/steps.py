@@ -104,7 +104,8 @@ class Checklist:
     def first_checks(self) -> list[Step]:
         backend = "aot_eager" if self.is_rehearsal else "inductor"
         probes = [self._task(name, instructions.compare, name) for name in instructions.PROBES]
-        replays = [self._task(f"{op} replays in a graph", ops.replays_in_a_graph, op) for op in ALL_CASES]
+        capturable = [op for op, cases in ALL_CASES.items() if not cases.reads_back]
+        replays = [self._task(f"{op} replays in a graph", ops.replays_in_a_graph, op) for op in capturable]
         replays.append(self._task("dropout and its backward pass replay in a graph", ops.dropout_replays_in_a_graph))
         return [
             Step(MACHINE, [self._task("info", _info), self._task("versions", _describe)]),
