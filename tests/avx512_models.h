@@ -32,6 +32,7 @@ MODEL vec vcvtph2ps(halves a) { EACH_LANE(vec, __builtin_ia32_vcvtph2ps(eight_sh
 MODEL halves vcvtps2ph(vec a) { EACH_LANE(halves, __builtin_ia32_vcvtps2ph(four_floats{a[i]}, 0)[0]); }
 MODEL halves vcvtneps2bf16(vec a) { EACH_LANE(halves, to_bfloat16(a[i])); }
 MODEL vec vsqrtps(vec a) { EACH_LANE(vec, __builtin_sqrtf(a[i])); }
+MODEL vec vrsqrt14ps(vec a) { EACH_LANE(vec, 1 / __builtin_sqrtf(a[i])); }
 MODEL vec vmaxps(vec a, vec b) { EACH_LANE(vec, a[i] > b[i] ? a[i] : b[i]); }
 MODEL words vpmuludq(words a, words b) { EACH_LANE(words, uint64_t(a[i & ~1]) * b[i & ~1] >> 32 * (i & 1)); }
 MODEL vec vdpbf16ps(vec sum, vec a, vec b) { EACH_LANE(vec, add_pair_products(sum[i], words(a)[i], words(b)[i])); }

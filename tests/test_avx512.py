@@ -91,6 +91,7 @@ INTRINSICS = {
     "halves f(vec a)": ("vcvtps2ph(a)", "(halves)_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)"),
     "halves f(vec a, int)": ("vcvtneps2bf16(a)", "(halves)_mm512_cvtneps_pbh(a)"),
     "vec f(vec a, long)": ("vsqrtps(a)", "_mm512_sqrt_ps(a)"),
+    "vec f(vec a, short)": ("vrsqrt14ps(a)", "_mm512_rsqrt14_ps(a)"),
     "vec f(vec a, vec b)": ("vmaxps(a, b)", "_mm512_max_ps(a, b)"),
     "words f(words a, words b)": ("vpmuludq(a, b)", "(words)_mm512_mul_epu32((__m512i)a, (__m512i)b)"),
     "vec f(vec a, vec b, vec c)": ("vdpbf16ps(a, b, c)", "_mm512_dpbf16_ps(a, (__m512bh)b, (__m512bh)c)"),

@@ -21,6 +21,7 @@ struct alignas(16) uint4 { uint32_t x, y, z, w; };
 static float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 static uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 static float __fmul_rn(float a, float b) { return a * b; }
+static float rsqrtf(float a) { return 1 / __builtin_sqrtf(a); }
 static void __syncwarp() { simt::ballot(~0u, true); }
 
 template <class T> static T __shfl_sync(unsigned mask, T value, int source, int width) {

@@ -37,6 +37,8 @@ UNARY(vcvtph2ps, vec, halves, "%1, %0", "vm")
 UNARY(vcvtps2ph, halves, vec, "$0, %1, %0", "v")  // $0: round to nearest even
 UNARY(vcvtneps2bf16, halves, vec, "%1, %0", "v")
 UNARY(vsqrtps, vec, vec, "%1, %0", "v")
+UNARY(vrsqrtps, vec, vec, "%1, %0", "v")  // AVX2 only: good to 11 bits, and takes a subnormal as zero
+UNARY(vrsqrt14ps, vec, vec, "%1, %0", "v")
 
 INLINE words vpmovzxbd(const octets *a) {
     words result;
