@@ -31,3 +31,6 @@ template <class T> static T __shfl_sync(unsigned mask, T value, int source, int 
 template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance, int width) {
     return __shfl_sync(mask, value, simt::lane() ^ distance, width);
 }
+
+template <class T> static T atomicExch(T *target, T value) { return __atomic_exchange_n(target, value, __ATOMIC_RELAXED); }
+template <class T> static T atomicAdd(T *target, T term) { return __atomic_fetch_add(target, term, __ATOMIC_RELAXED); }
