@@ -13,6 +13,7 @@
 #define expm1f __builtin_expm1f
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
+#define logf __builtin_logf
 #define sqrtf __builtin_sqrtf
 
 struct alignas(8) uint2 { uint32_t x, y; };
