@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops import checks, masked_softmax_call
+from hpex_hidet._ops import masked_softmax as _masked_softmax
 from hpex_hidet._ops import rms_norm as _rms_norm
 from hpex_hidet._ops import softmax as _softmax
 from hpex_hidet._ops.attention import call, spans
 from hpex_hidet._ops.autocast import reduction_dtype, rms_norm_dtype
 
-__all__ = ["rms_norm", "scaled_dot_product_attention", "softmax"]
+__all__ = ["masked_softmax", "rms_norm", "scaled_dot_product_attention", "softmax"]
 
 _FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
@@ -67,6 +68,32 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     if dim % rank == rank - 1:
         return _softmax.forward_op(input, dtype, False)
     return _softmax.forward_op(input.transpose(dim, -1), dtype, False).transpose(dim, -1).contiguous()
+
+
+def masked_softmax(
+    input: Tensor,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`softmax(input * scale + mask)` over the visible columns of the last axis, with a result in `dtype`.
+
+    Column j of a row is visible if `starts <= j < ends`, for integer tensors that broadcast to `input.shape[:-1]`.
+    With `is_causal`, row i of each matrix also sees only columns 0 to i. Hidden columns give 0 whatever they hold, and
+    so does a row that has no logit above -inf.
+    """
+    masked_softmax_call.check_input("input", input, is_matrix=bool(is_causal))
+    if mask is not None:
+        checks.is_tensor("mask", mask)
+    starts = masked_softmax_call.row_bounds("starts", starts, input)
+    ends = masked_softmax_call.row_bounds("ends", ends, input)
+    input, dtype = masked_softmax_call.with_result_dtype("dtype", input, dtype)
+    scale = checks.real_number("scale", scale)
+    return _masked_softmax.forward_op(input, mask, starts, ends, scale, bool(is_causal), dtype)
 
 
 def scaled_dot_product_attention(

@@ -10,6 +10,7 @@ from helpers import recorded, run_python
 from hpex_hidet import functional, hpu, kernels, script
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import events
+from hpex_hidet.kernels.Softmax import RaggedSoftmax
 from hpex_hidet.normalization import FusedRMSNorm
 from hpex_hidet.script import _launching
 
@@ -23,6 +24,8 @@ CALLS = {
     "rms_norm": lambda x, c: functional.rms_norm(x, (64,), c[0, 0, 0]),
     "CustomSoftmax": lambda x, c: kernels.CustomSoftmax.apply(x, 0),
     "softmax": lambda x, c: functional.softmax(x, -1),
+    "masked_softmax": lambda x, c: functional.masked_softmax(x, scale=0.5, mask=c[:, :1], is_causal=True),
+    "RaggedSoftmax": lambda x, c: RaggedSoftmax.apply(x, -1, False, (c > 0).sum(-1)),
     "V1": lambda x, c: kernels.RotaryPosEmbeddingHelperV1.apply(x, c[:, :1], c[:, 1:2], 0),
     "V2": lambda x, c: kernels.RotaryPosEmbeddingHelperV2.apply(x, c[:1, :1], c[1:, :1], (c[:, 0, :, 0] > 0).long()),
     "V3": lambda x, c: kernels.RotaryPosEmbeddingHelperV3.apply(x, c[:, 0, 0].view(2, 32, 2)),
@@ -72,6 +75,9 @@ def test_every_op_passes_opcheck(make):
         (ops.rms_norm_backward_from_statistics, (c, x, c[0, 0, 0], c[..., :1])),
         (ops.softmax, (transposed, torch.float32, False)),
         (ops.softmax_backward, (c, x, torch.float32)),
+        (ops.masked_softmax, (transposed, c[:, :1], None, make.integers(5, 1, below=65), 0.5, True, torch.float32)),
+        (ops.masked_softmax_with_statistics, (transposed, None, None, None, 0.5, True, torch.float32)),
+        (ops.masked_softmax_backward, (c, x, make.integers(3, 1, 1, below=9), None, 0.5, False, torch.float32)),
         (ops.rope, (transposed, c[:, :1], c[:, 1:2], None, "halves", False, torch.float32)),
         (ops.rope, (x, c[0, 0], c[0, 1], make.integers(2, 1, 5, below=5), "halves", True, torch.float32)),
         (ops.multi_tensor, ([x.clone()], [c], [None], [None], [None], ["sgd"], [1], [0.1, 0.2])),

@@ -54,7 +54,7 @@ class OpReplay:
             self._arguments = _shrinking.smaller_arguments(call.op, self._arguments)
         if call.op == "attention_backward":
             self._run_forward()
-        elif call.op == "softmax_backward":  # it must be given probabilities
+        elif call.op.endswith("softmax_backward"):  # it must be given probabilities
             output = without_broadcast(self._arguments["output"])
             output.copy_(output.softmax(-1))
         # Every schedule gets the same outputs, since where they lie in memory can change a time.

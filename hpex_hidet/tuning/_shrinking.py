@@ -57,6 +57,7 @@ _WAYS = {
     "rms_norm": _fewer_rows,
     "rope": _fewer_rows,
     "softmax": _fewer_rows,
+    "masked_softmax": _fewer_rows,
 }
 
 

@@ -17,7 +17,41 @@ _NORM_BACKWARD = (
 )
 _ROTATION = "Tensor sin, Tensor cos, Tensor? position_ids, int offset, int mode"
 
+_ATTENTION = "Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, float scale, bool is_causal"
+_ATTENTION_MODES = "str softmax_mode, Tensor? valid_seq_len, str seq_padding_type"
+_LAMB_PHASE1 = (
+    "(Tensor[] gradients, Tensor[] weights, Tensor(a!)[] exp_avg, Tensor(b!)[] exp_avg_sq,"
+    " Tensor(c!)[] out_weight_norms, Tensor(d!)[] out_adam_norms, Tensor(e!)[] out_adam_steps,"
+    " Tensor clip_global_grad_norm, int grad_averaging, float beta1, float beta2, float epsilon,"
+    " {0} bias_correction1, {0} bias_correction2, float weight_decay) -> ()"
+)
+
+_BEAM_CHOICE = "Tensor start, Tensor end, Tensor beam_idx"
+_FROM_4_BITS = "(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype) -> Tensor"
+
 _SCHEMAS = {
+    "attention": {
+        "sdpa_fwd": f"({_ATTENTION}, {_ATTENTION_MODES}) -> (Tensor, Tensor, Tensor)",
+        "sdpa_recomp_fwd": (
+            f"({_ATTENTION}, bool requires_backward, {_ATTENTION_MODES}) -> (Tensor, Tensor, Tensor, Tensor)"
+        ),
+    },
+    "fast_math": {f"{name}_fast_math": "(Tensor self) -> Tensor" for name in ("exp", "sqrt", "rsqrt")},
+    "int4": {"convert_from_int4": _FROM_4_BITS, "convert_from_uint4": _FROM_4_BITS},
+    "kv_cache": {
+        "kv_reorder": f"(Tensor self, {_BEAM_CHOICE}) -> Tensor",
+        "kv_reorder_": f"(Tensor(a!) self, {_BEAM_CHOICE}) -> Tensor(a!)",
+        "in_place_interleave_": "(Tensor(a!) self) -> Tensor(a!)",
+    },
+    "lamb": {
+        "optimizer_lamb_fused_norm": "(Tensor[] grad, float max_norm) -> Tensor",
+        "optimizer_lamb_phase1": _LAMB_PHASE1.format("Tensor"),
+        "optimizer_lamb_phase1.scalar": _LAMB_PHASE1.format("float"),
+        "optimizer_lamb_phase2": (
+            "(Tensor(a!)[] weights, Tensor[] adam_norms, Tensor[] weight_norms, Tensor[] adam_steps, Tensor neg_step,"
+            " float wd, bool use_lamb) -> ()"
+        ),
+    },
     "rms_norm": {
         "rms_norm": _NORM,
         "rms_norm_fast": _NORM,
@@ -28,9 +62,21 @@ _SCHEMAS = {
         "rotary_pos_embedding": f"(Tensor input, {_ROTATION}) -> Tensor",
         "rotary_pos_embedding_backward": f"(Tensor grad_in, {_ROTATION}) -> Tensor",
     },
-    "softmax": {"custom_softmax": "(Tensor input, int flavor) -> Tensor"},
+    "softmax": {
+        "custom_softmax": "(Tensor input, int flavor) -> Tensor",
+        "ragged_softmax": "(Tensor self, int dim, bool half_to_float, Tensor valid_count) -> Tensor",
+        "scaled_masked_softmax": "(Tensor input, Tensor mask, float scale) -> Tensor",
+        "scaled_triangular_softmax": (
+            "(Tensor self, float inv_scale_attn, Tensor? exp_sum_recpr=None, Tensor? max=None) -> Tensor"
+        ),
+        "scaled_triangular_softmax_retain": "(Tensor self, float inv_scale_attn) -> (Tensor, Tensor, Tensor)",
+        "scaled_masked_triangular_softmax": (
+            "(Tensor self, Tensor start_end, float inv_scale_attn, int grouped_batch_size, bool use_max, int mode,"
+            " ScalarType? out_dtype=None) -> Tensor"
+        ),
+    },
 }
-"""For each module of this package, its functions."""
+"""For each module of this package, its functions. An overload, after a dot, has the same function."""
 
 
 def _imported_on_first_call(module: str, name: str) -> Callable[..., Any]:
@@ -45,5 +91,5 @@ def install() -> torch.library.Library:
     for module, schemas in _SCHEMAS.items():
         for name, schema in schemas.items():
             library.define(name + schema)
-            library.impl(name, _imported_on_first_call(module, name), "CompositeImplicitAutograd")
+            library.impl(name, _imported_on_first_call(module, name.partition(".")[0]), "CompositeImplicitAutograd")
     return library

@@ -1,1 +1,1 @@
-"""Softmax over the last axis, forward and backward."""
+"""Softmax over the last axis, forward and backward. The same builders make its scaled and masked forms."""

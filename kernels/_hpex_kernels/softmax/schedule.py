@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes, next_power_of_two
@@ -23,19 +24,48 @@ class Problem(NamedTuple):
         return access_lanes(self.input, self.output) if self.aligned else 1
 
 
+class MaskedProblem(NamedTuple):
+    """`softmax(input * scale + mask)` over a span of each row. A type of its own, as stored tuning results know a
+    problem by its text."""
+
+    input: Dtype
+    output: Dtype
+    capacity: int
+    aligned: bool
+    mask: Dtype | None
+    spans: bool
+    """Whether columns may be hidden. By what, a triangle or tensors of bounds, is known only at run time."""
+
+    @property
+    def cuda_lanes(self) -> int:
+        return access_lanes(self.input, self.output, self.mask) if self.aligned else 1
+
+
+AnyProblem = Problem | MaskedProblem
+
+
+def is_fast(problem: AnyProblem) -> bool:
+    return isinstance(problem, Problem) and problem.fast
+
+
+def mask_dtype(problem: AnyProblem) -> Dtype | None:
+    return problem.mask if isinstance(problem, MaskedProblem) else None
+
+
 def capacity_for(width: int, target: Target) -> int:
     """Widths grow with the sequence, so many share one program. The last bucket is too wide for registers, and
     takes rows of any width; so does every CPU program."""
     return _MAX_CAPACITY if target.is_cpu else min(max(next_power_of_two(width), _MIN_CAPACITY), _MAX_CAPACITY)
 
 
-def _forward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
+def _forward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
         return cpu_row_space(CpuRows(ways=4, prefetches_output=True))
-    return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=64)
+    most_values = 32 if mask_dtype(problem) else 64  # a mask takes as many registers as the row
+    return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=most_values)
 
 
-def _backward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
+def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
         return cpu_row_space(CpuRows(ways=4, streams_from=_STREAMED_BYTES))
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32)
@@ -43,3 +73,5 @@ def _backward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
 
 FORWARD = Kernel("softmax", _forward_space, "softmax.cpu:forward", "softmax.cuda:forward")
 BACKWARD = Kernel("softmax_backward", _backward_space, "softmax.cpu:backward", "softmax.cuda:backward")
+MASKED_FORWARD = replace(FORWARD, name="masked_softmax")
+MASKED_BACKWARD = replace(BACKWARD, name="masked_softmax_backward")
