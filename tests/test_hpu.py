@@ -12,6 +12,7 @@ from helpers import property_test, run_python
 from hpex_hidet import core, hpu
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu._backends import heap
+from hpex_hidet.kernels.RandomSeed import random_seed
 
 on_the_host = pytest.mark.skipif(card.is_gpu(), reason="the card is a GPU")
 on_a_gpu = pytest.mark.skipif(not card.is_gpu(), reason="needs a GPU")
@@ -274,6 +275,19 @@ def test_a_seed_or_a_state_repeats_the_numbers(seed):
     hpu.random.set_rng_state(torch.cat([states[0][:8], states[0]])[8:].to(card.device()))
     assert draw() == first
     assert hpu.seed() == hpu.initial_seed() != seed
+
+
+def test_a_tensor_seeds_the_card():
+    hpu.manual_seed(-7)
+    expected = draw()
+    random_seed(seed := torch.tensor([-7], dtype=torch.int32, device=card.device()))
+    assert draw() == expected
+    with pytest.raises(TypeError, match=r"x must have dtype torch.int32, got torch.int64"):
+        random_seed(seed.long())
+    with pytest.raises(ValueError, match="x must be on the card"):
+        random_seed(seed.to("meta"))
+    with pytest.raises(ValueError, match=r"x must have one element, got shape \[2\]"):
+        random_seed(seed.repeat(2))
 
 
 def test_bad_random_state_changes_nothing():

@@ -23,6 +23,7 @@ QUICK = [samples.sample("FusedLamb", bf16), samples.fp8_sample(fp32)]
 THOROUGH = [
     *(samples.sample(name, dtype) for name in samples.NAMES for dtype in DTYPES),
     *(samples.fp8_sample(dtype) for dtype in (bf16, fp16)),
+    *(samples.phases_sample(dtype) for dtype in (bf16, fp16)),
     samples.sample("FusedLamb", fp32, [(n % 7,) for n in range(700)]),
 ]
 
@@ -51,6 +52,7 @@ def test_every_schedule():
 
 def test_the_samples_reach_every_rule_and_each_compiles_for_gpus():
     cases = [*(samples.sample(name, fp32) for name in samples.NAMES), samples.fp8_sample(fp32)]
+    cases.append(samples.phases_sample(fp32))
     builds = {build.problem.rule: build for sample in cases for build in emulated_builds(sample)}
     assert builds.keys() == RULES.keys()
     assert_no_spills(builds.values(), "sm_80", "sm_90")

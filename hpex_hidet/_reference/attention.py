@@ -1,6 +1,7 @@
 """Leading axes broadcast, and k and v may have any divisor of q's heads."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,7 @@ def _for_every_head(tensor: Tensor, q: Tensor) -> Tensor:
     return widened(tensor)
 
 
-def probabilities(
-    q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
-) -> Tensor:
+def _logits(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
     scores = widened(q) @ _for_every_head(k, q).mT * scale
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask.to(scores.dtype)
@@ -26,6 +25,13 @@ def probabilities(
     if causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(future, -math.inf)
+    return scores
+
+
+def probabilities(
+    q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    scores = _logits(q, k, mask, spans, causal, scale)
     sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
     return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
 
@@ -51,6 +57,15 @@ def forward(
 ) -> Tensor:
     weights = _dropped(probabilities(q, k, mask, spans, causal, scale), seed, dropout_p)
     return (weights @ _for_every_head(v, q)).to(q.dtype)
+
+
+def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Also each row's largest logit, and the reciprocal of its sum of weights, or 0 if it saw nothing."""
+    q, k, _, mask, spans, _, causal, scale, _ = arguments
+    scores = torch.nn.functional.pad(_logits(q, k, mask, spans, causal, scale), (0, 1), value=-math.inf)
+    top = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
+    total = (scores - top).exp().sum(-1, keepdim=True)
+    return forward(*arguments), torch.cat([top, total.reciprocal().where(total != 0, 0)], -1)
 
 
 def backward(

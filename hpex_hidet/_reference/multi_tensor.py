@@ -64,21 +64,33 @@ def _adagrad(s: Scalars, w: Tensor, squares: Tensor, g: Tensor) -> Results:
     return w - s.lr / (1 + (s.t - 1) * s.lr_decay) * d / (squares.sqrt() + s.eps), squares
 
 
-def _lamb_direction(s: Scalars, w: Tensor, m: Tensor, v: Tensor) -> Tensor:
-    first, second = _corrections(s, s.t)
+def _lamb_direction(s: Scalars, w: Tensor, m: Tensor, v: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return m / first / ((v / second).sqrt() + s.eps) + s.weight_decay * w
 
 
 def _lamb_moments(s: Scalars, m: Tensor, v: Tensor, w: Tensor, g: Tensor) -> Results:
     norm = s.given[0].sqrt()
     m, v = _moments(s, m, v, g * torch.where(norm > s.max_grad_norm, s.max_grad_norm / norm, 1))
-    return m, v, w * w, _lamb_direction(s, w, m, v).square()
+    return m, v, w * w, _lamb_direction(s, w, m, v, *_corrections(s, s.t)).square()
+
+
+def _trust(s: Scalars, w_norm: Tensor, u_norm: Tensor) -> Tensor | float:
+    return torch.where((w_norm > 0) & (u_norm > 0), w_norm / u_norm, 1) if s.adapts else 1
 
 
 def _lamb(s: Scalars, w: Tensor, m: Tensor, v: Tensor) -> Results:
-    w_norm, u_norm = s.given.sqrt()
-    trust = torch.where((w_norm > 0) & (u_norm > 0), w_norm / u_norm, 1) if s.adapts else 1
-    return [w - s.lr * trust * _lamb_direction(s, w, m, v)]
+    return [w - s.lr * _trust(s, *s.given.sqrt()) * _lamb_direction(s, w, m, v, *_corrections(s, s.t))]
+
+
+def _lamb_divisor(s: Scalars, divisor: Tensor) -> Results:
+    norm = s.given[0].sqrt()
+    return [torch.where(norm > s.max_grad_norm, norm / s.max_grad_norm, 1)]
+
+
+def _lamb_phase1(s: Scalars, m: Tensor, v: Tensor, old_u: Tensor, w: Tensor, g: Tensor) -> Results:
+    m, v = _moments(s, m, v, g / s.given[0])
+    u = _lamb_direction(s, w, m, v, *s.given[1:])
+    return m, v, u, w * w, u * u
 
 
 def _lars(s: Scalars, g: Tensor, w: Tensor) -> Results:
@@ -105,6 +117,10 @@ _MATHS: dict[str, Callable[..., Results]] = {
     "adagrad": _adagrad,
     "lamb_moments": _lamb_moments,
     "lamb": _lamb,
+    "lamb_divisor": _lamb_divisor,
+    "lamb_phase1": _lamb_phase1,
+    "lamb_norms": lambda s, w_norm, u_norm: s.given.sqrt().unbind(),
+    "lamb_phase2": lambda s, w, u: [w + s.lr * _trust(s, s.weight_norm, s.adam_norm) * u],
     "lars_squares": lambda s, w, g: [w * w, g * g],
     "lars": _lars,
     "lars_skipped": lambda s, g, w: [s.lr * g],

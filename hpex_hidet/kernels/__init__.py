@@ -1,7 +1,7 @@
 """Gaudi's `hpex.kernels`. Where a class and its module share a name, the attribute is the class, as on Gaudi."""
 
 from hpex_hidet.kernels.CustomSoftmax import CustomSoftmax
-from hpex_hidet.kernels.FusedSDPA import FusedSDPA
+from hpex_hidet.kernels.FusedSDPA import FusedSDPA, gqa_output_reshape
 from hpex_hidet.kernels.PySDPA import PySDPA, PySDPAHinted
 from hpex_hidet.kernels.RotaryPosEmbeddingHelper import (
     RotaryPosEmbeddingHelperV1,
@@ -21,4 +21,5 @@ __all__ = [
     "RotaryPosEmbeddingHelperV3",
     "RotaryPosEmbeddingMode",
     "apply_rotary_pos_emb",
+    "gqa_output_reshape",
 ]

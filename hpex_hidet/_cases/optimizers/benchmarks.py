@@ -12,6 +12,7 @@ from torch import Tensor
 from hpex_hidet import optimizers
 from hpex_hidet._cases.case import SHORT_NAMES, Benchmark, Inputs, Sample, Stepper
 from hpex_hidet._cases.optimizers import foreach, plain
+from hpex_hidet._cases.optimizers.phases import PhasedLamb
 from hpex_hidet._cases.optimizers.samples import Maker, Shapes, bf16, fp32, with_gradients
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
@@ -100,6 +101,7 @@ _RACES = {
     ),
     "FusedAdagrad": _against_torch((optimizers.FusedAdagrad, plain.Adagrad, torch.optim.Adagrad), 5, lr=0.01),
     "FusedLamb": _against_foreach(partial(_optimizer, lr=0.2), (optimizers.FusedLamb, plain.Lamb, foreach.Lamb), 11),
+    "Lamb's phases": _against_foreach(partial(_optimizer, lr=0.2), (PhasedLamb, plain.Lamb, foreach.Lamb), 11),
     "FusedLars": _Race(
         _lars(optimizers.FusedLars, optimizers.FusedResourceApplyMomentum),
         _lars(plain.Lars, plain.ResourceApplyMomentum),

@@ -11,6 +11,7 @@ from torch import Tensor
 from hpex_hidet import optimizers
 from hpex_hidet._cases.case import DTYPES, SHORT_NAMES, BadCall, Inputs, Sample
 from hpex_hidet._cases.optimizers import plain
+from hpex_hidet._cases.optimizers.phases import PhasedLamb
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
 
@@ -117,6 +118,10 @@ def fp8_sample(dtype: torch.dtype) -> Sample:
     return replace(_sample("FusedAdamW, fp8 moments,", _trained, ours, exact, dtype), slack=0.025)
 
 
+def phases_sample(dtype: torch.dtype) -> Sample:
+    return _sample("Lamb's phases", _trained, *_both(PhasedLamb, plain.Lamb, **_ADAM, max_grad_norm=30.0), dtype)
+
+
 _WIDE_MOMENTS = _both(optimizers.FusedAdamW, plain.AdamW, **_ADAM, bias_correction=False, moments_dtype=(bf16, fp32))
 NAMES = ("FusedClipNorm", *OPTIMIZERS, "FusedEMA")
 SAMPLES = [
@@ -125,6 +130,7 @@ SAMPLES = [
     sample("FusedAdagrad", fp16),
     _sample("FusedAdamW, moments in bf16 and fp32,", _trained, *_WIDE_MOMENTS, bf16),
     fp8_sample(fp32),
+    phases_sample(fp32),
     _sample("FusedLamb, 200 tensors,", _trained, *OPTIMIZERS["FusedLamb"], fp32, [(n % 23,) for n in range(200)]),
     replace(
         sample("FusedAdamW", bf16),

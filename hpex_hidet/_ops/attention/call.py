@@ -93,6 +93,9 @@ class Call(NamedTuple):
         return self.for_caller(probabilities_op(self.q, self.k, self.mask, self.spans, self.causal, self.scale))
 
     def dropout_mask(self) -> Tensor:
+        """Without dropout, Gaudi's placeholder."""
+        if self.seed is None:
+            return self.q.new_ones(1, dtype=torch.int8)
         return self.for_caller(dropout_mask_op(self.seed, *self.q.shape[:3], self.k.shape[2], self.dropout_p))
 
 

@@ -10,11 +10,11 @@ from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD
 from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops import checks, softmax
 from hpex_hidet._ops.attention.operands import SCHEMA, Operands, empty_like_heads, strides
-from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._ops.op import Launch, define, register
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._reference import dropout
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import plan
+from hpex_hidet._runtime.plans import device_for, plan
 
 _DECODE_ROWS = 16  # with more rows to a head of keys, and more than one query, the forward kernel's tiles fill up
 _ARGUMENTS = f"{SCHEMA}, bool causal, float scale, float dropout_p"
@@ -78,6 +78,13 @@ def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], *argume
     return _forward(device, operands.readable(), out, arguments[6:], "statistics", statistics)
 
 
+def _natural_tops(statistics: Tensor, dtype: torch.dtype, has_bias: bool) -> Tensor:
+    """The CUDA kernels keep a row's largest logit in base 2, unless there is a bias."""
+    device = device_for(statistics.device)
+    is_natural = has_bias or dtype is torch.float64 or isinstance(device, str) or device.target.is_cpu
+    return statistics[..., :1] * (1.0 if is_natural else math.log(2))
+
+
 def _allocate_probabilities(
     q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
@@ -119,7 +126,12 @@ statistics_op = define(
     f"attention_with_statistics({_ARGUMENTS}) -> (Tensor, Tensor)",
     _allocate_with_statistics,
     _run_with_statistics,
-    lambda q, *arguments: (reference.forward(q, *arguments), q.new_zeros(())),  # the reference's backward needs none
+    reference.forward_with_statistics,
+)
+natural_tops_op = register(  # an op, so that a traced graph does not fix the target
+    "attention_natural_tops(Tensor statistics, ScalarType dtype, bool has_bias) -> Tensor",
+    _natural_tops,
+    fake=lambda statistics, *_: statistics[..., :1] * 1.0,
 )
 probabilities_op = define(
     "attention_probabilities(Tensor query, Tensor key, Tensor? attn_mask, Tensor? spans, bool causal, float scale)"

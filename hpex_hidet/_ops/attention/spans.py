@@ -68,8 +68,11 @@ def _by_sequence(name: str, spans: Tensor, q: Tensor, k: Tensor) -> Tensor:
     return spans.view(len(spans), *[1] * (rank - 3), *spans.shape[1:])
 
 
-def of_lengths(valid_seq_len: Tensor, left_padded: bool, q: Tensor, k: Tensor) -> Tensor:
+def of_lengths(valid_seq_len: Tensor, seq_padding_type: str, q: Tensor, k: Tensor) -> Tensor:
     """Real tokens see each other, and padding sees nothing."""
+    if not isinstance(seq_padding_type, str) or seq_padding_type.lower() not in ("left", "right"):
+        raise ValueError(f'with valid_seq_len, seq_padding_type must be "left" or "right", got {seq_padding_type!r}')
+    left_padded = seq_padding_type.lower() == "left"
     lengths = _integers("valid_seq_len", valid_seq_len, q, k).reshape(-1, 1)
     first, positions = q.shape[-2] - lengths if left_padded else torch.zeros_like(lengths), _positions(q)
     is_real = (first <= positions) & (positions < first + lengths)

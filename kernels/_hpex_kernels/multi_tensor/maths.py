@@ -108,8 +108,7 @@ def adagrad(s: Scalars, w: Expr, squares: Expr, g: Expr):
     return w - s.once(s.lr / (1.0 + (s.t - 1.0) * s.lr_decay)) * d / (sqrt(squares) + s.eps), squares
 
 
-def _lamb_direction(s: Scalars, w: Expr, m: Expr, v: Expr) -> Expr:
-    first, second = _bias_corrections(s, s.t)
+def _lamb_direction(s: Scalars, w: Expr, m: Expr, v: Expr, first: Expr, second: Expr) -> Expr:
     return m * s.once(1.0 / first) / (sqrt(v * s.once(1.0 / second)) + s.eps) + s.weight_decay * w
 
 
@@ -117,7 +116,7 @@ def lamb_moments(s: Scalars, m: Expr, v: Expr, w: Expr, g: Expr):
     """Given the sum of every gradient's squares."""
     norm = sqrt(s.given[0])
     m, v = _moments(s, m, v, g * s.once(if_less(s.max_grad_norm, norm, s.max_grad_norm / norm, 1.0)))
-    u = _lamb_direction(s, w, m, v)
+    u = _lamb_direction(s, w, m, v, *_bias_corrections(s, s.t))
     return m, v, w * w, u * u
 
 
@@ -125,11 +124,35 @@ def _if_both_positive(a: Expr, b: Expr, ratio: Expr) -> Expr:
     return if_less(0.0, a, if_less(0.0, b, ratio, 1.0), 1.0)
 
 
+def _trusted_rate(s: Scalars, w_norm: Expr, u_norm: Expr) -> Expr:
+    return s.once(s.lr * if_less(0.0, s.adapts, _if_both_positive(w_norm, u_norm, w_norm / u_norm), 1.0))
+
+
 def lamb(s: Scalars, w: Expr, m: Expr, v: Expr):
     """Given what `lamb_moments` measured. Working out the direction again costs less than storing it."""
-    w_norm, u_norm = map(sqrt, s.given)
-    trust = if_less(0.0, s.adapts, _if_both_positive(w_norm, u_norm, w_norm / u_norm), 1.0)
-    return [w - s.once(s.lr * trust) * _lamb_direction(s, w, m, v)]
+    return [w - _trusted_rate(s, *map(sqrt, s.given)) * _lamb_direction(s, w, m, v, *_bias_corrections(s, s.t))]
+
+
+def lamb_divisor(s: Scalars, divisor: Expr):
+    """Given the sum of every gradient's squares."""
+    norm = sqrt(s.given[0])
+    return [s.broadcast(s.once(if_less(s.max_grad_norm, norm, norm / s.max_grad_norm, 1.0)))]
+
+
+def lamb_phase1(s: Scalars, m: Expr, v: Expr, old_u: Expr, w: Expr, g: Expr):
+    """Given the gradients' divisor and the two bias corrections."""
+    m, v = _moments(s, m, v, g * s.once(1.0 / s.given[0]))
+    u = _lamb_direction(s, w, m, v, *s.given[1:])
+    return m, v, u, w * w, u * u
+
+
+def lamb_norms(s: Scalars, w_norm: Expr, u_norm: Expr):
+    return [s.broadcast(s.once(sqrt(squares))) for squares in s.given]
+
+
+def lamb_phase2(s: Scalars, w: Expr, u: Expr):
+    """The learning rate comes negated."""
+    return [w + _trusted_rate(s, s.weight_norm, s.adam_norm) * u]
 
 
 def lars_squares(s: Scalars, w: Expr, g: Expr):

@@ -36,6 +36,7 @@ _CEILINGS = "ceiling1", "ceiling2"
 _DECAYS = "beta1", "beta2", "rest1", "rest2"
 _ADAM = *_DECAYS, "log_beta1", "log_beta2", "eps", "weight_decay"
 _TORCH_ADAM = *_ADAM, "grad_sign", "l2"
+_LAMB_NORMS = "weight_norm", "adam_norm"
 _MOMENTUM = "weight_decay", "momentum", "undamped"
 
 RULES = {
@@ -51,6 +52,12 @@ RULES = {
     "adagrad": Rule(("param", "sum"), ("grad",), settings=("lr_decay", "weight_decay", "eps")),
     "lamb_moments": Rule(_MOMENTS, ("param", "grad"), settings=(*_ADAM, "max_grad_norm"), given=1, measures=2),
     "lamb": Rule(("param",), _MOMENTS, settings=(*_ADAM, "adapts"), given=2),
+    "lamb_divisor": Rule(("divisor",), settings=("max_grad_norm",), given=1),
+    "lamb_phase1": Rule(
+        (*_MOMENTS, "adam_step"), ("param", "grad"), settings=(*_DECAYS, "eps", "weight_decay"), given=3, measures=2
+    ),
+    "lamb_norms": Rule(_LAMB_NORMS, given=2),
+    "lamb_phase2": Rule(("param",), ("adam_step",), _LAMB_NORMS, ("adapts",)),
     "lars_squares": Rule((), ("param", "grad"), measures=2),
     "lars": Rule(("grad",), ("param",), settings=("weight_decay", "eeta", "eps"), given=2),
     "lars_skipped": Rule(("grad",), ("param",)),
