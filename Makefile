@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMMA := ,
 
 .PHONY: demo notebooks test test-full lint gpu-report
 
@@ -35,6 +36,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install "$(TORCH)" -e .
 	touch $@
 
+$(VENV)/.installed-dev: MORE_EXTRAS = $(if $(findstring ==2.13,$(TORCH)),$(COMMA)fbgemm)
 $(VENV)/.installed-%: $(VENV)/.installed
-	$(BIN)/pip install "$(TORCH)" -e ".[$*]"
+	$(BIN)/pip install "$(TORCH)" -e ".[$*$(MORE_EXTRAS)]"
 	touch $@
