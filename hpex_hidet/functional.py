@@ -13,8 +13,9 @@ from hpex_hidet._ops import rms_norm as _rms_norm
 from hpex_hidet._ops import softmax as _softmax
 from hpex_hidet._ops.attention import call, spans
 from hpex_hidet._ops.autocast import reduction_dtype, rms_norm_dtype
+from hpex_hidet._ops.ctc import loss as _ctc
 
-__all__ = ["masked_softmax", "rms_norm", "scaled_dot_product_attention", "softmax"]
+__all__ = ["ctc_loss", "masked_softmax", "rms_norm", "scaled_dot_product_attention", "softmax"]
 
 _FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 
@@ -94,6 +95,24 @@ def masked_softmax(
     input, dtype = masked_softmax_call.with_result_dtype("dtype", input, dtype)
     scale = checks.real_number("scale", scale)
     return _masked_softmax.forward_op(input, mask, starts, ends, scale, bool(is_causal), dtype)
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """The connectionist temporal classification loss of `log_probs`, which is `[T, N, C]` or `[T, C]`.
+
+    `targets` is padded, `[N, S]`, or concatenated. As in torch, the gradient is right for log-probabilities that come
+    from a log-softmax. Lengths and labels that are on a GPU are not checked: a bad one makes its sequence's loss NaN.
+    """
+    arguments = _ctc.op_arguments(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity)
+    return _ctc.forward_op(*arguments)
 
 
 def scaled_dot_product_attention(

@@ -68,6 +68,7 @@ def test_every_op_passes_opcheck(make):
     transposed = make.normal(2, 5, 3, 64).transpose(1, 2)
     attention = transposed, c, c, make.normal(5, 5), None, make.integers(1, below=99)
     out, statistics = ops.attention_with_statistics(*attention, True, 0.1, 0.5)
+    ctc = x[0].transpose(0, 1), make.integers(3, 2, below=9) + 1, *torch.tensor([[5, 4, 5], [2, 1, 0]])
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -87,6 +88,8 @@ def test_every_op_passes_opcheck(make):
         (ops.attention_probabilities, (transposed, c, None, None, True, 0.1)),
         (ops.attention_dropout_mask, (attention[-1], 2, 3, 5, 7, 0.5)),
         (ops.attention_backward, (*attention, out, statistics, x, True, 0.1, 0.5, True)),
+        (ops.ctc_loss, (*ctc, 0, "mean", False, torch.float32)),
+        (ops.ctc_loss_backward, (*ctc, c[0, 0, :3, 0], 0, "none", True)),
         (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:

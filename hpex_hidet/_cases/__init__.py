@@ -1,7 +1,7 @@
 """For each op: sample calls, bad calls, and benchmarks with their peers."""
 
-from hpex_hidet._cases import attention, attention_training, masked_softmax, optimizers, rms_norm, rope, softmax
+from hpex_hidet._cases import attention, attention_training, ctc, masked_softmax, optimizers, rms_norm, rope, softmax
 
-_MODULES = rms_norm, rope, softmax, masked_softmax, attention, attention_training, optimizers
+_MODULES = rms_norm, rope, softmax, masked_softmax, attention, attention_training, ctc, optimizers
 
 ALL_CASES = {module.CASES.name: module.CASES for module in _MODULES}

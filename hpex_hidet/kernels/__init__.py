@@ -1,5 +1,6 @@
 """Gaudi's `hpex.kernels`. Where a class and its module share a name, the attribute is the class, as on Gaudi."""
 
+from hpex_hidet.kernels.CTCLoss import CTCLoss
 from hpex_hidet.kernels.CustomSoftmax import CustomSoftmax
 from hpex_hidet.kernels.FusedSDPA import FusedSDPA, gqa_output_reshape
 from hpex_hidet.kernels.PySDPA import PySDPA, PySDPAHinted
@@ -12,6 +13,7 @@ from hpex_hidet.kernels.RotaryPosEmbeddingHelper import (
 )
 
 __all__ = [
+    "CTCLoss",
     "CustomSoftmax",
     "FusedSDPA",
     "PySDPA",
