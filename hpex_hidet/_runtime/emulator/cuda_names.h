@@ -9,6 +9,7 @@
 #define __cvta_global_to_generic (void *)
 #define __ballot_sync simt::ballot
 #define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 #define expf __builtin_expf
 #define expm1f __builtin_expm1f
 #define fmaf __builtin_fmaf
