@@ -69,6 +69,8 @@ def test_every_op_passes_opcheck(make):
     attention = transposed, c, c, make.normal(5, 5), None, make.integers(1, below=99)
     out, statistics = ops.attention_with_statistics(*attention, True, 0.1, 0.5)
     ctc = x[0].transpose(0, 1), make.integers(3, 2, below=9) + 1, *torch.tensor([[5, 4, 5], [2, 1, 0]])
+    picks, bags = (torch.tensor(values, device=make.device) for values in ([1, 1], [0, 2, 5]))
+    jagged = picks, bags.diff(), make.integers(5, below=9), c[0, 0, :, 0]
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -90,6 +92,13 @@ def test_every_op_passes_opcheck(make):
         (ops.attention_backward, (*attention, out, statistics, x, True, 0.1, 0.5, True)),
         (ops.ctc_loss, (*ctc, 0, "mean", False, torch.float32)),
         (ops.ctc_loss_backward, (*ctc, c[0, 0, :3, 0], 0, "none", True)),
+        (ops.permute_segments, (*jagged, None)),
+        (ops.permute_segments, (*jagged, 6)),
+        (ops.permute_segments_backward, (c[0, 0, 0, :6], *jagged[:2], 5)),
+        (ops.expand_permute, (picks, bags, torch.arange(3, device=make.device) * 3, 6)),
+        (ops.permute_features, (x[0], picks)),
+        (ops.permute_features_backward, (x[0, :, :2], picks, 5)),
+        (ops.bounds_check, (picks + 3, jagged[2].clone(), bags.clone(), picks[:1].clone(), 1)),
         (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:

@@ -1,7 +1,17 @@
 """For each op: sample calls, bad calls, and benchmarks with their peers."""
 
-from hpex_hidet._cases import attention, attention_training, ctc, masked_softmax, optimizers, rms_norm, rope, softmax
+from hpex_hidet._cases import (
+    attention,
+    attention_training,
+    ctc,
+    masked_softmax,
+    optimizers,
+    rms_norm,
+    rope,
+    softmax,
+    sparse,
+)
 
-_MODULES = rms_norm, rope, softmax, masked_softmax, attention, attention_training, ctc, optimizers
+_MODULES = rms_norm, rope, softmax, masked_softmax, attention, attention_training, ctc, sparse, optimizers
 
 ALL_CASES = {module.CASES.name: module.CASES for module in _MODULES}

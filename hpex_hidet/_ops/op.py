@@ -46,12 +46,17 @@ definitions: dict[str, Definition] = {}
 
 
 def define(
-    schema: str, allocate: Callable[..., Any], run: Callable[..., Launch | None], reference: Callable[..., Any]
+    schema: str,
+    allocate: Callable[..., Any],
+    run: Callable[..., Launch | None],
+    reference: Callable[..., Any],
+    dynamic_fake: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Registers an op whose tensors come first in its schema, and returns it.
 
     `allocate(*arguments)` checks them and returns the empty output or outputs, so it is also the op's fake.
     `run(device, outputs, *arguments)` fills them. `reference(*arguments)` stands in where there is no kernel.
+    An output whose size depends on the data is allocated empty and resized by `run`. Its op needs a `dynamic_fake`.
     """
     name, _, rest = schema.partition("(")
     tensor_count = rest.partition("->")[0].count("Tensor")
@@ -81,11 +86,15 @@ def define(
                 plans.keep(key, launch.plan, shortcut, partial(_call_with, implementation, arguments[tensor_count:]))
         return outputs
 
+    if dynamic_fake:
+        return register(schema, implementation, dynamic_fake, tags=(torch.Tag.dynamic_output_shape,))
     return register(schema, implementation, fake=allocate)
 
 
-def register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    _LIBRARY.define(schema)
+def register(
+    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
+) -> Callable[..., Any]:
+    _LIBRARY.define(schema, tags=tags)
     return implement(_LIBRARY, schema.partition("(")[0], implementation, fake)
 
 
@@ -162,7 +171,9 @@ def report(fallback: events.FellBack) -> None:
 
 
 def copy_results(outputs: Any, results: Any) -> None:
+    if outputs is None:  # the reference has changed its arguments in place
+        return
     if isinstance(outputs, Tensor):
         outputs, results = [outputs], [results]
     for output, result in zip(outputs, results, strict=True):
-        output.copy_(result)
+        (output if output.numel() else output.resize_(result.shape)).copy_(result)

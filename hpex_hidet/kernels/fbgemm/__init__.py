@@ -1,3 +1,17 @@
 """Gaudi's `hpex.kernels.fbgemm`: the sparse path of a recommendation model."""
 
-__all__: list[str] = []
+from hpex_hidet.kernels.fbgemm._permutes import (
+    bounds_check_indices,
+    expand_into_jagged_permute,
+    permute_1D_sparse_data,
+    permute_2D_sparse_data,
+    split_permute_cat,
+)
+
+__all__ = [
+    "bounds_check_indices",
+    "expand_into_jagged_permute",
+    "permute_1D_sparse_data",
+    "permute_2D_sparse_data",
+    "split_permute_cat",
+]

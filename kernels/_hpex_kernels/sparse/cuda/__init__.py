@@ -1,0 +1,1 @@
+"""The sparse kernels for CUDA."""
