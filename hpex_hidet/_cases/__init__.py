@@ -4,6 +4,7 @@ from hpex_hidet._cases import (
     attention,
     attention_training,
     ctc,
+    embedding,
     masked_softmax,
     optimizers,
     rms_norm,
@@ -12,6 +13,6 @@ from hpex_hidet._cases import (
     sparse,
 )
 
-_MODULES = rms_norm, rope, softmax, masked_softmax, attention, attention_training, ctc, sparse, optimizers
+_MODULES = (rms_norm, rope, softmax, masked_softmax, attention, attention_training, ctc, sparse, embedding, optimizers)
 
 ALL_CASES = {module.CASES.name: module.CASES for module in _MODULES}

@@ -1,0 +1,1 @@
+"""Pooled lookups in a batch of embedding tables, and their gradients."""

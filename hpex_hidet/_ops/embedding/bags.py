@@ -1,0 +1,113 @@
+"""The arguments that the three ops share: checking them, and handing them to a kernel."""
+
+import math
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.embedding.schedule import KEY_SHIFT, PRUNED, BagProblem, Integer
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.checks import MAX_EXTENT
+from hpex_hidet._ops.embedding.tables import Tables, describe
+from hpex_hidet._runtime.device import Device
+
+INTEGER_NAMES: dict[torch.dtype, Integer] = {torch.int32: "int32", torch.int64: "int64"}
+_INTEGERS = tuple(INTEGER_NAMES)
+
+
+def is_vector(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...] = _INTEGERS) -> None:
+    checks.has_dtype(name, tensor, dtypes)
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must have one axis, got shape {list(tensor.shape)}")
+
+
+def alignment_of(device: Device, tables: Tables, *tensors: Tensor) -> int:
+    """In elements. CPU programs take any address, so there one program serves all."""
+    if device.target.is_cpu:
+        return 1
+    skews = [skew // tensor.itemsize for tensor in tensors if (skew := tensor.data_ptr() % 16)]
+    return math.gcd(tables.alignment, *skews)
+
+
+class Arguments(NamedTuple):
+    indices: Tensor
+    offsets: Tensor
+    weights_offsets: Tensor
+    D_offsets: Tensor
+    kernel_mode: Tensor | None
+
+    def check(self, beside: Tensor, indice_weights: Tensor | None) -> int:
+        """Checks all but the tensors' values, and returns the batch size."""
+        for name, tensor in zip(self._fields, self, strict=True):
+            if tensor is not None:
+                is_vector(name, tensor)
+        checks.is_beside("indices", self.indices, beside)
+        checks.is_beside("offsets", self.offsets, beside)
+        if (tables := self.D_offsets.shape[0] - 1) < 1:
+            raise ValueError(f"D_offsets must have at least 2 entries, got {tables + 1}")
+        if not tables <= (starts := self.weights_offsets.shape[0]) <= tables + 1:
+            raise ValueError(f"weights_offsets must have an entry for each of the {tables} tables, got {starts}")
+        if self.kernel_mode is not None:
+            checks.has_shape("kernel_mode", self.kernel_mode, (tables,))
+        if self.offsets.shape[0] == 0:
+            raise ValueError("offsets must have one entry more than there are bags, got none")
+        if indice_weights is not None:
+            checks.has_dtype("indice_weights", indice_weights)
+            checks.has_shape("indice_weights", indice_weights, self.indices.shape)
+            checks.is_beside("indice_weights", indice_weights, beside)
+        return (self.offsets.shape[0] - 1) // tables
+
+    def read(self, device: Device, size: int, pooled: Tensor) -> "Bags":
+        """`size` is that of the weights, and `pooled` is the output or its gradient."""
+        tables, (batch, columns) = describe(*self[2:], size, device.target, pooled.device), pooled.shape
+        positions = self.indices.shape[0]
+        if columns != tables.columns:
+            raise ValueError(f"total_D must be the last of D_offsets, {tables.columns}, got {columns}")
+        if positions < (needed := (tables.last_single + 1) * batch):
+            raise ValueError(f"indices must have at least {needed} entries for this kernel_mode, got {positions}")
+        if (count := max(positions + tables.singles * batch, self.offsets.shape[0])) > MAX_EXTENT:
+            raise ValueError(f"indices and offsets may have at most 2**30 entries, got {count}")
+        if batch * columns > 1 << KEY_SHIFT:
+            raise ValueError(f"the batch size times total_D may be at most 2**{KEY_SHIFT}, got {batch * columns}")
+        return Bags(tables, self.indices.contiguous(), self.offsets.contiguous(), batch)
+
+
+class Bags(NamedTuple):
+    tables: Tables
+    indices: Tensor
+    offsets: Tensor
+    batch: int
+
+    def problem(self, weighted: bool, mean: bool) -> BagProblem:
+        return BagProblem(INTEGER_NAMES[self.indices.dtype], INTEGER_NAMES[self.offsets.dtype], weighted, mean)
+
+    def tensors(self, indice_weights: Tensor | None) -> tuple[Tensor | None, ...]:
+        scales = None if indice_weights is None else indice_weights.float().contiguous()
+        return self.tables.feature_records, self.indices, self.offsets, scales
+
+    @property
+    def segments(self) -> int:
+        return len(self.tables.features) * self.batch
+
+    @property
+    def scalars(self) -> tuple[int, ...]:
+        tables = self.tables
+        return len(tables.features), tables.singles, self.batch, self.segments, self.indices.shape[0], tables.columns
+
+    def raise_fault(self) -> NoReturn:
+        """Names what the CPU's kernel objected to."""
+        offsets, count = self.offsets[: self.segments + 1].long(), len(self.indices)
+        if self.tables.singles < len(self.tables.features):
+            if len(outside := offsets[(offsets < 0) | (offsets > count)]):
+                raise ValueError(f"offsets must be from 0 to {count}, the number of indices, got {int(outside[0])}")
+            if len(falls := (offsets.diff() < 0).nonzero()):
+                at = int(falls[0]) + 1
+                raise ValueError(f"offsets must not decrease, got {int(offsets[at])} after {int(offsets[at - 1])}")
+        for number, table in enumerate(self.tables.features):
+            first, end = number * self.batch, (number + 1) * self.batch
+            used = self.indices[first:end] if table.single >= 0 else self.indices[offsets[first] : offsets[end]]
+            if len(outside := used[(used < PRUNED) | (used >= table.rows)]):
+                wanted = f"rows of their table, from 0 to {table.rows - 1} in table {number}, or {PRUNED}"
+                raise IndexError(f"indices must be {wanted}, got {int(outside[0])}")
+        raise RuntimeError("indices or offsets changed during the lookup")

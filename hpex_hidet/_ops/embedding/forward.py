@@ -1,0 +1,87 @@
+"""The lookup. The tensors that describe its tables may be on the host, whichever device holds the rest."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.embedding.schedule import PoolProblem
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.embedding.backward import SHARED_SCHEMA, backward_op, products_op
+from hpex_hidet._ops.embedding.bags import Arguments, alignment_of, is_vector
+from hpex_hidet._ops.embedding.pool import pool
+from hpex_hidet._ops.op import define, differentiate_with
+from hpex_hidet._reference import embedding as reference
+from hpex_hidet._runtime.device import Device
+
+
+def _allocate(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor:
+    *arguments, total_D, _, dtype = rest
+    is_vector("host_weights", host_weights, checks.FLOATS)
+    batch = Arguments(*arguments).check(host_weights, indice_weights)
+    if not 0 < total_D <= host_weights.shape[0] * (arguments[3].shape[0] - 1):  # or the allocation could be vast
+        raise ValueError(f"total_D must be the last of D_offsets, and host_weights must hold the rows, got {total_D}")
+    return host_weights.new_empty((batch, total_D), dtype=dtype)
+
+
+def _run(device: Device, output: Tensor, host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> None:
+    *arguments, _, mean, dtype = rest
+    bags = Arguments(*arguments).read(device, host_weights.shape[0], output)
+    if not bags.batch:
+        return
+    tables, weights, uses = bags.tables, host_weights.contiguous(), bags.problem(indice_weights is not None, mean)
+    dtypes = DTYPE_NAMES[weights.dtype], DTYPE_NAMES[dtype]
+    problem = PoolProblem(uses, *dtypes, False, tables.panels, alignment_of(device, tables, weights))
+    fault = output.new_zeros((), dtype=torch.int32) if device.target.is_cpu else None
+    pool(device, problem, weights, output, fault, bags.tensors(indice_weights), bags.scalars, tables.widest)
+    if fault is not None and fault.item():
+        bags.raise_fault()
+
+
+forward_op = define(
+    f"embedding(Tensor host_weights, Tensor? indice_weights, {SHARED_SCHEMA}, SymInt total_D, bool mean,"
+    " ScalarType dtype) -> Tensor",
+    _allocate,
+    _run,
+    reference.forward,
+)
+
+
+class Lookup(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        host_weights: Tensor,
+        indice_weights: Tensor | None,
+        indices: Tensor,
+        offsets: Tensor,
+        weights_offsets: Tensor,
+        D_offsets: Tensor,
+        kernel_mode: Tensor | None,
+        total_D: int,
+        mean: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        arguments = indices, offsets, weights_offsets, D_offsets, kernel_mode
+        output: Tensor = forward_op(host_weights, indice_weights, *arguments, total_D, mean, dtype)
+        # Only the weights' gradient reads the tables. Without it they may be updated before the backward pass.
+        needs_tables = indice_weights is not None and indice_weights.requires_grad
+        ctx.save_for_backward(host_weights if needs_tables else None, indice_weights, *arguments)
+        ctx.size, ctx.mean, ctx.dtype = host_weights.shape[0], mean, host_weights.dtype
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        host_weights, indice_weights, *arguments = ctx.saved_tensors
+        of_tables = of_weights = None
+        if ctx.needs_input_grad[0]:
+            of_tables = first_derivative(backward_op, grad, indice_weights, *arguments, ctx.size, ctx.mean, ctx.dtype)
+        if ctx.needs_input_grad[1]:
+            products = first_derivative(products_op, grad, host_weights, *arguments, ctx.mean)
+            of_weights = products.to(indice_weights.dtype)
+        return gradients_for(ctx, of_tables, of_weights)
+
+
+differentiate_with(Lookup.apply, forward_op)

@@ -1,0 +1,1 @@
+"""Embedding lookups on CUDA."""
