@@ -45,6 +45,20 @@ def is_beside(name: str, tensor: Tensor, other: Tensor) -> None:
         raise ValueError(f"{name} must be on the device of the other arguments, {other.device}, got {tensor.device}")
 
 
+def has_own_elements(name: str, tensor: Tensor) -> None:
+    """For a tensor that changes in place: each axis must step past all that the finer ones reach."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach and tensor.numel():
+            raise ValueError(f"{name} changes in place, so its elements may not overlap; got strides {tensor.stride()}")
+        reach += (size - 1) * stride
+
+
+def needs_no_gradient(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"{name} requires a gradient, which this op has none of; call it under torch.no_grad()")
+
+
 def has_rows(name: str, tensor: Tensor) -> None:
     """A float tensor with a last axis."""
     has_dtype(name, tensor)

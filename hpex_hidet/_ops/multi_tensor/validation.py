@@ -21,15 +21,6 @@ def _allowed_dtypes(rule: Rule, column: str) -> tuple[torch.dtype, ...]:
     return (*checks.FLOATS, *FP8) if f"{column}_scale" in rule.cells else checks.FLOATS
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return tensor.numel() > 0
-        reach += (size - 1) * stride
-    return False
-
-
 def check_row(batch: Batch, row: int, device: torch.device) -> None:
     rule, shape = RULES[batch.rule], batch.columns[0][row].shape
     for column, tensors in zip(rule.columns, batch.columns, strict=True):
@@ -43,8 +34,8 @@ def check_row(batch: Batch, row: int, device: torch.device) -> None:
             checks.has_shape(name, tensor, shape)
         elif tensor.numel() != 1:
             raise ValueError(f"{name} must have one element, got shape {list(tensor.shape)}")
-        if column in (*rule.written, "param") and _overlaps_itself(tensor):
-            raise ValueError(f"{name} changes in place, so its elements may not overlap; got strides {tensor.stride()}")
+        if column in (*rule.written, "param"):
+            checks.has_own_elements(name, tensor)
 
 
 def plain_sizes(batch: Batch, device: torch.device) -> list[int] | None:

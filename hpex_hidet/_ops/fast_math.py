@@ -1,0 +1,96 @@
+"""exp, sqrt and rsqrt of each element. The result keeps its input's order of axes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.fast_math.schedule import FAST_MATH, Name, Problem
+from _hpex_kernels.kernel import access_lanes
+from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.op import Launch, define, differentiate_with
+from hpex_hidet._reference import fast_math as reference
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import plan
+
+
+def _allocate(input: Tensor, function: Name, dtype: torch.dtype) -> Tensor:
+    checks.has_dtype("self", input)
+    if function not in get_args(Name):
+        raise ValueError(f"function must be one of {get_args(Name)}, got {function!r}")
+    return torch.empty_like(input, dtype=dtype)
+
+
+def _allocate_backward(output: Tensor, grad: Tensor, function: Name, dtype: torch.dtype) -> Tensor:
+    checks.has_dtype("grad", grad, (output.dtype,))
+    checks.has_shape("grad", grad, output.shape)
+    checks.is_beside("grad", grad, output)
+    return _allocate(output, function, dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fold(shape: Sequence[int], result: Sequence[int], *inputs: Sequence[int]) -> tuple[layout.Axes, ...] | None:
+    """Three sizes in the order of the result's memory, and each input's strides. None unless its rows are dense."""
+    order = sorted(range(len(shape)), key=lambda axis: -result[axis])
+    folded = layout.fold_axes(*(tuple(values[axis] for axis in order) for values in (shape, *inputs)))
+    return folded if folded and all(folded[0][0] == 1 or strides[0] == 1 for strides in folded[1:]) else None
+
+
+def _launch(device: Device, y: Tensor, inputs: Sequence[Tensor], function: Name) -> Launch | None:
+    if not y.numel():
+        return None
+    folded = _fold(y.shape, y.stride(), *map(Tensor.stride, inputs))
+    if not folded or folded[0][1] * folded[0][2] > checks.MAX_EXTENT:
+        inputs = [x if x.stride() == y.stride() else torch.empty_like(y, dtype=x.dtype).copy_(x) for x in inputs]
+        folded = _fold(y.shape, y.stride(), *map(Tensor.stride, inputs))
+        assert folded
+    (width, middle, outer), *strides = folded
+    dtypes = DTYPE_NAMES[inputs[0].dtype], DTYPE_NAMES[y.dtype]
+    row_steps = [step for own in strides for step in own[1:]] + ([width] if middle > 1 else [])
+    aligned = device.target.is_cpu or (
+        not any(x.data_ptr() % 16 for x in inputs) and not any(step % access_lanes(*dtypes) for step in row_steps)
+    )
+    chosen = plan(FAST_MATH, Problem(function, *dtypes, len(inputs) == 2, aligned), device, (y.numel(),))
+    scalars = width, middle, outer, *strides[0], *strides[-1], layout.cpu_workers(device, y)
+    return Launch(chosen, (inputs[0], inputs[1] if len(inputs) == 2 else None, y), scalars)
+
+
+def _run(device: Device, y: Tensor, input: Tensor, function: Name, dtype: torch.dtype) -> Launch | None:
+    return _launch(device, y, (input,), function)
+
+
+def _run_backward(
+    device: Device, dx: Tensor, output: Tensor, grad: Tensor, function: Name, dtype: torch.dtype
+) -> Launch | None:
+    return _launch(device, dx, (output, grad), function)
+
+
+forward_op = define(
+    "fast_math(Tensor input, str function, ScalarType dtype) -> Tensor", _allocate, _run, reference.forward
+)
+backward_op = define(
+    "fast_math_backward(Tensor output, Tensor grad, str function, ScalarType dtype) -> Tensor",
+    _allocate_backward,
+    _run_backward,
+    reference.backward,
+)
+
+
+class FastMath(Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, function: Name, dtype: torch.dtype) -> Tensor:
+        output = forward_op(input, function, dtype)
+        ctx.save_for_backward(output)
+        ctx.reverse = function, input.dtype
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients_for(ctx, first_derivative(backward_op, ctx.saved_tensors[0], grad, *ctx.reverse))
+
+
+differentiate_with(FastMath.apply, forward_op)

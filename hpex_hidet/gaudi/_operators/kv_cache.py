@@ -1,0 +1,27 @@
+from torch import Tensor
+
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.kv_cache import interleave_op, reorder_in_place_op, reorder_op
+
+
+def _check(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        checks.is_tensor(name, tensor)
+    checks.needs_no_gradient("self", tensors["self"])
+
+
+def kv_reorder_(self: Tensor, start: Tensor, end: Tensor, beam_idx: Tensor) -> Tensor:
+    _check(self=self, start=start, end=end, beam_idx=beam_idx)
+    reorder_in_place_op(self, start, end, beam_idx)
+    return self
+
+
+def kv_reorder(self: Tensor, start: Tensor, end: Tensor, beam_idx: Tensor) -> Tensor:
+    _check(self=self, start=start, end=end, beam_idx=beam_idx)
+    return reorder_op(self, start, end, beam_idx)
+
+
+def in_place_interleave_(self: Tensor) -> Tensor:
+    _check(self=self)
+    interleave_op(self)
+    return self

@@ -1,0 +1,1 @@
+"""exp, sqrt and rsqrt of each element, and their gradients."""

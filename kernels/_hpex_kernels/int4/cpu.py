@@ -1,0 +1,111 @@
+"""Dequantising on the CPU. A task is a tile of one group's rows."""
+
+from hidet.lang import cast, i32, i64, register_tensor, u32
+
+from _hpex_kernels.int4.maths import biased, dequantized
+from _hpex_kernels.int4.schedule import PER_WORD, CpuSchedule, Problem
+from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
+from _hpex_kernels.lib.cpu.pairs import pair_loader, pair_storer
+from _hpex_kernels.lib.cpu.streaming import Output
+from _hpex_kernels.lib.cpu.vector import vec
+from _hpex_kernels.lib.cpu.words import words
+from _hpex_kernels.lib.rows import Rows, row_offset
+from _hpex_kernels.lib.script import primitive, script, smaller
+
+_spread = primitive(
+    "spread_nibbles",
+    [~u32],
+    words,
+    "(a[0] + words{}) >> (words)LANE * 4",
+    avx512="(LANE < 8 ? a[0] + words{} : a[1] + words{}) >> (words)(LANE & 7) * 4",
+)
+_load_bytes = primitive("load_nibble_pairs", [~u32], words, "vpmovzxbd((octets *)a)")
+
+
+def _nibble_loader(lanes: int, by_parity: bool):
+    """`load(pair, packed, count)` puts one value at the bottom of each lane, in the order that `pair_loader` has."""
+    most = 2 * lanes // PER_WORD
+
+    @script
+    def load_whole(pair: ~words, packed: ~u32):
+        if by_parity:
+            pair[0] = _load_bytes(packed)
+            pair[1] = pair[0] >> u32(4)
+        else:
+            pair[0], pair[1] = _spread(packed), _spread(packed + most // 2)
+
+    @script
+    def load_nibbles(pair: ~words, packed: ~u32, count: i32):
+        if count >= 2 * lanes:
+            load_whole(pair, packed)
+        else:
+            padded = register_tensor(u32, [most])
+            for i in range(most):
+                padded[i] = packed[smaller(i, count // PER_WORD - 1)]
+            load_whole(pair, padded)
+
+    return load_nibbles
+
+
+def dequantize(problem: Problem, schedule: CpuSchedule, target: Target):
+    lanes, columns, rows = target.lanes, schedule.columns, schedule.rows
+    by_parity = problem.output == problem.scale == "bfloat16" and problem.zero_point in (None, "packed", "bfloat16")
+    scales, outputs = Elements(problem.scale, lanes), Output(problem.output, lanes, schedule.streams_from)
+    load_nibbles, load_scales = _nibble_loader(lanes, by_parity), pair_loader(problem.scale, lanes, by_parity)
+    store, zero_pointer = pair_storer(problem.output, lanes, schedule.streams_from, by_parity), ~u32
+    if problem.has_float_zeros:
+        zero_pointer = Elements(problem.zero_point, lanes).pointer
+    load_zeros = pair_loader(problem.zero_point, lanes, by_parity) if problem.has_float_zeros else None
+
+    @script
+    def widen(factors: ~vec, shifts: ~vec, scale: scales.pointer, zero_point: zero_pointer, first: i32, width: i32):
+        for at, count in chunks(width, 2 * lanes):
+            load_scales(factors + at // lanes, scale + first + at, count)
+            if problem.zero_point == "packed":
+                bits = register_tensor(words, [2])
+                load_nibbles(bits, zero_point + (first + at) // PER_WORD, count)
+                shifts[at // lanes], shifts[at // lanes + 1] = biased(problem, bits[0]), biased(problem, bits[1])
+            elif problem.has_float_zeros:
+                load_zeros(shifts + at // lanes, zero_point + first + at, count)
+
+    @script
+    def convert_row(packed: ~u32, factors: ~vec, shifts: ~vec, y: outputs.pointer, width: i32, streams: bool):
+        for _, at, count in chunks(width, 2 * lanes, 2):
+            bits, own = register_tensor(words, [2]), at // lanes
+            load_nibbles(bits, packed + at // PER_WORD, count)
+            pair = [dequantized(problem, bits[i], shifts[own + i], factors[own + i]) for i in [0, 1]]
+            store(y + at, *pair, count, streams)
+
+    @script
+    def int4(
+        packed: ~u32,
+        scale: scales.pointer,
+        zero_point: zero_pointer,
+        y: outputs.pointer,
+        groups: i64,
+        group_rows: i64,
+        width: i64,
+        packed_layout: Rows,
+        scale_layout: Rows,
+        zero_layout: Rows,
+        workers: i64,
+    ):
+        across, down = ceil_div(width, columns), ceil_div(group_rows, rows)
+        streams = outputs.should_stream(y, groups * group_rows * width)
+        for worker in parallel(workers):
+            factors, shifts = register_tensor(vec, [columns // lanes]), register_tensor(vec, [columns // lanes])
+            for task in share_of(groups * down * across, workers).on(worker):
+                first, top, group = task % across * columns, task // across % down * rows, task // (across * down)
+                if group < groups:
+                    count = cast(smaller(width - first, i64(columns)), i32)
+                    group_scale = scale + row_offset(group, *scale_layout)
+                    widen(factors, shifts, group_scale, zero_point + row_offset(group, *zero_layout), first, count)
+                    for step in range(smaller(group_rows - top, i64(rows))):
+                        row = group * group_rows + top + step
+                        source = packed + row_offset(row, *packed_layout) + first // PER_WORD
+                        convert_row(source, factors, shifts, y + row * width + first, count, streams)
+            outputs.finish(streams)
+
+    return [int4]

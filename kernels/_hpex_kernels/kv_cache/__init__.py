@@ -1,0 +1,1 @@
+"""Beam search's moves within a KV cache. They copy bytes, so one program serves every dtype."""
