@@ -16,6 +16,20 @@ from hpex_hidet._cases import (
     sparse,
 )
 
-_MODULES = (rms_norm, rope, softmax, masked_softmax, attention, attention_training, ctc, sparse, embedding, optimizers)
+_MODULES = (
+    rms_norm,
+    rope,
+    softmax,
+    masked_softmax,
+    attention,
+    attention_training,
+    ctc,
+    sparse,
+    embedding,
+    kv_cache,
+    fast_math,
+    int4,
+    optimizers,
+)
 
 ALL_CASES = {module.CASES.name: module.CASES for module in _MODULES}
