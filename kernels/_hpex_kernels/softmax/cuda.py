@@ -84,7 +84,7 @@ def forward(problem: AnyProblem, schedule: CudaRows, target: Target):
         read_row = tile.row_to_read(row, rows)
         end = masking.end(read_row, width, *tensors, *scalars)
         first = masking.first(read_row, end, *tensors, *scalars)
-        this_x, mask = x + row_offset(read_row, *x_rows), masking.mask(read_row, 0, *tensors, *scalars)
+        this_x, mask = x + row_offset(read_row, *x_rows), masking.mask(read_row, *tensors, *scalars)
         scale, sums = masking.scale(tensors, scalars), 0.0
 
         if tile.held:

@@ -79,10 +79,10 @@ class Masking:
             return 0
 
         @script
-        def mask(row: i32, column: i32, tensors: self.Tensors, scalars: self.Scalars) -> mask_pointer:
+        def mask(row: i32, tensors: self.Tensors, scalars: self.Scalars) -> mask_pointer:
             if self.has_mask:
                 given = _named(tensors, scalars)
-                return given["mask"] + row_offset(row, *given["mask_rows"]) + column
+                return given["mask"] + row_offset(row, *given["mask_rows"])
             return _null(mask_pointer)
 
         @script

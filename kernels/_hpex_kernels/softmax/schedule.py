@@ -71,7 +71,7 @@ def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32)
 
 
-FORWARD = Kernel("softmax", _forward_space, "softmax.cpu:forward", "softmax.cuda:forward")
-BACKWARD = Kernel("softmax_backward", _backward_space, "softmax.cpu:backward", "softmax.cuda:backward")
+FORWARD = Kernel("softmax", _forward_space, "softmax.cpu.forward:forward", "softmax.cuda:forward")
+BACKWARD = Kernel("softmax_backward", _backward_space, "softmax.cpu.backward:backward", "softmax.cuda:backward")
 MASKED_FORWARD = replace(FORWARD, name="masked_softmax")
 MASKED_BACKWARD = replace(BACKWARD, name="masked_softmax_backward")
