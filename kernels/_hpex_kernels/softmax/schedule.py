@@ -61,8 +61,9 @@ def capacity_for(width: int, target: Target) -> int:
 def _forward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
         return cpu_row_space(CpuRows(ways=4, prefetches_output=True))
-    most_values = 32 if mask_dtype(problem) else 64  # a mask takes as many registers as the row
-    return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=most_values)
+    # A mask takes as many registers as the row. So does a span, where each column has a guard of its own.
+    is_heavy = isinstance(problem, MaskedProblem) and (problem.mask or not problem.aligned)
+    return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32 if is_heavy else 64)
 
 
 def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
