@@ -71,6 +71,7 @@ def test_every_op_passes_opcheck(make):
     ctc = x[0].transpose(0, 1), make.integers(3, 2, below=9) + 1, *torch.tensor([[5, 4, 5], [2, 1, 0]])
     picks, bags = (torch.tensor(values, device=make.device) for values in ([1, 1], [0, 2, 5]))
     jagged = picks, bags.diff(), make.integers(5, below=9), c[0, 0, :, 0]
+    lookup = jagged[2], bags, torch.tensor([0]), torch.tensor([0, 16]), None
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -99,6 +100,9 @@ def test_every_op_passes_opcheck(make):
         (ops.permute_features, (x[0], picks)),
         (ops.permute_features_backward, (x[0, :, :2], picks, 5)),
         (ops.bounds_check, (picks + 3, jagged[2].clone(), bags.clone(), picks[:1].clone(), 1)),
+        (ops.embedding, (x.flatten(), None, *lookup, 16, False, torch.float32)),
+        (ops.embedding_backward, (c[0, 0, :2, :16], None, *lookup, 160, False, torch.float32)),
+        (ops.embedding_products, (c[0, 0, :2, :16], x.flatten(), *lookup, False)),
         (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:
