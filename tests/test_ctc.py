@@ -15,7 +15,7 @@ from hpex_hidet._cases.ctc import Shape, concatenated, operands, sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.functional import ctc_loss
 from hpex_hidet.kernels import CTCLoss
-from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule
+from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule, run_two_schedules
 
 SMALL = Shape(20, 4, 8, 6)
 DOORS = pytest.mark.parametrize("door", [ctc_loss, CTCLoss.apply], ids=["function", "class"])
@@ -260,6 +260,12 @@ def test_default_cuda_programs_fit_their_registers(case):
 )
 def test_every_cuda_schedule(case):
     assert_no_spills(run_every_schedule(case, emulated("sm_90")), "sm_80", "sm_90")
+
+
+@pytest.mark.slow
+def test_the_widest_cuda_programs():
+    case = sample(Shape(620, 1, 32, 520), reduction="sum")
+    assert_no_spills(run_two_schedules(case, emulated("sm_90")), "sm_80", "sm_90")
 
 
 @pytest.mark.slow

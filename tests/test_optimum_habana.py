@@ -86,6 +86,12 @@ def test_the_trainer_runs_on_our_kernels(stock, in_gaudi_mode):
         assert kernels <= way["launches"].keys()
 
 
+def test_wav2vec2_takes_its_loss_from_our_kernels(stock, in_gaudi_mode):
+    findings = in_gaudi_mode(PROGRAMS / "speech.py")
+    torch.testing.assert_close(findings["step"], stock["speech"], atol=1e-4, rtol=1e-4)
+    assert {"ctc_loss", "ctc_loss_backward"} <= findings["launches"].keys()
+
+
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs a card")
 def test_two_ranks_train_as_one(stock, in_gaudi_mode):
     assert_same_losses(in_gaudi_mode("torchrun", "--standalone", "--nproc-per-node=2", PROGRAMS / "train.py"), stock)

@@ -40,14 +40,28 @@ TINY = {
 
 
 def tiny(kind):
+    return _seeded(kind, *TINY[kind][:2])
+
+
+def _seeded(kind, head, config):
     """A model whose random weights depend only on their names and shapes."""
-    head, config, _ = TINY[kind]
     model = getattr(transformers, f"AutoModelFor{head}").from_config(transformers.AutoConfig.for_model(kind, **config))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.named_parameters()):
         mean = 1.0 if parameter.dim() == 1 and name.endswith("weight") else 0.0  # a norm's gain
         torch.nn.init.normal_(parameter, mean, 0.1, generator)
     return model.eval()
+
+
+def speech_step(device):
+    """A wav2vec2's CTC loss, and the gradient of its head."""
+    convolutions = {"conv_dim": (32, 32), "conv_stride": (5, 4), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 16}
+    model = _seeded("wav2vec2", "CTC", {**_DENSE, **convolutions, "ctc_loss_reduction": "mean"}).to(device)
+    audio, labels = torch.randn(4, 800, generator=torch.Generator().manual_seed(0)), TOKENS.clone()
+    labels[1, 9:] = -100
+    loss = model(audio.to(device), labels=labels.to(device)).loss
+    loss.backward()
+    return loss.detach().cpu(), model.lm_head.weight.grad.cpu()
 
 
 def smollm2():

@@ -23,4 +23,4 @@ def losses():
 
 
 logits = {kind: cases.tiny(kind)(**inputs).logits.detach() for kind, (_, _, inputs) in cases.TINY.items()}
-report({"texts": texts(), "losses": list(losses()), "logits": logits})
+report({"texts": texts(), "losses": list(losses()), "logits": logits, "speech": cases.speech_step("cpu")})

@@ -29,7 +29,7 @@ def _loss_shape(log_probs: Tensor, reduction: str) -> tuple[int, ...]:
 
 def _allocate(log_probs: Tensor, *arguments: Any) -> Tensor:
     *integers, blank, reduction, _, dtype = arguments
-    validation.check_shapes(log_probs, *integers, blank, reduction)
+    validation.check_shapes(log_probs, integers, blank, reduction)
     return log_probs.new_empty(_loss_shape(log_probs, reduction), dtype=dtype)
 
 
@@ -43,7 +43,7 @@ def _run(device: Device, loss: Tensor, *arguments: Any) -> Launch | None:
 
 def _allocate_backward(log_probs: Tensor, *arguments: Any) -> Tensor:
     *integers, grad, blank, reduction, _ = arguments
-    validation.check_shapes(log_probs, *integers, blank, reduction)
+    validation.check_shapes(log_probs, integers, blank, reduction)
     checks.has_dtype("grad", grad)
     checks.has_shape("grad", grad, _loss_shape(log_probs, reduction))
     checks.is_beside("grad", grad, log_probs)

@@ -1,5 +1,7 @@
 """What CTC asks of its arguments: their shapes always, and their values where the host can see them for free."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,9 +18,8 @@ def sizes_of(log_probs: Tensor) -> tuple[int, int, int]:
     return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
 
 
-def check_shapes(
-    log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, blank: int, reduction: str
-) -> None:
+def check_shapes(log_probs: Tensor, integers: Sequence[Tensor], blank: int, reduction: str) -> None:
+    targets, input_lengths, target_lengths = integers
     checks.has_dtype("log_probs", log_probs)
     if log_probs.dim() not in (2, 3):
         raise ValueError(f"log_probs must have shape [T, N, C] or [T, C], got {list(log_probs.shape)}")

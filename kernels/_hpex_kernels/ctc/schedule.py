@@ -6,8 +6,7 @@ from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes, ceil_div
 
 REDUCTIONS = NONE, MEAN, SUM = range(3)
 
-SHORT_TARGET = 63
-"""The most labels that the narrow CUDA programs sweep at once."""
+_CAPACITIES = 64, 256, 512
 HEADER = 8
 """Scratch starts with this many floats for each sequence: its place in the targets, and its likelihood."""
 MARGIN = 16
@@ -19,9 +18,9 @@ ROWS = 8
 class Problem(NamedTuple):
     input: Dtype
     loss: Dtype
-    short: bool = False
-    """On CUDA, whether the targets are likely to be short. Either program takes any length."""
-    aligned: bool = True
+    capacity: int
+    """The bucket of a typical target's pairs, from `capacity_for`. Any program takes any length."""
+    aligned: bool
 
     @property
     def cuda_lanes(self) -> int:
@@ -49,7 +48,7 @@ class Call(NamedTuple):
     blank: Any
     reduction: Any
     zero_infinity: Any
-    workers: Any
+    workers: Any = 1
     grad_stride: Any = 0
     dx_frame_stride: Any = 0
     dx_sequence_stride: Any = 0
@@ -69,6 +68,10 @@ class CudaSweeps(NamedTuple):
     """How many frames a thread loads at once, while it works on as many."""
     tile: int = 1024
     """How many classes of one frame's gradient a warp writes."""
+
+
+def capacity_for(labels: int, target: Target) -> int:
+    return 0 if target.is_cpu else next((pairs for pairs in _CAPACITIES if labels < pairs), _CAPACITIES[-1])
 
 
 def row_pitch(labels: Any) -> Any:
@@ -91,7 +94,7 @@ def scratch_floats(call: Call, target: Target, backward: bool) -> int:
 def _forward_space(problem: Problem, target: Target) -> Sequence[Any]:
     if target.is_cpu:
         return [CpuSweeps(*choice) for choice in product((2, 0, 6), (True, False))]
-    widths = (SHORT_TARGET + 1, 32, 128) if problem.short else (512, 256, 128)
+    widths = problem.capacity, problem.capacity // 2, 128 if problem.capacity == 512 else 2 * problem.capacity
     return [CudaSweeps(*choice) for choice in product(widths, (8, 4))]
 
 
