@@ -94,7 +94,6 @@ def _weighted(count: int) -> list[Benchmark]:
     bags, sample = count // _BAG, partial(samples.permute, count=count, weights=fp32)
     flat, rows = sample((bags,)), sample((_FEATURES, bags // _FEATURES))
     return [
-        Benchmark("Permute 1D", _forward(flat), _permute_peers, 24 * count + 12 * bags),
         Benchmark("Permute 2D", _forward(rows), _row_peers, 24 * count + 8 * bags),
         Benchmark("Permute backward", flat, _permute_peers, 8 * count + 8 * bags),
         Benchmark("Permute backward", rows, _row_peers, 8 * count + 4 * bags),
@@ -111,8 +110,8 @@ def _pooled(batch: int, dims: int, dtype: torch.dtype) -> list[Benchmark]:
 
 def benchmarks(device: torch.device) -> list[Benchmark]:
     batch = 8192 if device.type == "cuda" else 2048
-    cases = _jagged(_FEATURES * 128 * _BAG, "even")  # a small batch, in which the host's time shows
+    cases = _jagged(_FEATURES * 128 * _BAG, "even")[1:2]  # a small batch, in which the host's time shows
     cases += [case for spread in _SPREADS for count in (10**6, 10**7) for case in _jagged(count, spread)]
-    cases += [*_weighted(10**6), *_pooled(batch, 128, fp32), *_pooled(batch, 16, fp32), *_pooled(batch, 128, bf16)]
+    cases += [*_weighted(10**6), *_pooled(batch, 128, bf16), *_pooled(batch, 16, fp32)]
     groups = list(dict.fromkeys(case.group for case in cases))
     return sorted(cases, key=lambda case: groups.index(case.group))

@@ -57,7 +57,9 @@ def _run(
 
 
 op = define(
-    "bounds_check(Tensor rows_per_table, Tensor(a!) indices, Tensor(b!) offsets, Tensor(c!) warning, int mode) -> ()",
+    # Functionalization passes arguments by name, and takes `mode` for its own.
+    "bounds_check(Tensor rows_per_table, Tensor(a!) indices, Tensor(b!) offsets, Tensor(c!) warning, int check_mode)"
+    " -> ()",
     _check,
     _run,
     reference.bounds_check,

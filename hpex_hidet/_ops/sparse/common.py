@@ -23,10 +23,10 @@ def is_vector(name: str, tensor: Tensor, beside: Tensor, dtypes: tuple[torch.dty
         raise ValueError(f"{name} must have one axis, got shape {list(tensor.shape)}")
 
 
-def fits(name: str, count: int) -> None:
+def fits(name: str, count: int, what: str = "elements") -> None:
     """A symbolic size is checked when the op runs."""
     if isinstance(count, int) and not 0 <= count <= checks.MAX_EXTENT:
-        raise ValueError(f"{name} must have from 0 to 2**30 elements, got {count}")
+        raise ValueError(f"{name} must have from 0 to 2**30 {what}, got {count}")
 
 
 def scratch(beside: Tensor, count: int) -> Tensor:

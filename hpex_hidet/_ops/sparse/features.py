@@ -16,13 +16,16 @@ from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
+_FEW_PICKS = 128  # Python checks so many sooner than torch can start
+
 
 def _new_like(input: Tensor, indices: Tensor, features: int) -> Tensor:
     checks.has_dtype("input", input, (*checks.FLOATS, *INDICES))
     is_vector("indices", indices, input)
     batch, given, width = input.shape
-    for count in (given, features, batch * given, batch * features, width):
-        fits("input and the result, in features and in each feature,", count)
+    for count in (given, features, batch * given, batch * features):
+        fits("input and the result", count, "features")
+    fits("a feature", width)
     return input.new_empty((batch, features, width))
 
 
@@ -47,7 +50,8 @@ def gather(device: Device, y: Tensor, x: Tensor, indices: Tensor) -> Launch:
 
 
 def _check_picks(indices: Tensor, features: int) -> None:
-    if indices.numel() and not all(0 <= int(pick) < features for pick in torch.aminmax(indices)):
+    picks = indices.tolist() if indices.numel() <= _FEW_PICKS else [*map(int, torch.aminmax(indices))]
+    if picks and not 0 <= min(picks) <= max(picks) < features:
         reference.check_picks("indices", indices, features)
 
 

@@ -33,7 +33,7 @@ class _Sums(NamedTuple):
 
 def _prefix_sums(device: Device, permute: Tensor, lengths: Tensor, picked_lengths: Tensor | None) -> _Sums:
     """`picked_lengths` can be filled on the way, if each segment has one length."""
-    rows, picks = len(lengths), len(permute)
+    rows, picks = lengths.shape[0], permute.numel()
     if not lengths.numel():
         lengths = lengths.new_zeros(rows)
     width = lengths.numel() // rows if rows else 1
@@ -104,7 +104,7 @@ def _run(
     new_lengths, new_indices, new_weights = results
     if output_size is None and permute.is_cuda:
         capture.refuse("A permutation without permuted_lengths_sum", "its result's size depends on the data")
-    permute, count, is_flat = permute.contiguous(), len(indices), lengths.dim() == 1
+    permute, count, is_flat = permute.contiguous(), indices.numel(), lengths.dim() == 1
     sums = _prefix_sums(device, permute, lengths, new_lengths if is_flat else None)
     size = output_size
     if size is None or device.target.is_cpu:
@@ -116,9 +116,9 @@ def _run(
 
     problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
     values = indices.contiguous(), None if weights is None else weights.contiguous()
-    plan(SEGMENTS, problem, device, (len(permute), size)).launch(
+    plan(SEGMENTS, problem, device, (permute.numel(), size)).launch(
         (*values, new_indices, new_weights, new_lengths, sums.offsets, sums.shifts, sums.totals),
-        (len(permute), count, size, new_lengths.nbytes // 4),
+        (permute.numel(), count, size, new_lengths.nbytes // 4),
     )
 
 
@@ -131,15 +131,15 @@ def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: in
 
 
 def _run_backward(device: Device, result: Tensor, grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> None:
-    permute, rows, picks = permute.contiguous(), len(lengths), len(permute)
+    permute, rows, picks = permute.contiguous(), lengths.shape[0], permute.numel()
     sums = _prefix_sums(device, permute, lengths, None)
     if device.target.is_cpu:
-        _checked_size(sums, permute, lengths, count, len(grad))
+        _checked_size(sums, permute, lengths, count, grad.numel())
     problem = Gradient(INDEX_NAMES[permute.dtype], DTYPE_NAMES[grad.dtype])
     links = scratch(grad, rows), scratch(grad, picks)
     plan(SEGMENTS_BACKWARD, problem, device, (rows, count)).launch(
         (permute, grad.contiguous(), result, sums.starts, sums.offsets, sums.totals, *links),
-        (rows, picks, count, len(grad), links_in_order()),
+        (rows, picks, count, grad.numel(), links_in_order()),
     )
 
 

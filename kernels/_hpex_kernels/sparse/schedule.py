@@ -61,10 +61,12 @@ class CpuSchedule(NamedTuple):
     tile: int
     """The items of one task. In a prefix sum, the fewest that are worth a thread."""
     ahead: int = 0
-    """How many segments ahead the source is prefetched, or 0 for not at all."""
+    """How many segments or samples ahead the source is prefetched, or 0 for not at all."""
+    streams_from: int | None = None
+    """The size in bytes from which long runs of the output are stored past the cache, or None for never."""
 
 
-def _space(*on_cpu: tuple[int, ...]) -> Callable[[Any, Target], Sequence[CudaSchedule | CpuSchedule]]:
+def _space(*on_cpu: tuple[Any, ...]) -> Callable[[Any, Target], Sequence[CudaSchedule | CpuSchedule]]:
     on_cuda = (256, 2), (128, 2), (256, 1), (128, 4), (256, 4), (512, 1)
 
     def space(problem: Any, target: Target) -> Sequence[CudaSchedule | CpuSchedule]:
@@ -73,8 +75,19 @@ def _space(*on_cpu: tuple[int, ...]) -> Callable[[Any, Target], Sequence[CudaSch
     return space
 
 
+_LARGE = 6 << 20  # with its source, such an output is more than a few cores' share of the cache
 _IN_ORDER = _space((16384,), (4096,), (65536,), (262144,))
 _SCATTERED = _space((16384, 16), (16384, 0), (16384, 8), (16384, 32), (4096, 16), (131072, 16))
+_JAGGED_COPY = _space(
+    (16384, 16, _LARGE),
+    (16384, 16, 0),
+    (16384, 16),
+    (16384, 0, _LARGE),
+    (16384, 8, _LARGE),
+    (16384, 32, _LARGE),
+    (65536, 16, _LARGE),
+)
+_DENSE_COPY = _space((16384, 1, _LARGE), (16384, 1, 0), (16384, 0, 0), (16384,), (16384, 2, _LARGE), (65536, 1, _LARGE))
 
 
 def _kernel(name: str, space: Any, builder: str) -> Kernel[Any, CudaSchedule | CpuSchedule]:
@@ -82,9 +95,9 @@ def _kernel(name: str, space: Any, builder: str) -> Kernel[Any, CudaSchedule | C
 
 
 OFFSETS = _kernel("segment_offsets", _IN_ORDER, "offsets:offsets")
-SEGMENTS = _kernel("permute_segments", _SCATTERED, "segments:forward")
-SEGMENTS_BACKWARD = _kernel("permute_segments_backward", _SCATTERED, "segments:backward")
+SEGMENTS = _kernel("permute_segments", _JAGGED_COPY, "segments:forward")
+SEGMENTS_BACKWARD = _kernel("permute_segments_backward", _JAGGED_COPY, "segments:backward")
 EXPAND = _kernel("expand_permute", _SCATTERED, "expansion:expand")
-FEATURES = _kernel("permute_features", _IN_ORDER, "features:forward")
-FEATURES_BACKWARD = _kernel("permute_features_backward", _IN_ORDER, "features:backward")
+FEATURES = _kernel("permute_features", _DENSE_COPY, "features:forward")
+FEATURES_BACKWARD = _kernel("permute_features_backward", _DENSE_COPY, "features:backward")
 BOUNDS = _kernel("bounds_check", _IN_ORDER, "bounds:check")

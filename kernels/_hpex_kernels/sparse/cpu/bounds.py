@@ -46,7 +46,7 @@ def check(problem: Bounds, schedule: CpuSchedule, target: Target):
                         indices[begin + i] = 0
             _add_atomically(faults, found)
 
-    walk = walker(i32, tile, check_table)
+    walk = walker(i32, check_table)
 
     @script
     def bounds_check(
@@ -75,6 +75,6 @@ def check(problem: Bounds, schedule: CpuSchedule, target: Target):
         else:
             faults[0] = repair_offsets(offsets, starts, batch, bags, size, repairs)
         for task in tasks(size, tile):
-            walk(task, starts, tables, size, rows, indices, faults, repairs)
+            walk(task, tile, starts, tables, size, rows, indices, faults, repairs)
 
     return [bounds_check]

@@ -40,7 +40,7 @@ def expand(problem: Expansion, schedule: CpuSchedule, target: Target):
         for i in range(end - begin):
             result[begin + i] = shift + begin + i
 
-    walk = walker(offset, tile, number)
+    walk = walker(offset, number)
 
     @script
     def expand_permute(
@@ -65,6 +65,6 @@ def expand(problem: Expansion, schedule: CpuSchedule, target: Target):
                 is_bad[0] = 1
         if is_bad[0] == 0:
             for task in tasks(size, tile):
-                walk(task, offsets, picks, size, permute, starts, offsets, result, picks)
+                walk(task, tile, offsets, picks, size, permute, starts, offsets, result, picks)
 
     return [expand_permute]

@@ -1,16 +1,16 @@
-"""Copying and comparing integers a vector at a time."""
+"""Integers, a vector at a time."""
 
-from hidet.ir.func import Function
-from hidet.ir.type import DataType
-from hidet.lang import boolean, cast, i32, i64, u32, void, void_p
+from hidet.lang import boolean, i32, i64, u32, void, void_p
 
+from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.words import same_words, words
-from _hpex_kernels.lib.script import primitive, script
-from _hpex_kernels.sparse.maths import INDEX
+from _hpex_kernels.lib.script import primitive, script, smaller
+from _hpex_kernels.sparse.maths import INDEX, saturated
 
 BURST = 16
 """The items that are moved before asking whether a segment has more."""
+_SHORT, _RUN = 1 << 20, 1 << 12
 
 load = primitive("load_items", [void_p], words, "*(words *)a")
 store = primitive("store_items", [void_p, words], void, "(void)(*(words *)a = b)")
@@ -33,7 +33,8 @@ _OPERATIONS = {name: _operations(name) for name in INDEX}
 class Integers:
     """A `words` vector as `count` signed integers. `same(x)` fills one, and `rising(x)` counts up from x.
 
-    `all_between(items, count, least, most)` and `never_decrease(items, steps)` check runs of memory.
+    `all_between(items, count, least, most)` and `never_decrease(items, steps)` check runs of memory, and
+    `sum_of(items, count)` adds the lengths in one, each saturated.
     """
 
     def __init__(self, name: str, lanes: int):
@@ -68,41 +69,33 @@ class Integers:
                     return False
             return is_clear(faults)
 
-        self.all_between, self.never_decrease = all_between, never_decrease
-
-
-def copier(item: DataType, lanes: int) -> Function:
-    width = 4 * lanes // item.nbytes
-
-    @script
-    def copy(target: ~item, source: ~item, count: i32):
-        if count >= width:
-            for vector in range((count - 1) // width):
-                store(target + vector * width, load(source + vector * width))
-            store(target + (count - width), load(source + (count - width)))
-        else:
+        @script
+        def plain_sum(items: ~item, count: i32) -> i64:
+            total = i64(0)
             for i in range(count):
-                target[i] = source[i]
+                total += saturated(items[i])
+            return total
 
-    return copy
+        @script
+        def short_sum(items: ~item, count: i32) -> i64:
+            """Small lengths can be added as words, as no lane overflows."""
+            sums, bits = same_words(0), same_words(0)
+            for vector in range(count // width):
+                sums, bits = sums + load(items + vector * width), bits | load(items + vector * width)
+            if not is_clear(bits & same(-_SHORT)):
+                return plain_sum(items, count)
+            total = plain_sum(items + count // width * width, count % width)
+            for lane in in_registers(lanes):
+                total += _word_of(sums, lane)
+            return total
 
+        @script
+        def sum_of(items: ~item, count: i32) -> i64:
+            if count < 4 * width:
+                return plain_sum(items, count)
+            total = i64(0)
+            for run in range(ceil_div(count, _RUN)):
+                total += short_sum(items + run * _RUN, smaller(count - run * _RUN, i32(_RUN)))
+            return total
 
-def burst_copier(item: DataType, lanes: int) -> Function:
-    """Copies in whole bursts where there is `room`, so that short segments all take the same branches.
-
-    What it writes past `count` is the next segment's to overwrite.
-    """
-    width, copy = 4 * lanes // item.nbytes, copier(item, lanes)
-    burst = max(BURST, width)
-    vectors = burst // width
-
-    @script
-    def copy_in_bursts(target: ~item, source: ~item, count: i32, room: i32):
-        if count + burst <= room:
-            for turn in range(cast(cast(count + burst - 1, u32) // u32(burst), i32)):
-                for vector in in_registers(vectors):
-                    store(target + (turn * burst + vector * width), load(source + (turn * burst + vector * width)))
-        else:
-            copy(target, source, count)
-
-    return copy_in_bursts
+        self.all_between, self.never_decrease, self.sum_of = all_between, never_decrease, sum_of

@@ -1,31 +1,19 @@
 """Prefix sums of the lengths, before and after the permutation. Each worker sums its share, and then scans it."""
 
-from hidet.ir.func import Function
-from hidet.ir.type import DataType
 from hidet.lang import cast, i32, i64
 
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.loops import parallel
 from _hpex_kernels.lib.script import script, smaller
+from _hpex_kernels.sparse.cpu.items import Integers
 from _hpex_kernels.sparse.cpu.walk import share_start
 from _hpex_kernels.sparse.maths import INDEX, SATURATED, is_below, saturated
 from _hpex_kernels.sparse.schedule import CpuSchedule, Offsets
 
 
-def _summer(length: DataType) -> Function:
-    @script
-    def sum_of(lengths: ~length, count: i32) -> i64:
-        total = i64(0)
-        for i in range(count):
-            total += saturated(lengths[i])
-        return total
-
-    return sum_of
-
-
 def offsets(problem: Offsets, schedule: CpuSchedule, target: Target):
     pick, length = INDEX[problem.permute], INDEX[problem.lengths]
-    sum_lengths, sum_partials = _summer(length), _summer(i32)
+    sum_lengths, sum_partials = (Integers(name, target.lanes).sum_of for name in (problem.lengths, "int32"))
 
     @script
     def scan_rows(lengths: ~length, starts: ~i32, first: i32, last: i32, width: i32, total: i64):

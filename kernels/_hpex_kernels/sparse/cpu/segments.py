@@ -8,27 +8,15 @@ from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.vector import prefetch
 from _hpex_kernels.lib.script import script, smaller
-from _hpex_kernels.sparse.cpu.items import burst_copier
+from _hpex_kernels.sparse.cpu.copies import Copier
 from _hpex_kernels.sparse.cpu.uses import adder, linker
-from _hpex_kernels.sparse.cpu.walk import tasks, walker
+from _hpex_kernels.sparse.cpu.walk import task_size, tasks, walker
 from _hpex_kernels.sparse.maths import INDEX, ITEM, NO_USE
 from _hpex_kernels.sparse.schedule import CpuSchedule, Gradient, Segments
 
 
-def _prefetcher(item: DataType) -> Function:
-    line = 64 // item.nbytes
-
-    @script
-    def prefetch_start(items: ~item):
-        """Two lines. If the segment is longer, the hardware takes over."""
-        prefetch(items)
-        prefetch(items + line)
-
-    return prefetch_start
-
-
-def _mover(item: DataType, schedule: CpuSchedule, target: Target) -> Function:
-    copy, prefetch_start, ahead = burst_copier(item, target.lanes), _prefetcher(item), schedule.ahead
+def _mover(item: DataType, copier: Copier, schedule: CpuSchedule) -> Function:
+    ahead = schedule.ahead
 
     @script
     def move(
@@ -42,18 +30,21 @@ def _mover(item: DataType, schedule: CpuSchedule, target: Target) -> Function:
         shifts: ~i32,
         picks: i64,
         count: i64,
+        streams: bool,
     ):
         if ahead > 0 and segment + ahead < picks:
-            prefetch_start(items + (offsets[segment + ahead] + shifts[segment + ahead]))
+            copier.prefetch_start(items + (offsets[segment + ahead] + shifts[segment + ahead]))
         source = begin + shifts[segment]
-        copy(moved + begin, items + source, end - begin, smaller(task_end - begin, cast(count, i32) - source))
+        room = smaller(task_end - begin, cast(count, i32) - source)
+        copier.copy_segment(moved + begin, items + source, end - begin, room, streams)
 
-    return walker(i32, schedule.tile, move)
+    return walker(i32, move)
 
 
 def forward(problem: Segments, schedule: CpuSchedule, target: Target):
     index, weight = ITEM[problem.index_bytes], ITEM[problem.weight_bytes or problem.index_bytes]
-    move_indices, move_weights = _mover(index, schedule, target), _mover(weight, schedule, target)
+    of_indices, of_weights = (Copier(item, target.lanes, schedule.streams_from) for item in (index, weight))
+    move_indices, move_weights = _mover(index, of_indices, schedule), _mover(weight, of_weights, schedule)
 
     @script
     def permute_segments(
@@ -70,17 +61,21 @@ def forward(problem: Segments, schedule: CpuSchedule, target: Target):
         size: i64,
         length_words: i64,
     ):
-        for task in tasks(size, schedule.tile):
-            move_indices(task, offsets, picks, size, indices, new_indices, offsets, shifts, picks, count)
+        tile, streams = task_size(size, picks, schedule.tile), of_indices.should_stream(new_indices, size)
+        for task in tasks(size, tile):
+            move_indices(task, tile, offsets, picks, size, indices, new_indices, offsets, shifts, picks, count, streams)
             if problem.weight_bytes > 0:
-                move_weights(task, offsets, picks, size, weights, new_weights, offsets, shifts, picks, count)
+                move_weights(
+                    task, tile, offsets, picks, size, weights, new_weights, offsets, shifts, picks, count, streams
+                )
+            of_indices.finish(streams)
 
     return [permute_segments]
 
 
 def backward(problem: Gradient, schedule: CpuSchedule, target: Target):
     pick, elements, ahead = INDEX[problem.permute], Elements(problem.dtype, target.lanes), schedule.ahead
-    copy, prefetch_start = burst_copier(elements.item, target.lanes), _prefetcher(elements.item)
+    copier = Copier(elements.item, target.lanes, schedule.streams_from)
     link_uses, add_uses = linker(problem.permute), adder(elements, target.lanes, ~i32, lambda at, use: at[use])
 
     @script
@@ -97,20 +92,22 @@ def backward(problem: Gradient, schedule: CpuSchedule, target: Target):
         earlier: ~i32,
         rows: i64,
         size: i64,
+        streams: bool,
     ):
         if ahead > 0 and row + 2 * ahead < rows:  # in two steps, as the offset says what else to fetch
             prefetch(offsets + latest[row + 2 * ahead])
             prefetch(earlier + latest[row + 2 * ahead])
             if latest[row + ahead] != NO_USE:
-                prefetch_start(grad + offsets[latest[row + ahead]])
+                copier.prefetch_start(grad + offsets[latest[row + ahead]])
         use, skipped = latest[row], begin - starts[row]
         if use != NO_USE and earlier[use] == NO_USE:
             source = offsets[use] + skipped
-            copy(result + begin, grad + source, end - begin, smaller(task_end - begin, cast(size, i32) - source))
+            room = smaller(task_end - begin, cast(size, i32) - source)
+            copier.copy_segment(result + begin, grad + source, end - begin, room, streams)
         else:
             add_uses(result + begin, grad + skipped, end - begin, use, earlier, offsets)
 
-    walk = walker(i32, schedule.tile, gather)
+    walk = walker(i32, gather)
 
     @script
     def permute_segments_backward(
@@ -129,7 +126,9 @@ def backward(problem: Gradient, schedule: CpuSchedule, target: Target):
         in_order: i64,
     ):
         link_uses(permute, latest, earlier, rows, picks)
-        for task in tasks(count, schedule.tile):
-            walk(task, starts, rows, count, grad, result, starts, offsets, latest, earlier, rows, size)
+        tile, streams = task_size(count, rows, schedule.tile), copier.should_stream(result, count)
+        for task in tasks(count, tile):
+            walk(task, tile, starts, rows, count, grad, result, starts, offsets, latest, earlier, rows, size, streams)
+            copier.finish(streams)
 
     return [permute_segments_backward]
