@@ -15,6 +15,7 @@ from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR as RULE_KERNEL
 from _hpex_kernels.multi_tensor.schedule import problem_for
 from _hpex_kernels.rope.schedule import Pairing
 from hpex_hidet._cases.accuracy import deterministic_mode
+from hpex_hidet._ops.ctc.validation import REDUCTIONS
 from hpex_hidet._ops.op import definitions
 from hpex_hidet._runtime import plans, results
 from hpex_hidet._runtime.recording import Site
@@ -26,7 +27,7 @@ from hpex_hidet.tuning._recorder import Job, Recorder, Wanted
 _FORMAT, _VERSION = "hpex-hidet recording", 1
 _RULE_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 _DTYPES = {dtype_name(dtype): dtype for dtype in (*_RULE_DTYPES, torch.bool, torch.int32, torch.int64)}
-_WORDS = {*RULES, *typing.get_args(Pairing)}
+_WORDS = {*RULES, *REDUCTIONS, *typing.get_args(Pairing)}
 """All the text that an argument can hold. No other gets from a file to a kernel's builder."""
 
 
