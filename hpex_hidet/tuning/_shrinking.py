@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 _MOST_ELEMENTS = 1 << 19
+_MOST_INDICES = 1 << 17
 _MOST_SCORES = 1 << 22
 _LEAST_ROWS = 16
 _SEVERAL_TILES = 1024
@@ -51,9 +52,19 @@ def _fewer_scores(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: _corner(value, limits.get(name, by_query)) for name, value in arguments.items()}
 
 
+def _fewer_indices(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Thins out every bag. With a `kernel_mode`, the indices must keep their places."""
+    step = 1 if arguments["kernel_mode"] is not None else len(arguments["indices"]) // _MOST_INDICES + 1
+    thinned = {
+        name: value[::step] for name in ("indices", "indice_weights") if (value := arguments.get(name)) is not None
+    }
+    return arguments | thinned | {"offsets": (arguments["offsets"] + step - 1) // step}
+
+
 # By how an op's name starts. Any other op is checked whole.
 _WAYS = {
     "attention": _fewer_scores,
+    "embedding": _fewer_indices,
     "rms_norm": _fewer_rows,
     "rope": _fewer_rows,
     "softmax": _fewer_rows,

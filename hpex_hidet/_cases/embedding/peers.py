@@ -31,7 +31,7 @@ def _fbgemm(model: Model, device: torch.device) -> Peer:
 
     def lookup(weights: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
         settings = int(model.mean), None, None, _SPARSE_TYPES[weights.dtype]
-        return op()(weights, *layout, *sizes, indices, offsets, *settings)
+        return op()(weights, *layout, *sizes, indices, offsets, *settings).to(weights.dtype)  # the CPU's gives float32
 
     return lookup
 

@@ -76,6 +76,8 @@ class Lookup(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         host_weights, indice_weights, *arguments = ctx.saved_tensors
         of_tables = of_weights = None
+        if ctx.dtype is torch.float64:  # so that this falls back to the reference, as the forward pass did
+            grad = grad.double()
         if ctx.needs_input_grad[0]:
             of_tables = first_derivative(backward_op, grad, indice_weights, *arguments, ctx.size, ctx.mean, ctx.dtype)
         if ctx.needs_input_grad[1]:

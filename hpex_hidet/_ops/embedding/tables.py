@@ -18,7 +18,7 @@ from hpex_hidet._ops.checks import MAX_EXTENT
 Integers = tuple[int, ...]
 
 _read: dict[int, tuple[int, Integers]] = {}
-"""By the `id` of a living tensor on a GPU: its version when it was read, and what it held."""
+"""By the `id` of a living tensor, ours or on a GPU: its version when it was read, and what it held."""
 _captured: dict[int, "Tables"] = {}
 """A CUDA graph knows their records only by address, so they must outlive the cache."""
 
@@ -40,18 +40,32 @@ class Tables(NamedTuple):
     alignment: int
 
 
+def _remember(tensor: Tensor, integers: Integers) -> Integers:
+    if id(tensor) not in _read:
+        weakref.finalize(tensor, _read.pop, id(tensor), None)
+    _read[id(tensor)] = tensor._version, integers
+    return integers
+
+
 def integers_of(tensor: Tensor) -> Integers:
-    """Waits for a GPU only when it meets a new or changed tensor."""
+    """Waits for a GPU only when it meets a new or changed tensor, or an inference tensor, which has no version."""
+    has_version = not tensor.is_inference()
+    if has_version and (known := _read.get(id(tensor))) and known[0] == tensor._version:
+        return known[1]
     if tensor.is_cpu:
         return tuple(tensor.tolist())
-    key, version = id(tensor), -1 if tensor.is_inference() else tensor._version
-    if (known := _read.get(key)) and known[0] == version >= 0:
-        return known[1]
     capture.refuse("The first lookup with these weights_offsets and D_offsets", "it reads them from the GPU")
-    if not known:
-        weakref.finalize(tensor, _read.pop, key, None)
-    _read[key] = version, tuple(tensor.tolist())
-    return _read[key][1]
+    return _remember(tensor, tuple(tensor.tolist())) if has_version else tuple(tensor.tolist())
+
+
+@functools.lru_cache(maxsize=1024)
+def tensor_of(words: bytes, place: torch.device) -> Tensor:
+    """A list of int64 as an op's argument. It lies beside the others, as a graph cannot replay with a host tensor."""
+    integers = tuple(memoryview(words).cast("q"))
+    with capture.only_once("The first lookup in these tables", "it uploads their layout"), torch.inference_mode(False):
+        tensor = torch.tensor(integers, dtype=torch.int64, device=place)
+    _remember(tensor, integers)
+    return tensor
 
 
 def _widths(columns: Integers) -> list[int]:

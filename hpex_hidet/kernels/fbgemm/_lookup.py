@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.embedding.forward import Lookup
+from hpex_hidet._ops.embedding.tables import tensor_of
 
 _OUTPUT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}  # FBGEMM's SparseType
 
@@ -23,20 +24,18 @@ def _integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
 
 
-def _as_tensor(name: str, values: Sequence[int] | Tensor) -> Tensor:
-    """A list stays on the host, where the op finds the layout that it has already uploaded."""
+def _as_tensor(name: str, values: Sequence[int] | Tensor, beside: Tensor) -> Tensor:
     if isinstance(values, Tensor):
         checks.is_tensor(name, values)
         return values
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or type(beside) is not Tensor:
+        # A traced graph makes this anew at each call, and only on the host can the op read it without waiting.
         return torch.tensor(values, dtype=torch.int64, device="cpu")
     try:
         words = array("q", list(values))
     except (TypeError, OverflowError) as error:
         raise TypeError(f"{name} must be a tensor or a list of 64-bit integers: {error}") from None
-    if not words:
-        raise ValueError(f"{name} must describe at least one table, got an empty list")
-    return torch.frombuffer(words, dtype=torch.int64)  # several times quicker than torch.tensor
+    return tensor_of(words.tobytes(), beside.device)
 
 
 def _lookup(
@@ -56,8 +55,8 @@ def _lookup(
     checks.is_tensor("offsets", offsets)
     if (pooling := _integer("pooling_mode", pooling_mode)) not in (0, 1):
         raise ValueError(f"pooling_mode must be 0 for the sum or 1 for the mean, got {pooling_mode}")
-    layout = _as_tensor("weights_offsets", weights_offsets), _as_tensor("D_offsets", D_offsets)
-    modes = None if kernel_mode is None else _as_tensor("kernel_mode", kernel_mode)
+    layout = _as_tensor("weights_offsets", weights_offsets, indices), _as_tensor("D_offsets", D_offsets, indices)
+    modes = None if kernel_mode is None else _as_tensor("kernel_mode", kernel_mode, indices)
     settings = _integer("total_D", total_D), bool(pooling), dtype or host_weights.dtype
     output: Tensor = Lookup.apply(host_weights, indice_weights, indices, offsets, *layout, modes, *settings)
     return output

@@ -75,7 +75,10 @@ class CudaPool(NamedTuple):
 
 def _pool_space(problem: PoolProblem, target: Target) -> list[CpuPool | CudaPool]:
     if target.is_cpu:
-        return [CpuPool(16), CpuPool(16, 0), CpuPool(8), CpuPool(32), CpuPool(32, 0), CpuPool(0), CpuPool(16, span=512)]
+        # The output is about to be read, whereas a large gradient will have left the cache by then.
+        usual, other = (16 << 20, None) if problem.backward else (None, 0)
+        distances = [CpuPool(ahead, usual) for ahead in (32, 16, 64, 0)]
+        return [*distances, CpuPool(32, other), CpuPool(16, other), CpuPool(32, usual, span=512)]
     most = problem.alignment
     lanes = min(most, access_lanes(problem.source))
     shapes = (256, lanes, 4), (128, lanes, 4), (256, lanes, 2), (128, lanes, 8), (256, most, 2), (128, most, 4)

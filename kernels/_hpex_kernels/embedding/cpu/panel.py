@@ -2,7 +2,7 @@
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.lang import cast, i32, i64, meta, register_tensor
+from hidet.lang import cast, i32, i64, meta, register_tensor, void, void_p
 
 from _hpex_kernels.embedding.bags import is_row, place_of
 from _hpex_kernels.embedding.pooling import Call, Pooling
@@ -12,7 +12,12 @@ from _hpex_kernels.lib.cpu.elements import CACHE_LINE, Elements
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import prefetch, splat, vec
-from _hpex_kernels.lib.script import larger, script, smaller
+from _hpex_kernels.lib.script import larger, primitive, script, smaller
+
+_SEGMENTS_AHEAD = 8
+
+# Into the second cache, which can have more lines on their way than the first.
+_prefetch_far = primitive("prefetch_far", [void_p], void, "__builtin_prefetch(a, 0, 2)")
 
 
 class Panel:
@@ -55,7 +60,7 @@ class Panel:
             for step in range(end - first):
                 coming = call.bags.index(smaller(first + step + ahead, cast(call.bags.positions, i32) - 1))
                 for line in meta.each(lines):
-                    prefetch(origin + place(coming, width) + line)
+                    _prefetch_far(origin + place(coming, width) + line)
                 index = call.bags.index(first + step)
                 if backward or is_row(index, rows):
                     row, scale = origin + place(index, width), 1.0
@@ -102,23 +107,32 @@ class Panel:
         return pool_tile
 
     def segment_pooler(self, output: Output) -> Function:
-        pooling = self._pooling
+        pooling, line = self._pooling, CACHE_LINE // output.pointer.base_type.nbytes
+        lines = list(range(0, self.width, line))
+        # Streaming is slow unless it fills whole lines. A gradient's rows follow each other, and may share one.
+        stream_unit = self._lanes if pooling.backward else line
 
         @script
-        def pool_segments(table: i32, first: i32, end: i32, streams: bool, parameters: pooling.type):
+        def pool_segments(table: i32, first: i32, end: i32, may_stream: bool, parameters: pooling.type):
             call = Call.of(parameters)
             width, bounds = call.bags.small("width", table), register_tensor(i32, [2])
+            offset = pooling.target_of(call.bags, table, first)
+            row, pitch = call.targets + offset, pooling.target_of(call.bags, table, first + 1) - offset
+            streams = may_stream and (offset | pitch | cast(width, i64)) % stream_unit == 0
             for step in range(end - first):
                 if not pooling.read_bounds(bounds, table, first + step, *call.bags):
                     call.fault[0] = 1
-                row = call.targets + pooling.target_of(call.bags, table, first + step)
                 share = pooling.reader.share(bounds)
                 for panel in range(ceil_div(width, self.width)):
                     sums, column = register_tensor(vec, [self._vectors]), self._column(panel, width)
                     for v in in_registers(self._vectors):
                         sums[v] = splat(0.0)
+                    if not streams:
+                        for start in meta.each(lines):
+                            prefetch(row + _SEGMENTS_AHEAD * pitch + column + start)
                     self._add_segment(sums, table, first + step, column, bounds, *parameters)
                     for v in meta.range(self._vectors):
                         output.store(row + column + self._start(v, width), sums[v] * share, self._count, streams)
+                row = row + pitch
 
         return pool_segments

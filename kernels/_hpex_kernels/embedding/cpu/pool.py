@@ -1,15 +1,16 @@
 """Pooling on the CPU. A task is a run of segments, cut so that each has about as many segments plus indices."""
 
 from hidet.ir.func import Function
-from hidet.lang import cast, i32, meta
+from hidet.lang import cast, i32, i64, meta, register_tensor
 
 from _hpex_kernels.embedding.bags import key_of
 from _hpex_kernels.embedding.cpu.panel import Panel
+from _hpex_kernels.embedding.cpu.queues import COUNTERS, MOST_QUEUES, fill_queues, next_task
 from _hpex_kernels.embedding.pooling import NOBODY, Call, Pooling
 from _hpex_kernels.embedding.schedule import CpuPool, PoolProblem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
-from _hpex_kernels.lib.cpu.loops import parallel
+from _hpex_kernels.lib.cpu.loops import parallel, thread_count
 from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.script import larger, script, smaller
 
@@ -72,20 +73,32 @@ def _segment_stage(pooling: Pooling, panels: list[Panel], output: Output, span: 
     find_edge = pooling.reader.searcher(lambda bags, segment, work: bags.offset(segment) <= work - segment)
 
     @script
+    def pool_task(task: i32, tasks: i64, streams: bool, parameters: pooling.type):
+        bags = Call.of(parameters).bags
+        segments, work = cast(bags.segments, i32), cast(task, i64) * span
+        first = 0 if task == 0 else find_edge(work, 0, segments, *bags)
+        end = segments if task + 1 == tasks else find_edge(work + span, 0, segments, *bags)
+        while first < end:
+            table = pooling.find_table(first, *bags)
+            stop = smaller(end, pooling.end_of(bags, table))
+            for width, pool_run in meta.each(poolers):
+                if bags.field("panel", table) == width:
+                    pool_run(table, first, stop, streams, *parameters)
+            first = stop
+
+    @script
     def pool_segments(parameters: pooling.type):
-        call = Call.of(parameters)
-        tasks, segments = ceil_div(call.bags.segments + call.bags.positions, span), cast(call.bags.segments, i32)
+        call, storage = Call.of(parameters), register_tensor(i32, [COUNTERS])
+        tasks, counters = ceil_div(call.bags.segments + call.bags.positions, span), ~storage[0]
+        workers = smaller(cast(smaller(tasks, i64(MOST_QUEUES)), i32), thread_count)
         streams = output.should_stream(call.targets, call.size)
-        for task in parallel(tasks, uneven=True):
-            first = 0 if task == 0 else find_edge(task * span, 0, segments, *call.bags)
-            end = segments if task + 1 == tasks else find_edge((task + 1) * span, 0, segments, *call.bags)
-            while first < end:
-                table = pooling.find_table(first, *call.bags)
-                stop = smaller(end, pooling.end_of(call.bags, table))
-                for width, pool_run in meta.each(poolers):
-                    if call.bags.field("panel", table) == width:
-                        pool_run(table, first, stop, streams, *parameters)
-                first = stop
+        fill_queues(counters, workers, tasks)
+        for worker in parallel(workers):
+            emptied = 0
+            task = next_task(counters, workers, tasks, worker, ~emptied)
+            while task >= 0:
+                pool_task(task, tasks, streams, *parameters)
+                task = next_task(counters, workers, tasks, worker, ~emptied)
             output.finish(streams)
 
     return pool_segments

@@ -5,11 +5,12 @@ So rows of any mix of widths fill the warps, every access is coalesced, and no t
 
 import math
 
+from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx, threadIdx
 
-from _hpex_kernels.embedding.bags import key_of
+from _hpex_kernels.embedding.bags import Bags, key_of
 from _hpex_kernels.embedding.cuda.adders import row_adder, tile_adder
 from _hpex_kernels.embedding.pooling import NOBODY, Call, Pooling
 from _hpex_kernels.embedding.schedule import CudaPool, PoolProblem
@@ -66,10 +67,10 @@ def _segment_stage(pooling: Pooling, schedule: CudaPool, add_segment: Function, 
     """Threads go through the results table by table, so that a table's popular rows stay in the cache."""
     lanes = schedule.lanes
 
-    def first_element(bags, table):
+    def first_element(bags: Bags, table: Expr):
         return bags.field("start", table) if pooling.backward else bags.field("column", table) * bags.batch
 
-    def first_segment(bags, table):
+    def first_segment(bags: Bags, table: Expr):
         return bags.field("first_row", table) if pooling.backward else table * bags.batch
 
     find_elements_table = pooling.reader.searcher(lambda bags, table, element: first_element(bags, table) <= element)
