@@ -106,6 +106,7 @@ def test_an_expansion_of_no_segments_into_some_items():
 @property_test(changes=DAMAGE, dims=st.sampled_from([3, 8]), picks=st.sampled_from([4, 200]))
 def test_bad_features(is_cpu, changes, dims, picks):
     x, indices = torch.ones(5, 4 * dims, requires_grad=True), torch.arange(picks) % 4
+    fbgemm.split_permute_cat(x, indices, 5, 4, dims)  # a call of the same shapes then takes a shortcut
     damage([indices], [*changes, (0, 2, 4)])
     if is_cpu:
         with pytest.raises(IndexError, match="indices must be at least 0 and below 4"):

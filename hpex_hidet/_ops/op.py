@@ -30,6 +30,8 @@ class Launch(NamedTuple):
     tensors: Sequence[Tensor | None]
     scalars: Sequence[float]
     scratch: Tensor | None = None
+    recheck: Callable[..., None] | None = None
+    """Given the op's tensors before each such later call, to check the values that `run` did."""
 
     def start(self) -> None:
         self.plan.launch(self.tensors, self.scalars)
@@ -158,7 +160,12 @@ def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> 
         plan.launch(pick((*tensors, output, new_scratch and new_scratch(), None)), scalars)
         return output
 
-    return shortcut
+    return partial(_rechecked, launch.recheck, shortcut) if launch.recheck else shortcut
+
+
+def _rechecked(recheck: Callable[..., None], shortcut: Callable[..., Tensor], tensors: Sequence[Any]) -> Tensor:
+    recheck(*tensors)
+    return shortcut(tensors)
 
 
 def report(fallback: events.FellBack) -> None:

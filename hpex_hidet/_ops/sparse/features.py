@@ -55,16 +55,15 @@ def _check_picks(indices: Tensor, features: int) -> None:
         reference.check_picks("indices", indices, features)
 
 
+def _check_values(input: Tensor, indices: Tensor) -> None:
+    _check_picks(indices, input.shape[1])
+
+
 def _run(device: Device, y: Tensor, input: Tensor, indices: Tensor) -> Launch | None:
-    if device.target.is_cpu:  # on a GPU this would wait for the device
-        _check_picks(indices, input.shape[1])
-    if not y.numel():
-        return None
-    launch = gather(device, y, input, indices)
-    if not device.target.is_cpu:
-        return launch
-    launch.start()
-    return None
+    check = _check_values if device.target.is_cpu else None  # on a GPU it would wait for the device
+    if check:
+        check(input, indices)
+    return gather(device, y, input, indices)._replace(recheck=check) if y.numel() else None
 
 
 def _allocate_backward(grad: Tensor, indices: Tensor, features: int) -> Tensor:

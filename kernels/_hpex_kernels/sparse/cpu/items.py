@@ -1,5 +1,8 @@
 """Integers, a vector at a time."""
 
+from collections.abc import Callable
+
+from hidet.ir.expr import Expr
 from hidet.lang import boolean, i32, i64, u32, void, void_p
 
 from _hpex_kernels.kernel import ceil_div
@@ -17,14 +20,14 @@ store = primitive("store_items", [void_p, words], void, "(void)(*(words *)a = b)
 _word_of = primitive("word_of", [words, i32], u32, "a[b]")
 
 
-def _operations(name: str) -> tuple:
+def _operations(name: str) -> list[Callable[..., Expr]]:
     vector = f"({name}_t __attribute__((vector_size(sizeof(words)))))"
     numbers = "(words)LANE" if name == "int32" else "((words)LANE / 2 & (words)(LANE % 2 == 0))"
-    return (
+    return [
         primitive(f"same_{name}", [i64], words, f"(words)({vector}words{{}} + ({name}_t)a)"),
         primitive(f"rising_{name}", [i64], words, f"(words)({vector}{numbers} + ({name}_t)a)"),
         primitive(f"exceeds_{name}", [words, words], words, f"(words)({vector}a > {vector}b)"),
-    )
+    ]
 
 
 _OPERATIONS = {name: _operations(name) for name in INDEX}
