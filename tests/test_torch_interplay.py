@@ -72,6 +72,7 @@ def test_every_op_passes_opcheck(make):
     picks, bags = (torch.tensor(values, device=make.device) for values in ([1, 1], [0, 2, 5]))
     jagged = picks, bags.diff(), make.integers(5, below=9), c[0, 0, :, 0]
     lookup = jagged[2], bags, torch.tensor([0]), torch.tensor([0, 16]), None
+    beams, nibbles = (make.normal(2, 4, 2, 5, 8), picks, bags[1:], picks.byte()), make.integers(6, 8, below=999).int()
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -103,6 +104,12 @@ def test_every_op_passes_opcheck(make):
         (ops.embedding, (x.flatten(), None, *lookup, 16, False, torch.float32)),
         (ops.embedding_backward, (c[0, 0, :2, :16], None, *lookup, 160, False, torch.float32)),
         (ops.embedding_products, (c[0, 0, :2, :16], x.flatten(), *lookup, False)),
+        (ops.kv_reorder, beams),
+        (ops.kv_reorder_in_place, beams),
+        (ops.kv_interleave, (make.normal(8, 2, 5, 8),)),
+        (ops.fast_math, (transposed, "exp", torch.float32)),
+        (ops.fast_math_backward, (transposed, c, "exp", torch.float32)),
+        (ops.int4, (nibbles, c[0, 0, :2], nibbles[:2], False, torch.float32)),
         (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -66,13 +67,32 @@ BAD_CALLS = [
 ]
 
 
+def _by_broadcasting(
+    input: Tensor, scale: Tensor, zero_point: Tensor | None, out_dtype: torch.dtype, signed: bool
+) -> Tensor:
+    """With a word's values on an axis of their own, and in the result's dtype throughout."""
+    groups, shifts = len(scale), torch.arange(28, -1, -4, dtype=torch.int32, device=input.device)
+
+    def unpacked(words: Tensor) -> Tensor:
+        values = words.view(groups, -1, input.shape[1], 1) << shifts >> 28
+        return (values if signed else values & 15).to(out_dtype)
+
+    values = unpacked(input)
+    if zero_point is not None:
+        values = values - (
+            zero_point.view(groups, 1, -1, 8) if zero_point.is_floating_point() else unpacked(zero_point)
+        )
+    return (values * scale.view(groups, 1, -1, 8)).view(len(input), -1)
+
+
 def _benchmark(
     name: str, shape: tuple[int, int], group: int, dtype: torch.dtype, zeros: Zeros, signed: bool
 ) -> Benchmark:
     case = sample(shape, group, dtype, zeros, signed, name)
 
     def peers(device: torch.device) -> dict[str, Callable[..., Tensor]]:
-        return {"eager": case.reference, "torch.compile": compiled(case.reference)}
+        plain = functools.partial(_by_broadcasting, signed=signed)
+        return {"eager": plain, "torch.compile": compiled(plain)}
 
     group_bytes = dtype.itemsize + {"no": 0, "packed": 0.5, "unpacked": dtype.itemsize}[zeros]
     return Benchmark(

@@ -103,6 +103,17 @@ def _stepping(function: Function) -> Function:
     return stepper
 
 
+def _compiled(function: Function) -> Function:
+    """Inductor cannot select among FP8 values, so it is given their bytes."""
+    fast = compiled(function)
+
+    def call(cache: Tensor, *others: Tensor) -> Tensor | None:
+        result = fast(cache.view(torch.uint8) if cache.dtype is fp8 else cache, *others)
+        return None if result is None else result.view(cache.dtype)
+
+    return call
+
+
 def _parents(beam_idx: Tensor) -> Tensor:
     return beam_idx.long()[:, None] >> torch.arange(6, -1, -2, device=beam_idx.device) & 3
 
@@ -135,11 +146,10 @@ def _reorder_benchmarks(name: str, shape: Shape, dtype: torch.dtype, prompt: int
         return cache, start, torch.full_like(start, positions), torch.full_like(start, 0b01_10_11_00).byte()
 
     def copying_peers(device: torch.device) -> dict[str, Function]:
-        return {"index_select": _select_whole_beams, "torch.compile": compiled(reference.reorder)}
+        return {"index_select": _select_whole_beams, "torch.compile": _compiled(reference.reorder)}
 
     def in_place_peers(device: torch.device) -> dict[str, Function]:
-        step: Function = reference.reorder_
-        return {"index_select": _stepping(_select_slices), "torch.compile": _stepping(compiled(step))}
+        return {"index_select": _stepping(_select_slices), "torch.compile": _stepping(_compiled(reference.reorder_))}
 
     label = f"{name} {list(shape)} {_NAMES[dtype]}, from position {prompt}"
     copying = Sample(label, kv_reorder, reference.reorder, arguments, is_exact=True)
@@ -153,8 +163,10 @@ def _reorder_benchmarks(name: str, shape: Shape, dtype: torch.dtype, prompt: int
 
 def _interleave_benchmark(name: str, shape: Shape, dtype: torch.dtype) -> Benchmark:
     def peers(device: torch.device) -> dict[str, Function]:
-        step: Function = reference.interleave_
-        return {"clone and copy_": _stepping(_repeat_interleave), "torch.compile": _stepping(compiled(step))}
+        return {
+            "clone and copy_": _stepping(_repeat_interleave),
+            "torch.compile": _stepping(_compiled(reference.interleave_)),
+        }
 
     sample = replace(
         interleave_sample(shape, dtype),

@@ -61,10 +61,27 @@ def _fewer_indices(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | thinned | {"offsets": (arguments["offsets"] + step - 1) // step}
 
 
+def _fewer_heads(arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {"cache": _corner(arguments["cache"], [2, None, None])}
+
+
+def _fewer_groups(arguments: dict[str, Any]) -> dict[str, Any]:
+    packed, scale = arguments["input"], arguments["scale"]
+    if packed.dim() < 2:
+        return arguments
+    group = packed.shape[-2] // scale.shape[-2]
+    groups = max(_MOST_ELEMENTS // (group * scale.shape[-1]), 2)
+    smaller = {name: _corner(value, [groups, None]) for name, value in arguments.items()}
+    return smaller | {"input": _corner(packed, [groups * group, None])}
+
+
 # By how an op's name starts. Any other op is checked whole.
 _WAYS = {
     "attention": _fewer_scores,
     "embedding": _fewer_indices,
+    "fast_math": _fewer_rows,
+    "int4": _fewer_groups,
+    "kv_": _fewer_heads,
     "rms_norm": _fewer_rows,
     "rope": _fewer_rows,
     "softmax": _fewer_rows,

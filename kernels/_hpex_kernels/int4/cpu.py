@@ -60,23 +60,20 @@ def dequantize(problem: Problem, schedule: CpuSchedule, target: Target):
     load_zeros = pair_loader(problem.zero_point, lanes, by_parity) if problem.has_float_zeros else None
 
     @script
-    def widen(factors: ~vec, shifts: ~vec, scale: scales.pointer, zero_point: zero_pointer, first: i32, width: i32):
-        for at, count in chunks(width, 2 * lanes):
-            load_scales(factors + at // lanes, scale + first + at, count)
-            if problem.zero_point == "packed":
-                bits = register_tensor(words, [2])
-                load_nibbles(bits, zero_point + (first + at) // PER_WORD, count)
-                shifts[at // lanes], shifts[at // lanes + 1] = biased(problem, bits[0]), biased(problem, bits[1])
-            elif problem.has_float_zeros:
-                load_zeros(shifts + at // lanes, zero_point + first + at, count)
+    def widen(factors: ~vec, shifts: ~vec, scale: scales.pointer, zero_point: zero_pointer, column: i32, count: i32):
+        load_scales(factors, scale + column, count)
+        if problem.zero_point == "packed":
+            bits = register_tensor(words, [2])
+            load_nibbles(bits, zero_point + column // PER_WORD, count)
+            shifts[0], shifts[1] = biased(problem, bits[0]), biased(problem, bits[1])
+        elif problem.has_float_zeros:
+            load_zeros(shifts, zero_point + column, count)
 
     @script
-    def convert_row(packed: ~u32, factors: ~vec, shifts: ~vec, y: outputs.pointer, width: i32, streams: bool):
-        for _, at, count in chunks(width, 2 * lanes, 2):
-            bits, own = register_tensor(words, [2]), at // lanes
-            load_nibbles(bits, packed + at // PER_WORD, count)
-            pair = [dequantized(problem, bits[i], shifts[own + i], factors[own + i]) for i in [0, 1]]
-            store(y + at, *pair, count, streams)
+    def convert(packed: ~u32, factors: ~vec, shifts: ~vec, y: outputs.pointer, count: i32, streams: bool):
+        bits = register_tensor(words, [2])
+        load_nibbles(bits, packed, count)
+        store(y, *[dequantized(problem, bits[i], shifts[i], factors[i]) for i in [0, 1]], count, streams)
 
     @script
     def int4(
@@ -99,13 +96,22 @@ def dequantize(problem: Problem, schedule: CpuSchedule, target: Target):
             for task in share_of(groups * down * across, workers).on(worker):
                 first, top, group = task % across * columns, task // across % down * rows, task // (across * down)
                 if group < groups:
-                    count = cast(smaller(width - first, i64(columns)), i32)
+                    tile_width, column = smaller(width - first, i64(columns)), cast(first, i32)
                     group_scale = scale + row_offset(group, *scale_layout)
-                    widen(factors, shifts, group_scale, zero_point + row_offset(group, *zero_layout), first, count)
+                    group_zero = zero_point + row_offset(group, *zero_layout)
                     for step in range(smaller(group_rows - top, i64(rows))):
                         row = group * group_rows + top + step
-                        source = packed + row_offset(row, *packed_layout) + first // PER_WORD
-                        convert_row(source, factors, shifts, y + row * width + first, count, streams)
+                        source = packed + row_offset(row, *packed_layout) + column // PER_WORD
+                        result = y + row * width + column
+                        if step == 0:  # in the same loop, or full-size scales would be read while nothing is written
+                            for at, count in chunks(tile_width, 2 * lanes):
+                                own = [~factors[at // lanes], ~shifts[at // lanes]]
+                                widen(*own, group_scale, group_zero, column + at, count)
+                                convert(source + at // PER_WORD, *own, result + at, count, streams)
+                        else:
+                            for _, at, count in chunks(tile_width, 2 * lanes, 2):
+                                own = [~factors[at // lanes], ~shifts[at // lanes]]
+                                convert(source + at // PER_WORD, *own, result + at, count, streams)
             outputs.finish(streams)
 
     return [int4]

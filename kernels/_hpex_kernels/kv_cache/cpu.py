@@ -1,7 +1,7 @@
 """The moves on the CPU. A task is a piece of one row, and the workers share each span evenly."""
 
 from hidet.ir.func import Function
-from hidet.lang import cast, f32, i32, i64, meta, u8, u64
+from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u8, u64
 
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.kv_cache import maths
@@ -17,22 +17,28 @@ from _hpex_kernels.lib.script import script, smaller
 def _share_mover(problem: Problem, schedule: CpuSchedule, output: Output, lanes: int) -> Function:
     """A function that moves one worker's share of the given sizes."""
     piece, step, vectors = schedule.piece, schedule.step, schedule.step // (4 * lanes)
-    may_stream = schedule.streams_from is not None
+    move_vectors, move_word = beam_mover(vec, vectors), beam_mover(u64)
+    move_unit = beam_mover(maths.INTEGERS[problem.unit])
 
     @script
-    def stream(target: ~vec, values: vec):
-        output.store(cast(target, ~f32), values, lanes, True)
-
-    move_vectors, stream_vectors = beam_mover(vec, vectors), beam_mover(vec, vectors, stream)
-    move_word, move_unit = beam_mover(u64), beam_mover(maths.INTEGERS[problem.unit])
+    def copy_steps(target: ~f32, source: ~vec, steps: i32, streams: bool):
+        for turn in range(steps):
+            values = register_tensor(vec, [vectors])
+            for i in meta.range(vectors):
+                values[i] = source[turn * vectors + i]
+            for i in meta.range(vectors):
+                output.store(target + (turn * vectors + i) * lanes, values[i], lanes, streams)
 
     @script
     def move_bytes(target: ~u8, source: ~u8, target_gap: i64, source_gap: i64, parents: i32, count: i32, streams: bool):
-        for i in range(count // step):
-            if may_stream and streams:
-                stream_vectors(target + i * step, source + i * step, target_gap, source_gap, parents)
-            else:
+        if problem.exchanges:
+            for i in range(count // step):
                 move_vectors(target + i * step, source + i * step, target_gap, source_gap, parents)
+        else:  # one beam at a time, as their lines tend to fall in the same sets of the cache
+            for beam in range(BEAMS):
+                written, read = target + beam * target_gap, source + maths.parent_of(beam, parents) * source_gap
+                if written != read:
+                    copy_steps(cast(written, ~f32), cast(read, ~vec), count // step, streams)
         for i in range(count % step // 8):
             at = count // step * step + i * 8
             move_word(target + at, source + at, target_gap, source_gap, parents)
@@ -68,9 +74,18 @@ def _share_mover(problem: Problem, schedule: CpuSchedule, output: Output, lanes:
     return move_share
 
 
+def _stream_chooser(problem: Problem, output: Output) -> Function:
+    @script
+    def should_stream(result: ~u8, batch: i64, sizes: Sizes) -> bool:
+        floats = batch * BEAMS * sizes[0] * sizes[1] * sizes[2] * problem.unit // f32.nbytes
+        return output.should_stream(cast(result, ~f32), floats)
+
+    return should_stream
+
+
 def reorder(problem: Problem, schedule: CpuSchedule, target: Target):
     output, bound = Output("float32", target.lanes, schedule.streams_from), i64 if problem.wide_bounds else i32
-    move_share = _share_mover(problem, schedule, output, target.lanes)
+    move_share, should_stream = _share_mover(problem, schedule, output, target.lanes), _stream_chooser(problem, output)
 
     @script
     def kv_reorder(
@@ -86,14 +101,14 @@ def reorder(problem: Problem, schedule: CpuSchedule, target: Target):
         timeline: Timeline,
         workers: i64,
     ):
-        source = result if problem.in_place else cache
-        streams = output.should_stream(cast(result, ~f32), batch * sizes[0] * sizes[1] * sizes[2] * problem.unit)
+        source = result if problem.exchanges else cache
+        streams = should_stream(result, batch, *sizes)
         for worker in parallel(workers):
             for entry in range(batch):
                 start = clamped(starts[entry], 0, timeline[2])
                 end = clamped(ends[entry], start, timeline[2])
                 turn = cast((worker + cast(entry, i64)) % workers, i32)  # or short spans would all go to the first
-                for span in meta.each(maths.spans(start, end, beam_idx[entry], timeline[2], problem.in_place)):
+                for span in meta.each(maths.spans(start, end, beam_idx[entry], timeline[2], problem.exchanges)):
                     written = result + span_start(entry, span[0], timeline, to)
                     read = source + span_start(entry, span[0], timeline, out_of)
                     shape = span_sizes(sizes, timeline, span[1] - span[0])
@@ -105,12 +120,12 @@ def reorder(problem: Problem, schedule: CpuSchedule, target: Target):
 
 def interleave(problem: Problem, schedule: CpuSchedule, target: Target):
     output = Output("float32", target.lanes, schedule.streams_from)
-    move_share = _share_mover(problem, schedule, output, target.lanes)
+    move_share, should_stream = _share_mover(problem, schedule, output, target.lanes), _stream_chooser(problem, output)
 
     @script
-    def interleave(cache: ~u8, batch: i64, sizes: Sizes, steps: Steps, workers: i64):
+    def kv_interleave(cache: ~u8, batch: i64, sizes: Sizes, steps: Steps, workers: i64):
         """From the last entry down, so that each is read before it is overwritten. A worker's share never changes."""
-        streams = output.should_stream(cast(cache, ~f32), batch * sizes[0] * sizes[1] * sizes[2] * problem.unit)
+        streams = should_stream(cache, batch, *sizes)
         for worker in parallel(workers):
             for done in range(batch):
                 entry = batch - 1 - done
@@ -118,4 +133,4 @@ def interleave(problem: Problem, schedule: CpuSchedule, target: Target):
                 move_share(written, read, *sizes, *steps, *steps, maths.ALL_FROM_FIRST, streams, worker, workers)
             output.finish(streams)
 
-    return [interleave]
+    return [kv_interleave]

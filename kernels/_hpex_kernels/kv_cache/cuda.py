@@ -62,10 +62,10 @@ def reorder(problem: Problem, schedule: CudaSchedule, target: Target):
         attrs.cuda.grid_dim = batch * workers
         attrs.cuda.block_dim = schedule.threads
         entry, worker = blockIdx.x // workers, blockIdx.x % workers
-        source = result if problem.in_place else cache
+        source = result if problem.exchanges else cache
         start = clamped(starts[entry], 0, timeline[2])
         end = clamped(ends[entry], start, timeline[2])
-        for span in meta.each(maths.spans(start, end, beam_idx[entry], timeline[2], problem.in_place)):
+        for span in meta.each(maths.spans(start, end, beam_idx[entry], timeline[2], problem.exchanges)):
             written = result + span_start(entry, span[0], timeline, to)
             read = source + span_start(entry, span[0], timeline, out_of)
             shape = span_sizes(sizes, timeline, span[1] - span[0])
@@ -78,9 +78,9 @@ def interleave(problem: Problem, schedule: CudaSchedule, target: Target):
     move_share = _share_mover(problem, schedule.threads, True)
 
     @script
-    def interleave(cache: ~u8, batch: i64, sizes: Sizes, steps: Steps, workers: i64):
+    def kv_interleave(cache: ~u8, batch: i64, sizes: Sizes, steps: Steps, workers: i64):
         attrs.cuda.grid_dim = workers
         attrs.cuda.block_dim = schedule.threads
         move_share(cache, cache, *sizes, *steps, *steps, cast(batch, i32), blockIdx.x, workers)
 
-    return [interleave]
+    return [kv_interleave]

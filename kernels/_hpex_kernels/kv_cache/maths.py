@@ -26,15 +26,18 @@ UNCHANGED, ALL_FROM_FIRST = 0b00_01_10_11, 0
 """Values of `parents`, which has two bits for each beam, beam 0's at the top."""
 
 
-def beam_mover(unit: DataType, count: int = 1, store: Function | None = None) -> Function:
+def parent_of(beam: Expr | int, parents: Expr) -> Expr:
+    return parents >> 2 * (BEAMS - 1 - beam) & 3
+
+
+def beam_mover(unit: DataType, count: int = 1) -> Function:
     """A function that gives each beam `count` units of its parent. What is in its place already is not touched."""
-    stores_plainly = store is None
 
     @script
     def move_beams(target: ~u8, source: ~u8, target_gap: i64, source_gap: i64, parents: i32):
         values, moves = register_tensor(unit, [BEAMS, count]), register_tensor(i32, [BEAMS])
         for beam in meta.range(BEAMS):
-            parent = source + (parents >> 2 * (BEAMS - 1 - beam) & 3) * source_gap
+            parent = source + parent_of(beam, parents) * source_gap
             moves[beam] = parent != target + beam * target_gap
             if moves[beam]:
                 for i in meta.range(count):
@@ -42,10 +45,7 @@ def beam_mover(unit: DataType, count: int = 1, store: Function | None = None) ->
         for beam in meta.range(BEAMS):
             if moves[beam]:
                 for i in meta.range(count):
-                    if stores_plainly:
-                        cast(target + beam * target_gap, ~unit)[i] = values[beam, i]
-                    else:
-                        store(cast(target + beam * target_gap, ~unit) + i, values[beam, i])
+                    cast(target + beam * target_gap, ~unit)[i] = values[beam, i]
 
     return move_beams
 

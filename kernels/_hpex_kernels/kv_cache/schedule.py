@@ -10,7 +10,8 @@ class Problem(NamedTuple):
     """The bytes that the innermost axis is counted in. A CUDA thread moves one unit of each beam."""
     dense: bool
     """Whether that axis's units are neighbours."""
-    in_place: bool = True
+    exchanges: bool = False
+    """Whether beams take each other's places, as they do when they are reordered in place."""
     wide_bounds: bool = False
     """Whether `start` and `end` have 64 bits or 32."""
 
@@ -33,31 +34,15 @@ class CpuSchedule(NamedTuple):
 _LARGER_THAN_CACHE = 1 << 24
 
 
-def _space(problem: Problem, target: Target, overwrites_what_it_read: bool) -> list[CudaSchedule | CpuSchedule]:
+def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
     if not target.is_cpu:
         shapes = (256, 32), (128, 64), (512, 16), (256, 8), (256, 128), (128, 256)
         return [CudaSchedule(*shape) for shape in shapes]
-    space = [
-        CpuSchedule(16384, 64, None if overwrites_what_it_read else _LARGER_THAN_CACHE),
-        CpuSchedule(16384, 64),
-        CpuSchedule(16384, 64, 0),
-        CpuSchedule(16384, 128),
-        CpuSchedule(16384, 128, 0),
-        CpuSchedule(4096, 64),
-        CpuSchedule(65536, 64),
-    ]
-    return list(dict.fromkeys(space))
+    cached = [CpuSchedule(piece, step) for piece in (16384, 4096, 65536) for step in (128, 64)]
+    if problem.exchanges:  # every line that is written has just been read
+        return [*cached]
+    return [CpuSchedule(16384, 128, _LARGER_THAN_CACHE), *cached[:3], *(s._replace(streams_from=0) for s in cached[:3])]
 
 
-REORDER: Kernel[Problem, CudaSchedule | CpuSchedule] = Kernel(
-    "kv_reorder",
-    lambda problem, target: _space(problem, target, problem.in_place),
-    "kv_cache.cpu:reorder",
-    "kv_cache.cuda:reorder",
-)
-INTERLEAVE: Kernel[Problem, CudaSchedule | CpuSchedule] = Kernel(
-    "interleave",
-    lambda problem, target: _space(problem, target, False),
-    "kv_cache.cpu:interleave",
-    "kv_cache.cuda:interleave",
-)
+REORDER = Kernel("kv_reorder", _space, "kv_cache.cpu:reorder", "kv_cache.cuda:reorder")
+INTERLEAVE = Kernel("kv_interleave", _space, "kv_cache.cpu:interleave", "kv_cache.cuda:interleave")
