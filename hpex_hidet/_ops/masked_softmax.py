@@ -82,7 +82,7 @@ def _launch(
     *leading, width = output.shape
     rows, spans, workers = size // width, terms.causal or bool(terms.bounds), layout.cpu_workers(device, output)
     readable, strides = zip(*(layout.as_rows(tensor, rows, width) for tensor in inputs), strict=True)
-    scalars = [rows, width, workers * _SHARES_PER_THREAD if spans and workers > 1 else workers]
+    scalars: list[float] = [rows, width, workers * _SHARES_PER_THREAD if spans and workers > 1 else workers]
     scalars += [*sum(strides, ()), terms.scale, leading[-1] if terms.causal else 0]
     bounds = [_broadcast_rows(bound, (*leading, 1), rows) for bound in (terms.starts, terms.ends)]
     for bound, bound_rows in bounds:
