@@ -70,6 +70,8 @@ class OpReplay:
     def label(call: Call) -> str:
         named = call.named()
         first = call.arguments[0]
+        if not first.dtype.is_floating_point:  # a permutation, say, which tells little of the call's size
+            first = max((value for value in call.arguments if isinstance(value, Geometry)), key=lambda one: one.nbytes)
         words = [str(list(first.shape)), dtype_name(first.dtype)]
         if "query" in named:
             words.insert(1, f"on {list(named['key'].shape)}")

@@ -76,7 +76,7 @@ def _space(*on_cpu: tuple[Any, ...]) -> Callable[[Any, Target], Sequence[CudaSch
 
 
 _LARGE = 6 << 20  # with its source, such an output is more than a few cores' share of the cache
-_IN_ORDER = _space((16384,), (4096,), (65536,), (262144,))
+_IN_ORDER = _space((65536,), (4096,), (16384,), (262144,))
 _SCATTERED = _space((16384, 16), (16384, 0), (16384, 8), (16384, 32), (4096, 16), (131072, 16))
 _JAGGED_COPY = _space(
     (16384, 16, _LARGE),
@@ -87,7 +87,7 @@ _JAGGED_COPY = _space(
     (16384, 32, _LARGE),
     (65536, 16, _LARGE),
 )
-_DENSE_COPY = _space((16384, 1, _LARGE), (16384, 1, 0), (16384, 0, 0), (16384,), (16384, 2, _LARGE), (65536, 1, _LARGE))
+_DENSE_COPY = _space((65536, 1, _LARGE), (65536, 1, 0), (65536, 0, 0), (65536,), (65536, 2, _LARGE), (16384, 1, _LARGE))
 
 
 def _kernel(name: str, space: Any, builder: str) -> Kernel[Any, CudaSchedule | CpuSchedule]:
