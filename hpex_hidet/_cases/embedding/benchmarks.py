@@ -12,7 +12,7 @@ from hpex_hidet._cases.embedding.peers import peers
 fp32, bf16, fp16 = DTYPES
 
 # Like a click model's 26 features: a few vast tables (None), many small ones, and a few long histories.
-_ROWS = (None, 39000, 17000, 7400, 20000, 3, 7100, 1500, 63, None, None, None, 10)
+_ROWS: tuple[int | None, ...] = (None, 39000, 17000, 7400, 20000, 3, 7100, 1500, 63, None, None, None, 10)
 _ROWS += (2200, 12000, 155, 4, 976, 14, None, None, None, None, 13000, 108, 36)
 _HOT = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1
 _GROWING_BAG = 25
@@ -61,13 +61,16 @@ def _models(scale: int) -> Iterator[Benchmark]:
     yield case("multi-hot, 26 x 64, batch 64", narrow, _fixed(_HOT, 64), skew=3)[0]
 
 
-def _growth() -> Iterator[Benchmark]:
+def _growth(device: torch.device) -> Iterator[Benchmark]:
     model = Model([50_000] * 8, [32] * 8)
     for millions in (1, 10):
         batch = millions * 1_000_000 // (8 * _GROWING_BAG)
         for name, lengths in {"even": _fixed((_GROWING_BAG,) * 8, batch), "skewed": _skewed(8, batch)}.items():
-            yield from _both_ways("Embedding growth,", f"{millions}M indices, {name} bags, 8 x 32", model, lengths)
+            forward, backward = _both_ways("Embedding growth", f"{millions}M indices, {name}, 8 x 32", model, lengths)
+            if millions > 1 and device.type == "cpu":  # torch's backward takes seconds, and is behind at 1M already
+                backward = replace(backward, peers=lambda device: {"FBGEMM": peers(model, device)["FBGEMM"]})
+            yield from (forward, backward)
 
 
 def benchmarks(device: torch.device) -> list[Benchmark]:
-    return sorted([*_models(4 if device.type == "cuda" else 1), *_growth()], key=lambda case: case.group)
+    return sorted([*_models(4 if device.type == "cuda" else 1), *_growth(device)], key=lambda case: case.group)

@@ -57,7 +57,8 @@ def _arguments(make: Inputs) -> dict[str, Any]:
 def _wrapper(**arguments: Any) -> Tensor:
     unused = "weights_placements", "max_D", "hash_size_cumsum", "total_hash_size_bits", "max_gradient"
     others = "indice_weights", "feature_requires_grad", "gradient_clipping", "stochastic_rounding"
-    return fbgemm.split_embedding_codegen_lookup_sgd_function_hpu(**dict.fromkeys(unused + others) | arguments)
+    defaults: dict[str, Any] = dict.fromkeys(unused + others)
+    return fbgemm.split_embedding_codegen_lookup_sgd_function_hpu(**defaults | arguments)
 
 
 def _bad(

@@ -90,7 +90,7 @@ def _distinct_tables(starts: Integers, widths: Sequence[int], size: int, target:
         wrong = edges[0] if edges[0] < 0 else edges[-1]
         raise ValueError(f"weights_offsets must lie inside host_weights, from 0 to {size - 1}, got {wrong}")
     for start, end in itertools.pairwise(edges):
-        if width := width_at.get(start):
+        if width := width_at.get(start, 0):
             if not (rows := (end - start) // width):
                 raise ValueError(f"weights_offsets must leave room for a row of {width} at {start}, got {end - start}")
             tables[start] = Record(start, rows, width, 0, rows_before, -1, panel_for(width, target))

@@ -46,6 +46,7 @@ def _lookup(
     indices: Tensor,
     offsets: Tensor,
     pooling_mode: int,
+    *,
     kernel_mode: Sequence[int] | Tensor | None = None,
     indice_weights: Tensor | None = None,
     dtype: torch.dtype | None = None,
@@ -79,7 +80,8 @@ def split_embedding_codegen_lookup_function(
     just `indices[i]` where `kernel_mode[t]` is 0. `pooling_mode` is 0 for the sum and 1 for the mean.
     The index -1 adds nothing. `host_weights` gets a dense gradient.
     """
-    return _lookup(host_weights, weights_offsets, D_offsets, total_D, indices, offsets, pooling_mode, kernel_mode)
+    common = host_weights, weights_offsets, D_offsets, total_D, indices, offsets, pooling_mode
+    return _lookup(*common, kernel_mode=kernel_mode)
 
 
 def _lookup_as_fbgemm(

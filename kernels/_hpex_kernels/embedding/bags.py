@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.ir.type import data_type
+from hidet.ir.type import BaseType, data_type
 from hidet.lang import cast, f32, i32, i64, meta, u64
 
 from _hpex_kernels.embedding.schedule import KEY_SHIFT, BagProblem, Record
@@ -36,7 +36,7 @@ class Bags(NamedTuple):
         """A field that fits 32 bits."""
         return cast(self.field(name, table), i32)
 
-    def index(self, position: Expr) -> Expr:
+    def index_at(self, position: Expr) -> Expr:
         return cast(self.indices[position], i64)
 
     def offset(self, segment: Expr) -> Expr:
@@ -50,8 +50,8 @@ class Bags(NamedTuple):
         return (bag - table * self.batch) * self.pitch + self.field("column", table)
 
 
-def bag_types(problem: BagProblem) -> list:
-    return [~i64, ~data_type(problem.index), ~data_type(problem.offset), ~f32, *[i64] * 6]
+def bag_types(problem: BagProblem) -> list[BaseType]:
+    return [~i64, ~data_type(problem.indices), ~data_type(problem.offsets), ~f32, *[i64] * 6]
 
 
 def is_row(index: Expr, rows: Expr) -> Expr:
@@ -112,7 +112,7 @@ class Reader:
         return cast(bags.positions + (bags.field("single", table) - table) * bags.batch + bag, i32)
 
 
-def entry_writers(reader: Reader) -> tuple[list, Function, Function]:
+def entry_writers(reader: Reader) -> tuple[list[BaseType], Function, Function]:
     """The types of an entry's two outputs, and functions that write one. Without a row its key is `rows`, the last."""
     problem = reader.problem
 
@@ -135,7 +135,7 @@ def entry_writers(reader: Reader) -> tuple[list, Function, Function]:
         parameters: reader.type,
     ):
         bags = Bags(*parameters)
-        index = bags.index(position)
+        index = bags.index_at(position)
         key = bags.field("first_row", table) + index if is_row(index, bags.field("rows", table)) else rows
         entries[slot] = key << KEY_SHIFT | bags.pooled_at(table, bag)
         if problem.weighted:

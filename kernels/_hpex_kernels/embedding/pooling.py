@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, parameters: Sequence[Expr]) -> "Call":
-        return cls(*parameters[:5], Bags(*parameters[5:-2]), *parameters[-2:])
+        return cls._make([*parameters[:5], Bags(*parameters[5:-2]), *parameters[-2:]])
 
 
 class Pooling:

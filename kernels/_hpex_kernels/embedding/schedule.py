@@ -36,8 +36,8 @@ def panel_for(width: int, target: Target) -> int:
 
 
 class BagProblem(NamedTuple):
-    index: Integer
-    offset: Integer
+    indices: Integer
+    offsets: Integer
     weighted: bool
     mean: bool
 

@@ -57,11 +57,12 @@ class Panel:
             call = Call.of(parameters)
             width, rows = call.bags.small("width", table), call.bags.field("rows", table)
             origin = call.sources + column + (i64(0) if backward else call.bags.field("start", table))
+            mine = call.bags.indices + first
+            later = mine + smaller(cast(call.bags.positions, i32) - end, i32(ahead))
             for step in range(end - first):
-                coming = call.bags.index(smaller(first + step + ahead, cast(call.bags.positions, i32) - 1))
+                index, coming = cast(mine[step], i64), origin + place(cast(later[step], i64), width)
                 for line in meta.each(lines):
-                    _prefetch_far(origin + place(coming, width) + line)
-                index = call.bags.index(first + step)
+                    _prefetch_far(coming + line)
                 if backward or is_row(index, rows):
                     row, scale = origin + place(index, width), 1.0
                     if problem.bags.weighted:

@@ -1,6 +1,7 @@
 """The CPU's passes over every index, in tasks of equal length whatever the bags."""
 
 from hidet.ir.func import Function
+from hidet.ir.type import BaseType
 from hidet.lang import cast, f32, i32, i64, meta, register_tensor
 
 from _hpex_kernels.embedding.bags import Bags, Reader, entry_writers, is_row
@@ -14,7 +15,7 @@ from _hpex_kernels.lib.script import larger, script, smaller
 _ROWS_AHEAD = 8
 
 
-def _stage(reader: Reader, span: int, own_types: list, clear: Function, visit: Function) -> Function:
+def _stage(reader: Reader, span: int, own_types: list[BaseType], clear: Function, visit: Function) -> Function:
     """Calls `clear` for each index, and then `visit` for each use of one. `Reader.single_slot` explains the slots."""
     Own = meta.types(own_types)
 
@@ -78,10 +79,10 @@ def products(problem: ProductProblem, schedule: Walk, target: Target):
         parameters: reader.type,
     ):
         bags = Bags(*parameters)
-        index, width = bags.index(position), bags.small("width", table)
+        index, width = bags.index_at(position), bags.small("width", table)
         if is_row(index, bags.field("rows", table)):
             origin, piece = weights + bags.field("start", table), grad + bags.pooled_at(table, bag)
-            coming = bags.index(smaller(position + _ROWS_AHEAD, cast(bags.positions, i32) - 1))
+            coming = bags.index_at(smaller(position + _ROWS_AHEAD, cast(bags.positions, i32) - 1))
             row, later_row, sums = origin + index * width, origin + coming * width, register_tensor(vec, [2])
             sums[0], sums[1] = splat(0.0), splat(0.0)
             for way, column, count in chunks(width, lanes, ways=2):

@@ -65,7 +65,7 @@ def _adder(
 
 def row_adder(pooling: Pooling, problem: PoolProblem, schedule: CudaPool) -> Function:
     def locate(call: Call, table: Expr, segment: Expr, position: Expr) -> Expr:
-        bags, index = call.bags, call.bags.index(position)
+        bags, index = call.bags, call.bags.index_at(position)
         if problem.backward:
             return place_of(index)
         place = bags.field("start", table) + cast(cast(index, i32), i64) * bags.small("width", table)

@@ -1,6 +1,7 @@
 """CUDA's passes over every index. A warp takes a span of them, whatever the bags."""
 
 from hidet.ir.func import Function
+from hidet.ir.type import BaseType
 from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, spatial
 from hidet.lang.cuda import blockIdx, threadIdx
 
@@ -16,7 +17,7 @@ _WARPS = 8
 _TEAM = 8  # the lanes that share a product, whose loads then fill a line
 
 
-def _stage(reader: Reader, span: int, team: int, own_types: list, visit: Function) -> Function:
+def _stage(reader: Reader, span: int, team: int, own_types: list[BaseType], visit: Function) -> Function:
     """Each team of lanes calls `visit(position, bag, share, is_single, ...)` in step, even past the last index.
 
     `bag` is the pooled bag that holds the position, and `is_single` says whether the bag of that number takes it too.
@@ -77,7 +78,7 @@ def products(problem: ProductProblem, schedule: Walk, target: Target):
     @script
     def my_terms(position: i32, bag: i32, weights: tables.pointer, grad: grads.pointer, parameters: reader.type) -> f32:
         bags, terms = Bags(*parameters), 0.0
-        index, table, column = bags.index(position), bags.table_of(bag), threadIdx.x % _TEAM * lanes
+        index, table, column = bags.index_at(position), bags.table_of(bag), threadIdx.x % _TEAM * lanes
         width = bags.small("width", table)
         while column < width and is_row(index, bags.field("rows", table)):
             row, piece = register_tensor(f32, [lanes]), register_tensor(f32, [lanes])
