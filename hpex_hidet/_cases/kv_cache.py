@@ -78,7 +78,7 @@ def _reorder_with(**changes: Callable[[Tensor], Any]) -> Callable[[Inputs], list
 BAD_CALLS = [
     BadCall("rank", kv_reorder, _reorder_with(self=lambda x: x[0]), ValueError, r"self must have shape \[batch, 4,"),
     BadCall("beams", kv_reorder_, _reorder_with(self=lambda x: x[:, :3]), ValueError, "self must have 4 beams"),
-    BadCall("complex", kv_reorder_, _reorder_with(self=lambda x: x.cfloat()), TypeError, "self.*complex64"),
+    BadCall("complex", kv_reorder_, _reorder_with(self=lambda x: x.to(torch.complex64)), TypeError, "self.*complex64"),
     BadCall(
         "expanded", kv_reorder_, _reorder_with(self=lambda x: x[:, :1].expand_as(x)), ValueError, "self.*not overlap"
     ),

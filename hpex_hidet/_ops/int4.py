@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from _hpex_kernels.int4.schedule import DEQUANTIZE, PER_WORD, Problem
+from _hpex_kernels.int4.schedule import DEQUANTIZE, PER_WORD, Problem, ZeroPoint
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.op import Launch, define
@@ -56,7 +56,7 @@ def _run(
     if not y.numel():
         return None
     checks.fits_kernels("the result", y)
-    zeros = None if zero_point is None else DTYPE_NAMES.get(zero_point.dtype, "packed")
+    zeros: ZeroPoint = None if zero_point is None else DTYPE_NAMES.get(zero_point.dtype, "packed")
     problem = Problem(signed, DTYPE_NAMES[scale.dtype], zeros, DTYPE_NAMES[dtype])
     tensors, layouts = zip(*(_as_rows(device, tensor) for tensor in (input, scale, zero_point)), strict=True)
     sizes = scale.numel() // y.shape[-1], y.numel() // scale.numel(), y.shape[-1]

@@ -14,8 +14,8 @@ from _hpex_kernels.lib.script import script, unrolled
 def dequantize(problem: Problem, schedule: CudaSchedule, target: Target):
     lanes, rows, threads = access_lanes(problem.output), schedule.rows, schedule.threads
     scales, outputs = Elements(problem.scale, lanes), Elements(problem.output, lanes)
-    zeros = Elements(problem.zero_point, lanes) if problem.has_float_zeros else None
-    zero_pointer = zeros.pointer if zeros else ~u32
+    zeros = Elements(problem.zero_point if problem.has_float_zeros else problem.scale, lanes)
+    zero_pointer = zeros.pointer if problem.has_float_zeros else ~u32
 
     @script
     def bits_from(row: ~u32, column: i32) -> u32:

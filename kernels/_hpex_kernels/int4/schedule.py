@@ -6,10 +6,13 @@ PER_WORD = 8
 """The values in an int32, the lowest bits first."""
 
 
+ZeroPoint = Dtype | Literal["packed"] | None
+
+
 class Problem(NamedTuple):
     signed: bool
     scale: Dtype
-    zero_point: Dtype | Literal["packed"] | None
+    zero_point: ZeroPoint
     output: Dtype
 
     @property
