@@ -119,14 +119,16 @@ def _named(op: str, arguments: Sequence[Any]) -> dict[str, Any]:
     return {parameter.name: value for parameter, value in zip(_parameters(op), arguments, strict=True)}
 
 
-def _steers_work(op: str, name: str, tensor: Tensor) -> bool:
-    only_copied = (op, name) == ("permute_segments", "indices")  # millions of them take seconds to compress
-    return name == "attn_mask" or not (tensor.is_floating_point() or only_copied)
+def needs_values(op: str, name: str, dtype: torch.dtype) -> bool:
+    """Integers must be valid, unless they are only copied: millions of them take seconds to compress."""
+    return not dtype.is_floating_point and (op, name) != ("permute_segments", "indices")
 
 
 def _describe_arguments(call: OpCall) -> tuple[Any, ...]:
     return tuple(
-        Geometry.of(value, _steers_work(call.op, name, value)) if isinstance(value, Tensor) else value
+        Geometry.of(value, name == "attn_mask" or needs_values(call.op, name, value.dtype))
+        if isinstance(value, Tensor)
+        else value
         for name, value in _named(*call).items()
     )
 

@@ -21,7 +21,7 @@ from hpex_hidet._runtime import plans, results
 from hpex_hidet._runtime.recording import Site
 from hpex_hidet._runtime.results import UnreadableFile
 from hpex_hidet.tuning._builtin import BuiltinSubject
-from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Geometry, dtype_name
+from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Geometry, dtype_name, needs_values
 from hpex_hidet.tuning._recorder import Job, Recorder, Wanted
 
 _FORMAT, _VERSION = "hpex-hidet recording", 1
@@ -29,6 +29,8 @@ _RULE_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
 _DTYPES = {dtype_name(dtype): dtype for dtype in (*_RULE_DTYPES, torch.bool, torch.int32, torch.int64)}
 _WORDS = {*RULES, *REDUCTIONS, *typing.get_args(Pairing)}
 """All the text that an argument can hold. No other gets from a file to a kernel's builder."""
+_READ_BACK = "permute_segments", "permute_segments_backward"
+"""The ops whose later kernels depend on what the host reads from their first."""
 
 
 def _encoded(value: Any) -> Any:
@@ -57,8 +59,6 @@ def _decoded(value: Any) -> Any:
         return _DTYPES[value["dtype"]]
     shape, strides = (tuple(map(_count, value[name])) for name in ("shape", "strides"))
     dtype, values = _DTYPES[value["dtype"]], value["values"] and base64.b64decode(value["values"])
-    if math.prod(shape) and not (values or dtype.is_floating_point):
-        raise ValueError(f"a tensor of {dtype} needs its values")
     return Geometry(shape, strides, dtype, _count(value["offset"]), values)
 
 
@@ -81,14 +81,18 @@ def _rule_site(call: Call, place: torch.device) -> Site:
 
 
 def _sites(call: Call, place: torch.device) -> list[Site]:
-    """Makes the call, with all of its op's checks, but compiles and launches nothing."""
+    """Makes the call, with all of its op's checks, but compiles and launches nothing that it need not."""
     if call.op == MULTI_TENSOR:
         return [_rule_site(call, place)]
     if call.op not in definitions:
         raise ValueError(f"there is no op {call.op!r:.40}")
+    for name, value in call.named().items():
+        is_unset = isinstance(value, Geometry) and math.prod(value.shape) and not value.values
+        if is_unset and needs_values(call.op, name, value.dtype):
+            raise ValueError(f"a tensor of {value.dtype} needs its values")
     sites: list[Site] = []
     with (
-        plans.override(loader=lambda build, device: lambda tensors, scalars: None),
+        plans.override(loader=None if call.op in _READ_BACK else lambda build, device: lambda tensors, scalars: None),
         plans.record(lambda site, origin: sites.append(site)),
     ):
         getattr(torch.ops.hpex_hidet, call.op)(*call.scratch_arguments(place, noise=None))
