@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._cases.case import DTYPES, Benchmark, Sample
+from hpex_hidet._cases.case import DTYPES, Benchmark
 from hpex_hidet._cases.sparse import samples
 from hpex_hidet._cases.sparse.jagged import Spread
 
@@ -73,10 +73,6 @@ def _bounds_peers(device: torch.device) -> Peers:
     return {name: samples.giving_results(check, on_copies=False) for name, check in checks.items()}
 
 
-def _forward(sample: Sample) -> Sample:
-    return replace(sample, gradients=())
-
-
 def _jagged(count: int, spread: Spread) -> list[Benchmark]:
     bags = count // _BAG
     shape = _FEATURES, bags // _FEATURES
@@ -90,12 +86,12 @@ def _jagged(count: int, spread: Spread) -> list[Benchmark]:
     ]
 
 
-def _weighted(count: int) -> list[Benchmark]:
+def _gradients(count: int) -> list[Benchmark]:
     bags, sample = count // _BAG, partial(samples.permute, count=count, weights=fp32)
     flat, rows = sample((bags,)), sample((_FEATURES, bags // _FEATURES))
     return [
-        Benchmark("Permute 2D", _forward(rows), _row_peers, 24 * count + 8 * bags),
-        Benchmark("Permute backward", flat, _permute_peers, 8 * count + 8 * bags),
+        # FBGEMM has no gradient in one dimension.
+        Benchmark("Permute backward", flat, lambda device: {"PyTorch": samples.plain_permute}, 8 * count + 8 * bags),
         Benchmark("Permute backward", rows, _row_peers, 8 * count + 4 * bags),
     ]
 
@@ -103,7 +99,7 @@ def _weighted(count: int) -> list[Benchmark]:
 def _pooled(batch: int, dims: int, dtype: torch.dtype) -> list[Benchmark]:
     sample, size = samples.features(batch, _FEATURES, dims, dtype), 2 * batch * _FEATURES * dims * dtype.itemsize
     return [
-        Benchmark("Permute pooled features", _forward(sample), _feature_peers, size),
+        Benchmark("Permute pooled features", replace(sample, gradients=()), _feature_peers, size),
         Benchmark("Permute pooled features backward", sample, _feature_peers, size),
     ]
 
@@ -112,6 +108,6 @@ def benchmarks(device: torch.device) -> list[Benchmark]:
     batch = 8192 if device.type == "cuda" else 2048
     cases = _jagged(_FEATURES * 128 * _BAG, "even")[1:2]  # a small batch, in which the host's time shows
     cases += [case for spread in _SPREADS for count in (10**6, 10**7) for case in _jagged(count, spread)]
-    cases += [*_weighted(10**6), *_pooled(batch, 128, bf16), *_pooled(batch, 16, fp32)]
+    cases += [*_gradients(10**6), *_pooled(batch, 128, bf16), _pooled(batch, 16, fp32)[0]]
     groups = list(dict.fromkeys(case.group for case in cases))
     return sorted(cases, key=lambda case: groups.index(case.group))
