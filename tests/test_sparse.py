@@ -195,7 +195,7 @@ def sparse_path(permute, lengths, indices, weights, size):
     return fbgemm.split_permute_cat(weights * weights, warning[:1] * 0, len(indices), 1, 1), indices, numbers, warning
 
 
-@pytest.mark.parametrize("is_told", [False, True])
+@pytest.mark.parametrize("is_told", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_traces_as_one_graph_for_any_size(is_told):
     make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
     torch.compiler.reset()

@@ -12,15 +12,17 @@ from hpex_hidet._reference.sparse import FATAL, NONE
 
 def _count(name: str, value: object) -> int:
     """An integer, or a tensor that holds one, as in `offsets[-1]`."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    if isinstance(value, torch.SymInt):
-        return value  # type: ignore[return-value]
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if not torch.compiler.is_compiling() and not 0 <= int(value) <= checks.MAX_EXTENT:
+    if type(value) is not int:
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        if isinstance(value, torch.SymInt):
+            return value  # type: ignore[return-value]
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+        value = int(value)
+    if not torch.compiler.is_compiling() and not 0 <= value <= checks.MAX_EXTENT:
         raise ValueError(f"{name} must be from 0 to 2**30, got {value}")
-    return value if isinstance(value, int) else int(value)
+    return value
 
 
 def _permute(
