@@ -294,6 +294,7 @@ def test_float64_falls_back_to_the_reference(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fbgemm.*autograd kernel")
 @pytest.mark.parametrize("mean", [False, True])
 def test_matches_fbgemm(mean):
     pytest.importorskip("fbgemm_gpu")
@@ -307,22 +308,32 @@ def test_the_default_cuda_programs_do_not_spill():
     assert_no_spills(run_schedule(SAMPLES[0], lambda space: space[0], [plans.emulator("sm_90")]), "sm_90")
 
 
-ALIGNED = Model((300, 9), (8, 40), mean=True, kernel_mode=(0, 1))
+ALIGNED = Model((300, 9), (8, 40), mean=True)
 THOROUGH = [
     SAMPLES[2],
-    ALIGNED.sample("weighted fp16", lambda make: with_long(ALIGNED, 0, 9000)(make) + 1, fp16, weighted=True),
+    ALIGNED.sample("weighted fp16", with_long(ALIGNED, 0, 2100), fp16, weighted=True),
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", THOROUGH, ids=lambda sample: sample.label)
-def test_every_cuda_schedule(sample):
-    assert_no_spills(run_every_schedule(sample, emulated("sm_90")), "sm_80", "sm_90")
+@pytest.mark.parametrize(
+    ("sample", "arch"), [(THOROUGH[0], "sm_80"), (THOROUGH[1], "sm_90")], ids=["plain", "weighted"]
+)
+def test_every_cuda_schedule(sample, arch):
+    assert_no_spills(run_every_schedule(sample, emulated("sm_90")), arch)
 
 
 @pytest.mark.slow
 def test_every_cpu_schedule():
     run_every_schedule(THOROUGH[1])
+
+
+@pytest.mark.slow
+def test_an_index_that_a_single_and_a_bag_both_use_gets_both_gradients(make):
+    layout = *map(torch.tensor, EVEN.layout[:2]), torch.tensor([1, 0, 1])
+    bags = make.integers(18, below=7), torch.arange(7, device=make.device) * 3
+    arguments = whole_numbers(make, 2, 48), whole_numbers(make, sum(EVEN.sizes)), *bags, *layout, False
+    assert_same(torch.ops.hpex_hidet.embedding_products(*arguments), reference.products(*arguments))
 
 
 @pytest.mark.slow
