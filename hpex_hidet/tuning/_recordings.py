@@ -1,7 +1,6 @@
 """A program's calls as a JSON file. It names no device, so it can be tuned or built for on another machine."""
 
 import base64
-import math
 import typing
 import zlib
 from collections.abc import Iterable
@@ -87,7 +86,7 @@ def _sites(call: Call, place: torch.device) -> list[Site]:
     if call.op not in definitions:
         raise ValueError(f"there is no op {call.op!r:.40}")
     for name, value in call.named().items():
-        is_unset = isinstance(value, Geometry) and math.prod(value.shape) and not value.values
+        is_unset = isinstance(value, Geometry) and all(value.shape) and not value.values
         if is_unset and needs_values(call.op, name, value.dtype):
             raise ValueError(f"a tensor of {value.dtype} needs its values")
     sites: list[Site] = []
