@@ -1,4 +1,5 @@
 import functools
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -73,4 +74,5 @@ def _growth(device: torch.device) -> Iterator[Benchmark]:
 
 
 def benchmarks(device: torch.device) -> list[Benchmark]:
+    warnings.filterwarnings("ignore", "fbgemm::.*autograd kernel")  # its gradient is checked all the same
     return sorted([*_models(4 if device.type == "cuda" else 1), *_growth(device)], key=lambda case: case.group)
