@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from _hpex_kernels.fast_math.schedule import Name as FunctionName
 from _hpex_kernels.multi_tensor.rules import RULES
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR as RULE_KERNEL
 from _hpex_kernels.multi_tensor.schedule import problem_for
@@ -25,8 +26,9 @@ from hpex_hidet.tuning._recorder import Job, Recorder, Wanted
 
 _FORMAT, _VERSION = "hpex-hidet recording", 1
 _RULE_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
-_DTYPES = {dtype_name(dtype): dtype for dtype in (*_RULE_DTYPES, torch.bool, torch.int32, torch.int64)}
-_WORDS = {*RULES, *REDUCTIONS, *typing.get_args(Pairing)}
+_INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_DTYPES = {dtype_name(dtype): dtype for dtype in (*_RULE_DTYPES, *_INTEGERS)}
+_WORDS = {*RULES, *REDUCTIONS, *typing.get_args(Pairing), *typing.get_args(FunctionName)}
 """All the text that an argument can hold. No other gets from a file to a kernel's builder."""
 _READ_BACK = "permute_segments", "permute_segments_backward"
 """The ops whose later kernels depend on what the host reads from their first."""
