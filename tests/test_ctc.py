@@ -244,6 +244,16 @@ def test_float64_falls_back_to_torch(reduction, picked, monkeypatch):
     assert len(fallbacks) == 2
 
 
+@pytest.mark.filterwarnings("ignore:hpex_hidet runs")
+@pytest.mark.parametrize("name", NAMES)
+def test_bad_data_never_reaches_torch(name, monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
+    log_probs, *integers = operands(Inputs("cpu"), SMALL, torch.float64)
+    integers[NAMES.index(name)].view(-1)[0] = 2**40
+    with pytest.raises((IndexError, ValueError), match=f"^{name} must"):
+        ctc_loss(log_probs, *integers)
+
+
 WIDE = sample(Shape(170, 2, 29, 70), torch.bfloat16, "none")
 
 

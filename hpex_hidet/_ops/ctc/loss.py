@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,12 +60,23 @@ def _run_backward(device: Device, dx: Tensor, *arguments: Any) -> Launch | None:
     return launch_for(device, tensors, grad, dx, (blank, reduction, zero_infinity)) if dx.numel() else None
 
 
-forward_op = define(f"ctc_loss({_TENSORS}, {_OPTIONS}, ScalarType dtype) -> Tensor", _allocate, _run, reference.forward)
+def _checked(plain: Callable[..., Tensor], log_probs: Tensor, *arguments: Any) -> Tensor:
+    """Torch's kernels take labels on trust, and read out of bounds."""
+    validation.check_values(log_probs, *(integers.cpu() for integers in arguments[:3]))
+    return plain(log_probs, *arguments)
+
+
+forward_op = define(
+    f"ctc_loss({_TENSORS}, {_OPTIONS}, ScalarType dtype) -> Tensor",
+    _allocate,
+    _run,
+    partial(_checked, reference.forward),
+)
 backward_op = define(
     f"ctc_loss_backward({_TENSORS}, Tensor grad, {_OPTIONS}) -> Tensor",
     _allocate_backward,
     _run_backward,
-    reference.backward,
+    partial(_checked, reference.backward),
 )
 
 
