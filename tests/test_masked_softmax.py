@@ -94,6 +94,23 @@ def test_the_cpu_refuses_bounds_outside_the_row(count):
                 call()
 
 
+def test_a_repeated_call_reads_and_checks_its_own_bounds():
+    x = Inputs("cpu").normal(2, 200, dtype=bf16)
+    for ends in [200, 7], [3, 0]:
+        assert functional.masked_softmax(x, ends=torch.tensor(ends)).count_nonzero(-1).tolist() == ends
+    with pytest.raises(ValueError, match=r"^ends .* got 201"):
+        functional.masked_softmax(x, ends=torch.tensor([5, 201]))
+
+
+@pytest.mark.filterwarnings("ignore:hpex_hidet runs")
+def test_float64_gets_its_gradient_through_a_narrower_result(monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
+    x, grad = Inputs("cpu").normal(2, 3, 8)
+    expected = results(lambda x: x.softmax(-1).float(), x.double(), grad)
+    actual = results(functional.masked_softmax, x.double(), grad, dtype=fp32)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize(("width", "dtype", "has_mask"), [(200, bf16, False), (37, fp32, True), (70000, fp16, False)])
 @pytest.mark.parametrize("garbage", [math.nan, math.inf])
 def test_hidden_columns_do_not_matter(width, dtype, has_mask, garbage, make):

@@ -100,11 +100,11 @@ def _launch(
     return Launch(plan(kernel, problem, device, (rows, width)), tensors, [*scalars, *mask_rows])
 
 
-def _check_bounds(terms: _Terms, width: int) -> None:
-    for name, bound in terms.bounds.items():
-        for column in map(int, torch.aminmax(bound)):
-            if not 0 <= column <= width:
-                raise ValueError(f"{name} must be from 0 to the length of a row, {width}, got {column}")
+def _check_bounds(input: Tensor, mask: Tensor | None, starts: Tensor | None, ends: Tensor | None) -> None:
+    for name, bound in (_STARTS, starts), (_ENDS, ends):
+        for column in () if bound is None else map(int, torch.aminmax(bound)):
+            if not 0 <= column <= input.shape[-1]:
+                raise ValueError(f"{name} must be from 0 to the length of a row, {input.shape[-1]}, got {column}")
 
 
 def _run(
@@ -113,9 +113,8 @@ def _run(
     terms = _Terms(*rest)
     launch = _launch(MASKED_FORWARD, device, y, (input,), terms, mask, statistics)
     if launch and terms.bounds and device.target.is_cpu:  # on CUDA a check would wait for the device
-        _check_bounds(terms, y.shape[-1])
-        launch.start()
-        return None
+        _check_bounds(input, mask, terms.starts, terms.ends)
+        return launch._replace(recheck=_check_bounds)
     return launch
 
 

@@ -71,7 +71,8 @@ def define(
             return shortcut(tensors)
 
         outputs, device = allocate(*arguments), plans.device_for(arguments[0].device)
-        if any(tensor is not None and tensor.dtype is torch.float64 for tensor in tensors):
+        dtypes = *(tensor.dtype for tensor in tensors if tensor is not None), *arguments[tensor_count:]
+        if any(dtype is torch.float64 for dtype in dtypes):
             device = "there are no float64 kernels"
         if isinstance(device, str):
             report(events.FellBack(name, device))
