@@ -3,6 +3,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import capture, checks
 from hpex_hidet._runtime import card
+from hpex_hidet.hpu.random import manual_seed
 
 __all__ = ["random_seed"]
 
@@ -16,5 +17,4 @@ def random_seed(x: Tensor) -> None:
     if x.numel() != 1:
         raise ValueError(f"x must have one element, got shape {list(x.shape)}")
     capture.refuse("random_seed", "the host reads the seed")
-    generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
-    generator.manual_seed(int(x))
+    manual_seed(int(x))
