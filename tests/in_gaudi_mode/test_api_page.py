@@ -34,6 +34,13 @@ def test_kernels():
     assert_close(kernels.apply_rotary_pos_emb(x, *still, None, 0, kernels.RotaryPosEmbeddingMode.PAIRWISE), x)
 
 
+def test_sparse_kernels():
+    from habana_frameworks.torch.hpex.kernels.fbgemm import split_permute_cat
+
+    pooled, order = randn(3, 4 * 8, dtype=torch.float32), torch.tensor([2, 0, 3, 1], device="hpu")
+    assert torch.equal(split_permute_cat(pooled, order, 3, 4, 8), pooled.view(3, 4, 8)[:, order].flatten(1))
+
+
 def test_memory():
     ht.hpu.reset_peak_memory_stats()
     before = ht.hpu.memory_allocated()
