@@ -89,6 +89,7 @@ def test_every_op_passes_opcheck(make):
         (ops.multi_tensor, ([], [x, transposed], [None], [None], [None], ["squares"], [2], [0.0])),
         (ops.attention, (*attention, True, 0.1, 0.5)),
         (ops.attention_with_statistics, (*attention, True, 0.1, 0.5)),
+        (ops.attention_natural_tops, (statistics, torch.float32, False)),
         (ops.attention_probabilities, (transposed, c, None, None, True, 0.1)),
         (ops.attention_dropout_mask, (attention[-1], 2, 3, 5, 7, 0.5)),
         (ops.attention_backward, (*attention, out, statistics, x, True, 0.1, 0.5, True)),
