@@ -95,6 +95,18 @@ def test_bad_offsets_in_an_expansion(is_cpu, dtype, lengths, changes, excess):
     assert all(value % modulus in (options or {0}) for value, options in zip(result, allowed, strict=True))
 
 
+def test_an_expansion_is_checked_again_when_its_shapes_repeat():
+    starts, offsets = torch.tensor([0, 2, 3], dtype=int32), torch.tensor([0, 1, 3], dtype=int32)
+
+    def expand(*picks):
+        return fbgemm.expand_into_jagged_permute(torch.tensor(picks, dtype=int32), starts, offsets, 3).tolist()
+
+    for _ in range(2):
+        assert expand(1, 0) == [2, 0, 1]
+        with pytest.raises(IndexError, match="permute must be at least 0 and below 2, got 2"):
+            expand(2, 0)
+
+
 def test_an_expansion_of_no_segments_into_some_items():
     arguments = *(torch.zeros(count, dtype=int32) for count in (0, 1, 1)), 9
     with pytest.raises(ValueError, match="output_offsets must run from 0 to output_size, 9, got 0 to 0"):

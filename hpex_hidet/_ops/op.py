@@ -32,6 +32,8 @@ class Launch(NamedTuple):
     scratch: Tensor | None = None
     recheck: Callable[..., None] | None = None
     """Given the op's tensors before each such later call, to check the values that `run` did."""
+    on_fault: Callable[..., None] | None = None
+    """Given the op's tensors whenever the kernel has set `scratch`, which is then one flag, to raise the error."""
 
     def start(self) -> None:
         self.plan.launch(self.tensors, self.scalars)
@@ -69,7 +71,10 @@ def define(
         key = name, arguments[tensor_count:], torch.get_num_threads(), *map(_geometry, tensors)
         if shortcut := plans.shortcuts.get(key):
             return shortcut(tensors)
+        return long_way(*arguments, key=key)
 
+    def long_way(*arguments: Any, key: Hashable = None) -> Any:
+        tensors = arguments[:tensor_count]
         outputs, device = allocate(*arguments), plans.device_for(arguments[0].device)
         dtypes = *(tensor.dtype for tensor in tensors if tensor is not None), *arguments[tensor_count:]
         if any(dtype is torch.float64 for dtype in dtypes):
@@ -85,12 +90,14 @@ def define(
             launch = run(device, outputs, *arguments)
         if launch:
             launch.start()
-            if shortcut := _shortcut(launch, tensors, outputs):
+            if launch.on_fault and launch.scratch:
+                launch.on_fault(*tensors)
+            if key and (shortcut := _shortcut(launch, tensors, outputs)):
                 plans.keep(key, launch.plan, shortcut, partial(_call_with, implementation, arguments[tensor_count:]))
         return outputs
 
-    if dynamic_fake:
-        return register(schema, implementation, dynamic_fake, tags=(torch.Tag.dynamic_output_shape,))
+    if dynamic_fake:  # a shortcut would fix the output's size
+        return register(schema, long_way, dynamic_fake, tags=(torch.Tag.dynamic_output_shape,))
     return register(schema, implementation, fake=allocate)
 
 
@@ -161,7 +168,15 @@ def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> 
         plan.launch(pick((*tensors, output, new_scratch and new_scratch(), None)), scalars)
         return output
 
-    return partial(_rechecked, launch.recheck, shortcut) if launch.recheck else shortcut
+    def watched(on_fault: Callable[..., None], tensors: Sequence[Any]) -> Tensor:
+        output, is_bad = new_output(), new_scratch and new_scratch()
+        plan.launch(pick((*tensors, output, is_bad, None)), scalars)
+        if is_bad:
+            on_fault(*tensors)
+        return output
+
+    call = partial(watched, launch.on_fault) if launch.on_fault else shortcut
+    return partial(_rechecked, launch.recheck, call) if launch.recheck else call
 
 
 def _rechecked(recheck: Callable[..., None], shortcut: Callable[..., Tensor], tensors: Sequence[Any]) -> Tensor:

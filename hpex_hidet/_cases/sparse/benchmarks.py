@@ -106,7 +106,7 @@ def _pooled(batch: int, dims: int, dtype: torch.dtype) -> list[Benchmark]:
 
 def benchmarks(device: torch.device) -> list[Benchmark]:
     batch = 8192 if device.type == "cuda" else 2048
-    cases = _jagged(_FEATURES * 128 * _BAG, "even")[1:2]  # a small batch, in which the host's time shows
+    cases = _jagged(_FEATURES * 128 * _BAG, "even")[:3]  # a small batch, in which the host's time shows
     cases += [case for spread in _SPREADS for count in (10**6, 10**7) for case in _jagged(count, spread)]
     cases += [*_gradients(10**6), *_pooled(batch, 128, bf16), _pooled(batch, 16, fp32)[0]]
     groups = list(dict.fromkeys(case.group for case in cases))

@@ -6,7 +6,7 @@ from torch import Tensor
 from _hpex_kernels.sparse.schedule import BOUNDS, Bounds
 from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.op import define
-from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector, scan_workers, scratch
+from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector, scan_workers, scratches
 from hpex_hidet._reference import sparse as reference
 from hpex_hidet._reference.sparse import FATAL, IGNORE, NONE, WARNING
 from hpex_hidet._runtime.device import Device
@@ -37,14 +37,14 @@ def _run(
         return
     if mode == FATAL and indices.is_cuda:
         capture.refuse("A fatal bounds check", "it waits for the device")
-    bags, given = len(offsets) - 1, (rows_per_table, indices, offsets)
-    tables, batch = (len(rows_per_table), bags // len(rows_per_table)) if bags else (0, 1)
+    bags, given = offsets.numel() - 1, (rows_per_table, indices, offsets)
+    tables, batch = (rows_per_table.numel(), bags // rows_per_table.numel()) if bags else (0, 1)
     dense, faults = [tensor.contiguous() for tensor in given], warning if mode == WARNING else torch.empty_like(warning)
-    chosen = plan(BOUNDS, Bounds(*(INDEX_NAMES[tensor.dtype] for tensor in given)), device, (bags, len(indices)))
+    chosen = plan(BOUNDS, Bounds(*(INDEX_NAMES[tensor.dtype] for tensor in given)), device, (bags, indices.numel()))
     workers = scan_workers(chosen, bags)
     chosen.launch(
-        (*dense, faults, scratch(indices, tables + 1), scratch(indices, workers)),
-        (tables, batch, len(indices), mode != FATAL, workers),
+        (*dense, faults, *scratches(indices, tables + 1, workers)),
+        (tables, batch, indices.numel(), mode != FATAL, workers),
     )
     if mode == FATAL:
         if faults.item():

@@ -1,5 +1,6 @@
 """What the sparse ops share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +18,9 @@ _MOST_SCAN_BLOCKS = 1024  # each reads the partial sums of all before it
 
 
 def is_vector(name: str, tensor: Tensor, beside: Tensor, dtypes: tuple[torch.dtype, ...] = INDICES) -> None:
-    checks.has_dtype(name, tensor, dtypes)
-    checks.is_beside(name, tensor, beside)
-    if tensor.dim() != 1:
+    if tensor.dtype not in dtypes or tensor.device != beside.device or tensor.dim() != 1:
+        checks.has_dtype(name, tensor, dtypes)
+        checks.is_beside(name, tensor, beside)
         raise ValueError(f"{name} must have one axis, got shape {list(tensor.shape)}")
 
 
@@ -30,7 +31,12 @@ def fits(name: str, count: int, what: str = "elements") -> None:
 
 
 def scratch(beside: Tensor, count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.int32, device=beside.device)
+    return beside.new_empty(count, dtype=torch.int32)
+
+
+def scratches(beside: Tensor, *counts: int) -> Sequence[Tensor]:
+    """A view takes far less time than an allocation."""
+    return scratch(beside, sum(counts)).unsafe_split_with_sizes(counts)
 
 
 def scan_workers(chosen: Plan[Any], count: int) -> int:

@@ -1,5 +1,7 @@
 """From a permutation of segments to one of their items."""
 
+from functools import partial
+
 from torch import Tensor
 
 from _hpex_kernels.sparse.schedule import EXPAND, Expansion
@@ -24,18 +26,13 @@ def _allocate(permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, ou
 
 def _run(
     device: Device, result: Tensor, permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, output_size: int
-) -> Launch | None:
+) -> Launch:
     tensors, is_bad = (permute, input_offsets, output_offsets), scratch(result, 1)
     problem = Expansion(*(INDEX_NAMES[tensor.dtype] for tensor in tensors))
-    chosen = plan(EXPAND, problem, device, (len(permute), output_size))
-    sizes = len(input_offsets) - 1, len(permute), output_size
-    launch = Launch(chosen, (*map(Tensor.contiguous, tensors), result, is_bad), sizes, is_bad)
-    if not device.target.is_cpu:
-        return launch
-    launch.start()
-    if is_bad.item():
-        reference.check_expansion(*tensors, output_size)
-    return None
+    chosen = plan(EXPAND, problem, device, (permute.numel(), output_size))
+    sizes = input_offsets.numel() - 1, permute.numel(), output_size
+    explain = partial(reference.check_expansion, output_size=output_size) if device.target.is_cpu else None
+    return Launch(chosen, (*map(Tensor.contiguous, tensors), result, is_bad), sizes, is_bad, on_fault=explain)
 
 
 op = define(

@@ -42,11 +42,11 @@ def _moves_vectors(device: Device, *tensors: Tensor) -> bool:
 
 
 def gather(device: Device, y: Tensor, x: Tensor, indices: Tensor) -> Launch:
-    """On the CPU, the indices must be in range."""
-    x, (batch, picks, width) = _with_dense_samples(x), y.shape
+    """`x` has dense samples, or is just one. On the CPU, the indices must be in range."""
+    batch, picks, width = (1, *y.shape)[-3:]
     unit = 16 // x.itemsize if _moves_vectors(device, x, y) else 1
     chosen = plan(FEATURES, Features(INDEX_NAMES[indices.dtype], unit * x.itemsize), device, (batch * picks, width))
-    return Launch(chosen, (indices.contiguous(), x, y), (batch, x.shape[1], picks, width // unit, x.stride(0) // unit))
+    return Launch(chosen, (indices.contiguous(), x, y), (batch, x.shape[-2], picks, width // unit, x.stride(0) // unit))
 
 
 def _check_picks(indices: Tensor, features: int) -> None:
@@ -63,7 +63,7 @@ def _run(device: Device, y: Tensor, input: Tensor, indices: Tensor) -> Launch | 
     check = _check_values if device.target.is_cpu else None  # on a GPU it would wait for the device
     if check:
         check(input, indices)
-    return gather(device, y, input, indices)._replace(recheck=check) if y.numel() else None
+    return gather(device, y, _with_dense_samples(input), indices)._replace(recheck=check) if y.numel() else None
 
 
 def _allocate_backward(grad: Tensor, indices: Tensor, features: int) -> Tensor:

@@ -11,7 +11,7 @@ from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.op import define, differentiate_with
 from hpex_hidet._ops.sparse import features
-from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scan_workers, scratch
+from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scan_workers, scratches
 from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -40,9 +40,7 @@ def _prefix_sums(device: Device, permute: Tensor, lengths: Tensor, picked_length
     problem = Offsets(INDEX_NAMES[permute.dtype], INDEX_NAMES[lengths.dtype])
     chosen = plan(OFFSETS, problem, device, (rows * width, picks))
     workers = scan_workers(chosen, rows * width), scan_workers(chosen, picks)
-    starts, offsets, shifts, partials, totals = (
-        scratch(lengths, n) for n in (rows + 1, picks + 1, picks, max(workers), 2)
-    )
+    starts, offsets, shifts, partials, totals = scratches(lengths, rows + 1, picks + 1, picks, max(workers), 2)
     chosen.launch(
         (permute, lengths.contiguous(), picked_lengths, starts, offsets, shifts, partials, totals),
         (rows, width, picks, picked_lengths is not None, *workers),
@@ -65,8 +63,9 @@ def _check_layout(permute: Tensor, lengths: Tensor, values: Tensor) -> None:
     checks.is_beside("lengths", lengths, values)
     if lengths.dim() not in (1, 2):
         raise ValueError(f"lengths must have one or two axes, got shape {list(lengths.shape)}")
-    for name, count in (("permute", permute.numel()), ("lengths", lengths.numel()), ("lengths", lengths.shape[0])):
-        fits(name, count)
+    fits("permute", permute.numel())
+    fits("lengths", lengths.numel())
+    fits("lengths", lengths.shape[0], "rows")
 
 
 def _allocate(
@@ -77,9 +76,10 @@ def _allocate(
     if weights is not None:
         is_vector("weights", weights, indices, (*checks.FLOATS, *INDICES))
         checks.has_shape("weights", weights, indices.shape)
-    size, shape = 0 if output_size is None else output_size, (permute.numel(), *lengths.shape[1:])
+    size, picks = 0 if output_size is None else output_size, permute.numel()
+    shape = (picks, lengths.shape[1]) if lengths.dim() == 2 else (picks,)
     fits("indices", indices.numel())
-    fits("the permuted lengths", shape[0] * shape[-1] if lengths.dim() == 2 else 0)
+    fits("the permuted lengths", picks * shape[-1] if len(shape) == 2 else 0)
     fits("the result, by permuted_lengths_sum,", size)
     new_weights = indices.new_empty(0) if weights is None else weights.new_empty(size)
     return lengths.new_empty(shape), indices.new_empty(size), new_weights
@@ -109,10 +109,12 @@ def _run(
     size = output_size
     if size is None or device.target.is_cpu:
         size = _checked_size(sums, permute, lengths, count, output_size)
+    if output_size is None:
         new_indices.resize_(size)
-        new_weights.resize_(0 if weights is None else size)
+        if weights is not None:
+            new_weights.resize_(size)
     if not is_flat and new_lengths.numel():
-        features.gather(device, new_lengths[None], lengths[None], permute).start()
+        features.gather(device, new_lengths, lengths.contiguous(), permute).start()
 
     problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
     values = indices.contiguous(), None if weights is None else weights.contiguous()
@@ -136,7 +138,7 @@ def _run_backward(device: Device, result: Tensor, grad: Tensor, permute: Tensor,
     if device.target.is_cpu:
         _checked_size(sums, permute, lengths, count, grad.numel())
     problem = Gradient(INDEX_NAMES[permute.dtype], DTYPE_NAMES[grad.dtype])
-    links = scratch(grad, rows), scratch(grad, picks)
+    links = scratches(grad, rows, picks)
     plan(SEGMENTS_BACKWARD, problem, device, (rows, count)).launch(
         (permute, grad.contiguous(), result, sums.starts, sums.offsets, sums.totals, *links),
         (rows, picks, count, grad.numel(), links_in_order()),

@@ -51,7 +51,9 @@ def permute_1D_sparse_data(
     `permuted_lengths_sum`, the size of the result, spares CUDA from waiting for the device.
     """
     checks.is_tensor("lengths", lengths)
-    return _permute(permute, lengths.flatten(), indices, weights, permuted_lengths_sum)
+    return _permute(
+        permute, lengths if lengths.dim() == 1 else lengths.flatten(), indices, weights, permuted_lengths_sum
+    )
 
 
 def permute_2D_sparse_data(
