@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from helpers import property_test, recorded
 from hpex_hidet import hpu
@@ -216,6 +217,14 @@ def test_a_layout_on_a_gpu_is_read_once_for_each_version():
     assert key not in tables._read
 
 
+def test_a_fake_lookup_leaves_later_ones_real():
+    weights, indices, offsets = exact_inputs(Inputs("cpu"), EVEN, short(EVEN, 4)(Inputs("cpu")))
+    tables.tensor_of.cache_clear()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert EVEN.ours(weights, indices, offsets).shape == (4, 48)
+    assert_same(EVEN.ours(weights, indices, offsets), EVEN.plain(weights, indices, offsets))
+
+
 def test_the_wrappers_look_up_and_update_nothing():
     weights, indices, offsets = SAMPLES[0].arguments(Inputs("cpu"))
     state, before = torch.ones_like(weights), weights.clone()
@@ -291,6 +300,25 @@ def test_float64_falls_back_to_the_reference(monkeypatch):
         torch.testing.assert_close(op(*leaves), model.plain(leaves[0], indices, offsets, leaves[1]))
     assert seen
     assert torch.autograd.gradcheck(op, leaves)
+
+
+@pytest.mark.filterwarnings("ignore:hpex_hidet runs")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("weights_offsets", [-32, 0]),
+        ("total_D", 16),
+        ("kernel_mode", [1, 7]),
+        ("offsets", torch.arange(-1, 2)),
+        ("indices", torch.tensor([0, -2])),
+    ],
+)
+def test_the_fallback_refuses_what_the_cpu_does(monkeypatch, name, value):
+    monkeypatch.delenv("HPEX_HIDET_STRICT")
+    layout = {"weights_offsets": [0, 32], "D_offsets": [0, 16, 32], "total_D": 32}
+    bags = {"indices": torch.arange(2), "offsets": torch.arange(3), "pooling_mode": 0}
+    with pytest.raises((ValueError, IndexError), match=f"^{name} must"):
+        lookup(torch.zeros(64, dtype=torch.float64), **layout | bags | {name: value})
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def _allocate(grad: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor
 
 def _run(device: Device, result: Tensor, grad: Tensor, indice_weights: Tensor | None, *rest: Any) -> None:
     *arguments, size, mean, dtype = rest
-    bags = Arguments(*arguments).read(device, size, grad)
+    bags = Arguments(*arguments).read(device.target, size, grad.shape)
     tables, is_used = bags.tables, bags.batch > 0 and len(bags.indices) > 0
     if tables.has_gaps or not is_used:
         result.zero_()
@@ -87,7 +87,7 @@ def _allocate_products(grad: Tensor, host_weights: Tensor, *rest: Any) -> Tensor
 
 def _run_products(device: Device, result: Tensor, grad: Tensor, host_weights: Tensor, *rest: Any) -> None:
     *arguments, mean = rest
-    bags = Arguments(*arguments).read(device, len(host_weights), grad)
+    bags = Arguments(*arguments).read(device.target, len(host_weights), grad.shape)
     if not bags.batch or not len(result):
         result.zero_()
         return

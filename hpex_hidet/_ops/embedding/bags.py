@@ -1,12 +1,14 @@
 """The arguments that the three ops share: checking them, and handing them to a kernel."""
 
 import math
-from typing import NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from _hpex_kernels.embedding.schedule import KEY_SHIFT, PRUNED, BagProblem, Integer
+from _hpex_kernels.kernel import Target
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.checks import MAX_EXTENT
 from hpex_hidet._ops.embedding.tables import Tables, describe
@@ -58,9 +60,9 @@ class Arguments(NamedTuple):
             checks.is_beside("indice_weights", indice_weights, beside)
         return (self.offsets.shape[0] - 1) // tables
 
-    def read(self, device: Device, size: int, pooled: Tensor) -> "Bags":
-        """`size` is that of the weights, and `pooled` is the output or its gradient."""
-        tables, (batch, columns) = describe(*self[2:], size, device.target, pooled.device), pooled.shape
+    def read(self, target: Target, size: int, shape: Sequence[int]) -> "Bags":
+        """`size` is that of the weights, and `shape` that of the output."""
+        tables, (batch, columns) = describe(*self[2:], size, target, self.indices.device), shape
         positions = self.indices.shape[0]
         if columns != tables.columns:
             raise ValueError(f"total_D must be the last of D_offsets, {tables.columns}, got {columns}")
@@ -95,8 +97,8 @@ class Bags(NamedTuple):
         tables = self.tables
         return len(tables.features), tables.singles, self.batch, self.segments, self.indices.shape[0], tables.columns
 
-    def raise_fault(self) -> NoReturn:
-        """Names what the CPU's kernel objected to."""
+    def check_values(self) -> None:
+        """Slow: it names what the CPU's kernel objected to, or stands in for that kernel's checks."""
         offsets, count = self.offsets[: self.segments + 1].long(), len(self.indices)
         if self.tables.singles < len(self.tables.features):
             if len(outside := offsets[(offsets < 0) | (offsets > count)]):
@@ -110,4 +112,3 @@ class Bags(NamedTuple):
             if len(outside := used[(used < PRUNED) | (used >= table.rows)]):
                 wanted = f"rows of their table, from 0 to {table.rows - 1} in table {number}, or {PRUNED}"
                 raise IndexError(f"indices must be {wanted}, got {int(outside[0])}")
-        raise RuntimeError("indices or offsets changed during the lookup")

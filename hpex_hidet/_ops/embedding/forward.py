@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.embedding.schedule import PoolProblem
+from _hpex_kernels.kernel import Target
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
@@ -15,6 +16,8 @@ from hpex_hidet._ops.embedding.pool import pool
 from hpex_hidet._ops.op import define, differentiate_with
 from hpex_hidet._reference import embedding as reference
 from hpex_hidet._runtime.device import Device
+
+_ANY_TARGET = Target("cpu", "avx2")  # the checks are the same for all
 
 
 def _allocate(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor:
@@ -28,7 +31,7 @@ def _allocate(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -
 
 def _run(device: Device, output: Tensor, host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> None:
     *arguments, _, mean, dtype = rest
-    bags = Arguments(*arguments).read(device, host_weights.shape[0], output)
+    bags = Arguments(*arguments).read(device.target, host_weights.shape[0], output.shape)
     if not bags.batch:
         return
     tables, weights, uses = bags.tables, host_weights.contiguous(), bags.problem(indice_weights is not None, mean)
@@ -37,7 +40,18 @@ def _run(device: Device, output: Tensor, host_weights: Tensor, indice_weights: T
     fault = output.new_zeros((), dtype=torch.int32) if device.target.is_cpu else None
     pool(device, problem, weights, output, fault, bags.tensors(indice_weights), bags.scalars, tables.widest)
     if fault is not None and fault.item():
-        bags.raise_fault()
+        bags.check_values()
+        raise RuntimeError("indices or offsets changed during the lookup")
+
+
+def _fall_back(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor:
+    """The reference trusts its arguments: it would count a negative offset from the end."""
+    arguments, total_D = Arguments(*rest[:-3]), rest[-3]
+    shape = arguments.check(host_weights, indice_weights), total_D
+    bags = arguments.read(_ANY_TARGET, host_weights.shape[0], shape)
+    if bags.batch:
+        bags.check_values()
+    return reference.forward(host_weights, indice_weights, *rest)
 
 
 forward_op = define(
@@ -45,7 +59,7 @@ forward_op = define(
     " ScalarType dtype) -> Tensor",
     _allocate,
     _run,
-    reference.forward,
+    _fall_back,
 )
 
 

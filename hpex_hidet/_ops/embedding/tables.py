@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from _hpex_kernels.embedding.schedule import Record, panel_for
 from _hpex_kernels.kernel import Target
@@ -62,7 +63,13 @@ def integers_of(tensor: Tensor) -> Integers:
 def tensor_of(words: bytes, place: torch.device) -> Tensor:
     """A list of int64 as an op's argument. It lies beside the others, as a graph cannot replay with a host tensor."""
     integers = tuple(memoryview(words).cast("q"))
-    with capture.only_once("The first lookup in these tables", "it uploads their layout"), torch.inference_mode(False):
+    with (
+        capture.only_once("The first lookup in these tables", "it uploads their layout"),
+        # Later calls get this tensor too, so it must not be the fake or wrapper that this call's mode would make.
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
         tensor = torch.tensor(integers, dtype=torch.int64, device=place)
     _remember(tensor, integers)
     return tensor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.embedding.forward import Lookup
+from hpex_hidet._ops.embedding.forward import Lookup, forward_op
 from hpex_hidet._ops.embedding.tables import tensor_of
 
 _OUTPUT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}  # FBGEMM's SparseType
@@ -59,7 +59,10 @@ def _lookup(
     layout = _as_tensor("weights_offsets", weights_offsets, indices), _as_tensor("D_offsets", D_offsets, indices)
     modes = None if kernel_mode is None else _as_tensor("kernel_mode", kernel_mode, indices)
     settings = _integer("total_D", total_D), bool(pooling), dtype or host_weights.dtype
-    output: Tensor = Lookup.apply(host_weights, indice_weights, indices, offsets, *layout, modes, *settings)
+    # Each of the two leads to the other where it must. Starting with the likely one saves a detour.
+    may_learn = torch.is_grad_enabled() and (host_weights.requires_grad or indice_weights is not None)
+    call = Lookup.apply if may_learn else forward_op
+    output: Tensor = call(host_weights, indice_weights, indices, offsets, *layout, modes, *settings)
     return output
 
 
