@@ -197,14 +197,24 @@ def test_a_graph_replays_with_other_choices():
     assert torch.equal(state[0], fresh[0])
 
 
-def test_float64_falls_back(monkeypatch, recwarn):
-    monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_float64_needs_no_fallback(is_compiled):
     cache, *arguments = search_state(Inputs("cpu"))
-    wide = cache.double()
-    with recorded(events.FellBack) as fallbacks:
-        assert torch.equal(search_step(wide, *arguments), search_step(cache, *arguments))
-    assert len(fallbacks) == 3
+    wide, step = cache.double(), torch.compile(search_step, backend="aot_eager") if is_compiled else search_step
+    assert torch.equal(step(wide, *arguments), search_step(cache, *arguments))
     assert torch.equal(wide, cache.double())
+
+
+def test_a_cpu_without_kernels_falls_back(monkeypatch, recwarn):
+    cache, *arguments = search_state(Inputs("cpu"))
+    twin = cache.clone()
+    expected = search_step(twin, *arguments)
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "0")
+    monkeypatch.setattr(plans, "device_for", lambda place: "this CPU is too old")
+    with recorded(events.FellBack) as fallbacks:
+        assert torch.equal(search_step(cache, *arguments), expected)
+    assert len(fallbacks) == 3
+    assert torch.equal(cache, twin)
 
 
 SCHEDULED = [kv_cache.SAMPLES[number] for number in (1, 4, 5)]
