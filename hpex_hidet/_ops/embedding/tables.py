@@ -141,6 +141,6 @@ def describe(
 ) -> Tables:
     kernel_mode = None if modes is None else integers_of(modes)
     tables = _describe(integers_of(weights_offsets), integers_of(D_offsets), kernel_mode, size, target, place)
-    if target.kind == "cuda" and torch.cuda.is_current_stream_capturing():
+    if place.type == "cuda" and torch.cuda.is_current_stream_capturing():
         _captured[id(tables)] = tables
     return tables

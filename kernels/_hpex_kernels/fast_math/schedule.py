@@ -1,6 +1,6 @@
 from typing import Literal, NamedTuple
 
-from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes
+from _hpex_kernels.kernel import LARGER_THAN_CACHE, Dtype, Kernel, Target, access_lanes
 
 Name = Literal["exp", "sqrt", "rsqrt"]
 
@@ -31,13 +31,10 @@ class CpuSchedule(NamedTuple):
     """The size in bytes from which the output is stored past the cache, or None for never."""
 
 
-_LARGER_THAN_CACHE = 1 << 24
-
-
 def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
     if target.is_cpu:
         return [
-            CpuSchedule(2, _LARGER_THAN_CACHE),
+            CpuSchedule(2, LARGER_THAN_CACHE),
             *(CpuSchedule(ways, streams_from) for ways in (2, 1, 4) for streams_from in (None, 0)),
         ]
     return [CudaSchedule(*shape) for shape in ((128, 2), (256, 2), (128, 4), (256, 4), (256, 1), (512, 1))]

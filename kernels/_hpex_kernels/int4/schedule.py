@@ -1,6 +1,6 @@
 from typing import Literal, NamedTuple
 
-from _hpex_kernels.kernel import Dtype, Kernel, Target
+from _hpex_kernels.kernel import LARGER_THAN_CACHE, Dtype, Kernel, Target
 
 PER_WORD = 8
 """The values in an int32, the lowest bits first."""
@@ -34,14 +34,11 @@ class CpuSchedule(NamedTuple):
     """The size in bytes from which the output is stored past the cache, or None for never."""
 
 
-_LARGER_THAN_CACHE = 1 << 24
-
-
 def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
     if target.is_cpu:
         tiles = (2048, 32), (1024, 32), (4096, 64)
         return [
-            CpuSchedule(2048, 32, _LARGER_THAN_CACHE),
+            CpuSchedule(2048, 32, LARGER_THAN_CACHE),
             *(CpuSchedule(*tile, streams_from) for tile in tiles for streams_from in (None, 0)),
         ]
     return [CudaSchedule(*shape) for shape in ((128, 8), (256, 8), (128, 16), (128, 4), (256, 4), (256, 1))]

@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from _hpex_kernels.kernel import Kernel, Target
+from _hpex_kernels.kernel import LARGER_THAN_CACHE, Kernel, Target
 
 BEAMS = 4
 
@@ -31,9 +31,6 @@ class CpuSchedule(NamedTuple):
     """The size in bytes from which the result is stored past the cache, or None for never."""
 
 
-_LARGER_THAN_CACHE = 1 << 24
-
-
 def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]:
     if not target.is_cpu:
         shapes = (256, 32), (128, 64), (512, 16), (256, 8), (256, 128), (128, 256)
@@ -41,7 +38,7 @@ def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]
     cached = [CpuSchedule(piece, step) for piece in (16384, 4096, 65536) for step in (128, 64)]
     if problem.exchanges:  # every line that is written has just been read
         return [*cached]
-    return [CpuSchedule(16384, 128, _LARGER_THAN_CACHE), *cached[:3], *(s._replace(streams_from=0) for s in cached[:3])]
+    return [CpuSchedule(16384, 128, LARGER_THAN_CACHE), *cached[:3], *(s._replace(streams_from=0) for s in cached[:3])]
 
 
 REORDER = Kernel("kv_reorder", _space, "kv_cache.cpu:reorder", "kv_cache.cuda:reorder")

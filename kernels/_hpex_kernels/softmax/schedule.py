@@ -2,11 +2,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from _hpex_kernels.kernel import Dtype, Kernel, Target, access_lanes, next_power_of_two
+from _hpex_kernels.kernel import LARGER_THAN_CACHE, Dtype, Kernel, Target, access_lanes, next_power_of_two
 from _hpex_kernels.row_schedule import CpuRows, RowSchedule, cpu_row_space, cuda_row_space
 
 _MIN_CAPACITY, _MAX_CAPACITY = 64, 65536
-_STREAMED_BYTES = 16 << 20  # backward then moves 48 MiB, so its output would not have stayed in the cache
 
 
 class Problem(NamedTuple):
@@ -68,7 +67,7 @@ def _forward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]
 
 def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
-        return cpu_row_space(CpuRows(ways=4, streams_from=_STREAMED_BYTES))
+        return cpu_row_space(CpuRows(ways=4, streams_from=LARGER_THAN_CACHE))
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32)
 
 
