@@ -1,0 +1,63 @@
+"""Chooses the program for a batch of products, and lists its arguments."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.gemm.cpu_schedule import CpuSchedule, workers_and_scratch
+from _hpex_kernels.gemm.cuda_schedule import LARGE_TILE
+from _hpex_kernels.gemm.problem import FEW_ROWS, Fp8, Problem
+from _hpex_kernels.gemm.schedule import GEMM
+from _hpex_kernels.kernel import ceil_div
+from hpex_hidet._ops import layout
+from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.fp8_gemm import operands
+from hpex_hidet._ops.op import Launch
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import plan
+
+FP8_NAMES: dict[torch.dtype, Fp8] = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
+
+
+def _part(tensor: Tensor, rank: int, index: int) -> Tensor:
+    """What the products at that index of the outermost axis take."""
+    return tensor if tensor.dim() < rank else tensor[index if len(tensor) > 1 else 0]
+
+
+def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Tensor | None], scale: float) -> Launch:
+    """Returns the last launch. There are others only if more than three batch axes remain after folding."""
+    (a_read, a_along_depth), (b_read, b_along_depth) = (
+        operands.readable(device, a, -1),
+        operands.readable(device, b, -2),
+    )
+    terms = [operands.readable_term(term) for term in terms]
+    batch = operands.fold([a_read, b_read, *terms], out.shape)
+    if batch is None:
+        for index, part in enumerate(out):
+            parts = [None if term is None else _part(term, out.dim(), index) for term in terms]
+            last = launch(device, part, _part(a, out.dim(), index), _part(b, out.dim(), index), parts, scale)
+            if index + 1 < len(out):
+                last.start()
+        return last
+
+    batches, rows, columns, _ = sizes = math.prod(batch.sizes), batch.rows, out.shape[-1], a.shape[-1]
+    tiles = batches * ceil_div(rows, LARGE_TILE) * ceil_div(columns, LARGE_TILE)
+    by_column = [term for term, strides in zip(terms, batch.layouts[2:], strict=True) if strides[1]]
+    a_scale, b_scale, bias, addend = (None if term is None else DTYPE_NAMES[term.dtype] for term in terms)
+    problem = Problem(
+        *(FP8_NAMES[a.dtype], FP8_NAMES[b.dtype], a_along_depth, b_along_depth),
+        *(a_scale, b_scale, bias, addend, DTYPE_NAMES[out.dtype]),
+        few_rows=rows <= FEW_ROWS,
+        few_tiles=not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors(),
+        aligned=layout.aligned(device, out, *by_column),
+    )
+    chosen, workers, scratch = plan(GEMM, problem, device, sizes), 1, None
+    if isinstance(chosen.schedule, CpuSchedule):
+        workers, scratch_bytes = workers_and_scratch(
+            problem, chosen.schedule, device.target, sizes, device.processors()
+        )
+        scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+    scalars = scale, *sizes, *batch.sizes[:2], *(stride for strides in batch.layouts for stride in strides), workers
+    return Launch(chosen, (a_read, b_read, *terms, out, scratch), scalars, scratch)

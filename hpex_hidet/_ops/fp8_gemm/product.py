@@ -1,0 +1,117 @@
+"""The op, which takes matrices, and the function that also takes vectors."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.fp8_gemm.launch import FP8_NAMES, launch
+from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._reference import fp8_gemm as reference
+from hpex_hidet._runtime.device import Device
+
+_TERM_NAMES = "A_scale_inv", "B_scale_inv", "bias", "D"
+
+
+def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """As `torch.matmul` gives it."""
+    for name, operand in (("A", a), ("B", b)):
+        checks.has_dtype(name, operand, tuple(FP8_NAMES))
+        if not operand.dim():
+            raise ValueError(f"{name} must have at least one axis, got a scalar tensor")
+    checks.is_beside("B", b, a)
+    if a.shape[-1] != b.shape[-min(b.dim(), 2)]:
+        raise ValueError(f"B must have a row for each column of A, got {list(a.shape)} times {list(b.shape)}")
+    rank = max(a.dim(), b.dim())
+    pairs = list(zip(*((1,) * (rank - max(x.dim(), 2)) + x.shape[:-2] for x in (a, b)), strict=True))
+    if any(first != 1 and second != 1 and first != second for first, second in pairs):
+        raise ValueError(f"the batch axes of A and B must broadcast, got {list(a.shape)} times {list(b.shape)}")
+    batch = [second if first == 1 else first for first, second in pairs]
+    return *batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())
+
+
+def _check_terms(terms: Sequence[Tensor | None], a: Tensor, shape: tuple[int, ...]) -> None:
+    for name, term in zip(_TERM_NAMES, terms, strict=True):
+        if term is not None:
+            checks.has_dtype(name, term)
+            checks.broadcasts_to(name, term.shape, shape)
+            checks.is_beside(name, term, a)
+
+
+def _allocate(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
+    bias: Tensor | None,
+    addend: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    shape = _product_shape(a, b)
+    if min(a.dim(), b.dim()) < 2:
+        raise ValueError(f"A and B must have at least two axes, got {list(a.shape)} times {list(b.shape)}")
+    _check_terms((a_scale, b_scale, bias, addend), a, shape)
+    if dtype not in checks.FLOATS:
+        raise TypeError(f"out_dtype must be {' or '.join(map(str, DTYPE_NAMES))}, got {dtype}")
+    if max(math.prod(shape[:-1]), shape[-1], a.shape[-1]) > checks.MAX_EXTENT:
+        raise ValueError(
+            f"a product may have at most 2**30 rows in all, 2**30 columns and 2**30 terms in a sum, "
+            f"got {list(a.shape)} times {list(b.shape)}"
+        )
+    return a.new_empty(shape, dtype=dtype)
+
+
+def _run(
+    device: Device,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
+    bias: Tensor | None,
+    addend: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> Launch | None:
+    return launch(device, out, a, b, (a_scale, b_scale, bias, addend), scale) if out.numel() else None
+
+
+gemm_op = define(
+    "fp8_gemm(Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, Tensor? bias, Tensor? addend, float scale,"
+    " ScalarType dtype) -> Tensor",
+    _allocate,
+    _run,
+    reference.gemm,
+)
+
+
+def fp8_gemm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype,
+    scale: float = 1.0,
+) -> Tensor:
+    """`a @ b * scale * a_scale * b_scale + bias + addend`, which has no gradient.
+
+    The operands follow `torch.matmul` and may be transposed views. The other tensors broadcast against the result.
+    """
+    terms: Sequence[Tensor | None] = a_scale, b_scale, bias, addend
+    if a.dim() != 1 and b.dim() != 1:
+        return gemm_op(a, b, *terms, scale, out_dtype)  # type: ignore[no-any-return]
+    shape = _product_shape(a, b)
+    _check_terms(terms, a, shape)
+    for axis, is_vector in ((-1, b.dim() == 1), (-2, a.dim() == 1)):  # the result lacks that axis, and so do the terms
+        if is_vector:
+            terms = [term if term is None or not term.dim() else term.unsqueeze(axis) for term in terms]
+    a, b = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
+    result: Tensor = gemm_op(a, b, *terms, scale, out_dtype)
+    return result.view(shape)

@@ -1,0 +1,31 @@
+"""The parameters of every program of this family.
+
+    a, b                               ~u8
+    a_scale, b_scale, bias, addend     pointers to their dtypes, null if absent
+    out                                dense, `[batches, rows, columns]`
+    scratch                            ~u8, for the CPU
+    scale                              f32
+    batches, rows, columns, depth      i64, at most 2**30 each; only the depth can be 0
+    batch_sizes                        BatchSizes
+    a_layout, ..., addend_layout       a Layout for each of the first six, in their order
+    workers                            i64, for the CPU
+
+A term of the epilogue has the output's shape, with a stride of 0 wherever it is broadcast. Its column stride is 0 or 1.
+On CUDA the operands' dense axes start at multiples of 16 bytes, and zeros follow them up to the next one.
+"""
+
+from collections.abc import Sequence
+
+from hidet.ir.expr import Expr
+from hidet.lang import i64, meta
+
+from _hpex_kernels.lib.rows import row_offset
+
+BatchSizes = meta.types([i64] * 2)
+"""The sizes of the inner two of three batch axes, the innermost first."""
+Layout = meta.types([i64] * 5)
+"""In elements: the strides of a matrix's rows and columns, then those of the batch axes, the innermost first."""
+
+
+def matrix_offset(batch: Expr, batch_sizes: Sequence[Expr], layout: Sequence[Expr]) -> Expr:
+    return row_offset(batch, *batch_sizes, *layout[2:])

@@ -1,0 +1,31 @@
+"""What is fixed when a product is compiled."""
+
+from typing import Literal, NamedTuple
+
+from _hpex_kernels.kernel import Dtype
+
+Fp8 = Literal["float8_e4m3fn", "float8_e5m2"]
+
+FEW_ROWS = 16
+
+
+class Problem(NamedTuple):
+    """A is `[rows, depth]` and B `[depth, columns]`. A term of the epilogue that is absent has None for its dtype."""
+
+    a: Fp8
+    b: Fp8
+    a_along_depth: bool
+    """Whether A's dense axis is the depth. If not, it is the rows."""
+    b_along_depth: bool
+    """Whether B's dense axis is the depth, as for the transposed weight of `nn.Linear`. If not, it is the columns."""
+    a_scale: Dtype | None
+    b_scale: Dtype | None
+    bias: Dtype | None
+    addend: Dtype | None
+    output: Dtype
+    few_rows: bool
+    """At most `FEW_ROWS`, as in decoding, so that reading B takes all the time."""
+    few_tiles: bool
+    """Whether large tiles would leave multiprocessors idle. Never so on the CPU."""
+    aligned: bool
+    """Whether the rows of the output and of the terms are whole, aligned groups of 16 bytes. Always so on the CPU."""

@@ -1,0 +1,10 @@
+from _hpex_kernels.gemm import cpu_schedule, cuda_schedule
+from _hpex_kernels.gemm.problem import Problem
+from _hpex_kernels.kernel import Kernel, Target
+
+
+def _space(problem: Problem, target: Target) -> list[cpu_schedule.CpuSchedule] | list[cuda_schedule.CudaSchedule]:
+    return cpu_schedule.space(problem, target) if target.is_cpu else cuda_schedule.space(problem, target)
+
+
+GEMM = Kernel("fp8_gemm", _space, "gemm.cpu:gemm", "gemm.cuda:gemm")
