@@ -65,7 +65,8 @@ class Printer(Codegen):
     def print_function(self, function: Function, stage: Stage | None) -> str:
         self.namer.clear()
         self.namer.name_id_clock.update(dict.fromkeys(_RESERVED.split(), 0))
-        prefix = self.stage_prefix(function, stage) if stage else f"{self.inline} {self(function.ret_type)}"
+        linkage = "static __attribute__((noipa))" if "cpu.out_of_line" in function.attrs else self.inline
+        prefix = self.stage_prefix(function, stage) if stage else f"{linkage} {self(function.ret_type)}"
         parameters = ", ".join(self.print_parameters(function, stage))
         return f"{prefix} {self.canonize_funcname(function.name)}({parameters}) {{{self(function.body).indent()}\n}}"
 

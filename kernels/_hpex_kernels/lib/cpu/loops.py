@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hidet.ir.expr import Expr, Var, convert
+from hidet.ir.func import Function
 from hidet.ir.stmt import ForStmt, ForStmtAttr, IfStmt, SeqStmt, Stmt
 from hidet.ir.tools import rewrite
 from hidet.lang import cast, i32, repeat, spatial
@@ -37,6 +38,12 @@ class parallel(HidetLoopIterable):
 def in_registers(*shape: int) -> Any:
     """One worker's loops, unrolled by Hidet, after which g++ reliably keeps a tile that they index in registers."""
     return repeat(*shape, attrs="u+" * len(shape)).on(0)
+
+
+def out_of_line(function: Function) -> Function:
+    """Compiles a `script` function once, with all the registers to itself. Others are copied into each caller."""
+    function.attrs["cpu.out_of_line"] = True
+    return function
 
 
 def share_of(tasks: Expr, workers: Expr) -> Any:

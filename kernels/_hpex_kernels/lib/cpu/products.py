@@ -16,7 +16,7 @@ from _hpex_kernels.lib.cpu.vector import pin, splat, vec
 from _hpex_kernels.lib.script import primitive, script
 
 _load_pairs = primitive("load_pairs", [~u16], vec, "*(vec *)a")
-_pair_up = primitive("pair_up", [vec, vec], vec, "(vec)((words)a >> 16 | (words)b)")  # of two widened bfloat16s
+pair_up = primitive("pair_up", [vec, vec], vec, "(vec)((words)a >> 16 | (words)b)")  # of two widened bfloat16s
 _round_pair = primitive(
     "round_pair", [vec, vec], vec, "(vec)(vpmovzxwd(vcvtneps2bf16(a)) | vpmovzxwd(vcvtneps2bf16(b)) << 16)"
 )
@@ -85,14 +85,15 @@ class Words:
 
         return stage_transposed
 
-    def multiplier(self, rows: int, vectors: int, row_step: int, word_step: int = 1) -> Function:
-        """A function for `tile = left @ panel`, over `depth` words. The steps are the strides of `left`."""
+    def multiplier(self, rows: int, vectors: int, row_step: int, word_step: int = 1, adds: bool = False) -> Function:
+        """A function for `tile = left @ panel`, or `+=`, over `depth` words. The steps are the strides of `left`."""
 
         @script
         def multiply(tile: vec[rows, vectors], left: ~f32, panel: ~vec, depth: i32):
             right = register_tensor(vec, [vectors])
-            for i, j in in_registers(rows, vectors):
-                tile[i, j] = splat(0.0)
+            if not adds:
+                for i, j in in_registers(rows, vectors):
+                    tile[i, j] = splat(0.0)
             for word in grid(depth, attrs="u4"):
                 for j in in_registers(vectors):
                     right[j] = pin(panel[word * vectors + j])
@@ -130,7 +131,7 @@ class Panels:
                         column = (panel * vectors + j) * lanes
                         staged = load_or_zero(rows, stride, count, word * items, column)
                         if words.paired:
-                            staged = _pair_up(staged, load_or_zero(rows, stride, count, word * items + 1, column))
+                            staged = pair_up(staged, load_or_zero(rows, stride, count, word * items + 1, column))
                         panels[(panel * self._depth + word) * vectors + j] = staged
 
         @script

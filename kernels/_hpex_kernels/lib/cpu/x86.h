@@ -46,6 +46,12 @@ INLINE words vpmovzxbd(const octets *a) {
     return result;
 }
 
+INLINE halves vpmovsxbw(const octets *a) {
+    halves result;
+    asm("vpmovsxbw %1, %0" : "=v"(result) : "m"(*a));
+    return result;
+}
+
 // The larger of each pair of lanes, or `b` where either is NaN.
 INLINE vec vmaxps(vec a, vec b) {
     vec result;
