@@ -6,9 +6,11 @@ from hpex_hidet._cases import (
     ctc,
     embedding,
     fast_math,
+    fp8_gemm,
     int4,
     kv_cache,
     masked_softmax,
+    moe,
     optimizers,
     rms_norm,
     rope,
@@ -29,6 +31,8 @@ _MODULES = (
     kv_cache,
     fast_math,
     int4,
+    moe,
+    fp8_gemm,
     optimizers,
 )
 

@@ -28,6 +28,16 @@ _LAMB_PHASE1 = (
 
 _BEAM_CHOICE = "Tensor start, Tensor end, Tensor beam_idx"
 _FROM_4_BITS = "(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype) -> Tensor"
+_EXPERTS = (
+    "(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, {}, Tensor[] w3, bool permuted_weights,"
+    " str activation, int experts_min, int experts_max"
+)
+_APART, _FUSED = _EXPERTS.format("Tensor[] w1, Tensor[] w2"), _EXPERTS.format("Tensor[] w12")
+_PRODUCT = "Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype"
+_FP8_GEMM_V2 = (
+    f"({_PRODUCT}, {{0}}? A_scale_inv=None, {{0}}? B_scale_inv=None, Tensor? bias=None, bool accumulate=False,"
+    " int[]? B_scale_shape=None) -> Tensor"
+)
 
 _SCHEMAS = {
     "attention": {
@@ -37,6 +47,15 @@ _SCHEMAS = {
         ),
     },
     "fast_math": {f"{name}_fast_math": "(Tensor self) -> Tensor" for name in ("exp", "sqrt", "rsqrt")},
+    "fp8_gemm": {
+        "fp8_gemm": (
+            f"({_PRODUCT}, Tensor? A_scale_inv, Tensor? B_scale_inv, Tensor? bias, bool accumulate, Tensor(a!) out)"
+            " -> Tensor(a!)"
+        ),
+        "fp8_gemm_v2": _FP8_GEMM_V2.format("Tensor"),
+        "fp8_gemm_v2.scalar": _FP8_GEMM_V2.format("float"),
+        "fp8_gemm_v2.scalar_list": _FP8_GEMM_V2.format("float[]"),
+    },
     "int4": {"convert_from_int4": _FROM_4_BITS, "convert_from_uint4": _FROM_4_BITS},
     "kv_cache": {
         "kv_reorder": f"(Tensor self, {_BEAM_CHOICE}) -> Tensor",
@@ -51,6 +70,12 @@ _SCHEMAS = {
             "(Tensor(a!)[] weights, Tensor[] adam_norms, Tensor[] weight_norms, Tensor[] adam_steps, Tensor neg_step,"
             " float wd, bool use_lamb) -> ()"
         ),
+    },
+    "moe": {
+        "mixture_of_experts": f"{_APART}) -> Tensor",
+        "mixture_of_experts.fused_weights": f"{_FUSED}) -> Tensor",
+        "mixture_of_experts.fp8_measurement": f"{_APART}, bool measurement_mode) -> (Tensor, Tensor)",
+        "mixture_of_experts.fp8_measurement_fused_weights": f"{_FUSED}, bool measurement_mode) -> (Tensor, Tensor)",
     },
     "rms_norm": {
         "rms_norm": _NORM,

@@ -7,6 +7,8 @@ from _hpex_kernels.kernel import Dtype
 Fp8 = Literal["float8_e4m3fn", "float8_e5m2"]
 
 FEW_ROWS = 16
+SHORT_SUM_ERROR = 2.0**-10
+"""What sm_89's short FP8 sums may add to a result's error, as a share of the largest result."""
 
 
 class Problem(NamedTuple):
