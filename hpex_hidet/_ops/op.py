@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpex_hidet._ops.autograd import tracks_gradient
 from hpex_hidet._runtime import events, plans, recording, settings
+from hpex_hidet._runtime.device import Memory
 from hpex_hidet._runtime.plans import Plan
 
 _LIBRARY = torch.library.Library("hpex_hidet", "DEF")
@@ -27,7 +28,7 @@ class Launch(NamedTuple):
     """
 
     plan: Plan[Any]
-    tensors: Sequence[Tensor | None]
+    tensors: Sequence[Memory]
     scalars: Sequence[float]
     scratch: Tensor | None = None
     recheck: Callable[..., None] | None = None
@@ -61,9 +62,12 @@ def define(
     `allocate(*arguments)` checks them and returns the empty output or outputs, so it is also the op's fake.
     `run(device, outputs, *arguments)` fills them. `reference(*arguments)` stands in where there is no kernel.
     An output whose size depends on the data is allocated empty and resized by `run`. Its op needs a `dynamic_fake`.
+    Lists of tensors come after the single ones, and `allocate` must hold them to the first one's dtype and device.
     """
     name, _, rest = schema.partition("(")
-    tensor_count = rest.partition("->")[0].count("Tensor")
+    parameters = rest.partition("->")[0]
+    list_count = parameters.count("Tensor[]")
+    tensor_count = parameters.count("Tensor") - list_count
     definitions[name] = Definition(allocate, run, reference)
 
     def implementation(*arguments: Any) -> Any:
@@ -98,7 +102,7 @@ def define(
 
     if dynamic_fake:  # a shortcut would fix the output's size
         return register(schema, long_way, dynamic_fake, tags=(torch.Tag.dynamic_output_shape,))
-    return register(schema, implementation, fake=allocate)
+    return register(schema, long_way if list_count else implementation, fake=allocate)
 
 
 def register(

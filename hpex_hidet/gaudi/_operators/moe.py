@@ -1,0 +1,49 @@
+"""`mixture_of_experts`. Its overloads share this function, and their arguments tell them apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.moe import validation
+from hpex_hidet._ops.moe.op import mixture_op, peaks_op, with_autocast
+
+
+def mixture_of_experts(hidden_states: Tensor, expert_routing_table: Tensor, router_weights: Tensor, *rest: Any) -> Any:
+    if isinstance(rest[2], bool):  # `w12` and `w3`
+        w12, w3, *options = rest
+        return _mixture(hidden_states, expert_routing_table, router_weights, (w12, [], w3), *options)
+    w1, w2, w3, *options = rest
+    validation.check_count("up (w2)", w2, len(w1))
+    return _mixture(hidden_states, expert_routing_table, router_weights, (w1, w2, w3), *options)
+
+
+def _mixture(
+    x: Tensor,
+    ids: Tensor,
+    router_weights: Tensor,
+    matrices: Sequence[Sequence[Tensor]],
+    permuted_weights: bool,
+    activation: str,
+    experts_min: int,
+    experts_max: int,
+    measurement_mode: bool | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    validation.check_activation(activation, RuntimeError)
+    validation.check_dense(x, ids, router_weights)
+    experts = len(matrices[0])
+    if not 0 <= experts_min <= checks.MAX_EXTENT or experts_max - experts_min + 1 != experts:
+        raise ValueError(
+            f"experts_min and experts_max must be the ids of the first and the last of the {experts} experts, counted "
+            f"from 0; got {experts_min} and {experts_max}"
+        )
+    x, (gate, up, down) = with_autocast(x, *matrices)
+    y: Tensor = mixture_op(x, ids, router_weights, gate, up, down, permuted_weights, activation, experts_min)
+    if measurement_mode is None:
+        return y
+    if not measurement_mode:
+        return y, y.new_zeros(experts, dtype=torch.promote_types(y.dtype, torch.float32))
+    with torch.no_grad():
+        return y, peaks_op(x, gate, up, permuted_weights, activation)
