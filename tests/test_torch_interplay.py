@@ -73,6 +73,7 @@ def test_every_op_passes_opcheck(make):
     jagged = picks, bags.diff(), make.integers(5, below=9), c[0, 0, :, 0]
     lookup = jagged[2], bags, torch.tensor([0]), torch.tensor([0, 16]), None
     beams, nibbles = (make.normal(2, 4, 2, 5, 8), picks, bags[1:], picks.byte()), make.integers(6, 8, below=999).int()
+    experts = [*x[0]], [*c[1]]
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -111,6 +112,8 @@ def test_every_op_passes_opcheck(make):
         (ops.fast_math, (transposed, "exp", torch.float32)),
         (ops.fast_math_backward, (transposed, c, "exp", torch.float32)),
         (ops.int4, (nibbles, c[0, 0, :2], nibbles[:2], False, torch.float32)),
+        (ops.moe, (c[0, 0], make.integers(5, 2, below=4), c[0, 1, :, :2], *experts, [*x[1].mT], True, "gelu", 0)),
+        (ops.moe_peaks, (c[0, 0], *experts, True, "gelu")),
         (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:

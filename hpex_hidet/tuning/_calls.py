@@ -90,7 +90,8 @@ def copy_alike(tensor: Tensor) -> Tensor:
 class Call(NamedTuple):
     op: str
     arguments: tuple[Any, ...]
-    """With a `Geometry` for each tensor. For `MULTI_TENSOR`: the rule, its dtypes, its sizes and its settings."""
+    """With a `Geometry` for each tensor, and a tuple for each list.
+    For `MULTI_TENSOR`: the rule, its dtypes, its sizes and its settings."""
     deterministic: bool
 
     @classmethod
@@ -99,7 +100,17 @@ class Call(NamedTuple):
         return cls(call.op, describe(call), torch.are_deterministic_algorithms_enabled())
 
     def scratch_arguments(self, place: torch.device, noise: Noise | None) -> list[Any]:
-        return [value.tensor(place, noise) if isinstance(value, Geometry) else value for value in self.arguments]
+        def scratch(value: Any) -> Any:
+            if isinstance(value, Geometry):
+                return value.tensor(place, noise)
+            return [*map(scratch, value)] if isinstance(value, tuple) else value
+
+        return [*map(scratch, self.arguments)]
+
+    @property
+    def geometries(self) -> list[Geometry]:
+        values = (one for value in self.arguments for one in (value if type(value) is tuple else [value]))
+        return [value for value in values if isinstance(value, Geometry)]
 
     def named(self, arguments: Sequence[Any] | None = None) -> dict[str, Any]:
         return _named(self.op, self.arguments if arguments is None else arguments)
@@ -125,12 +136,12 @@ def needs_values(op: str, name: str, dtype: torch.dtype) -> bool:
 
 
 def _describe_arguments(call: OpCall) -> tuple[Any, ...]:
-    return tuple(
-        Geometry.of(value, name == "attn_mask" or needs_values(call.op, name, value.dtype))
-        if isinstance(value, Tensor)
-        else value
-        for name, value in _named(*call).items()
-    )
+    def describe(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return Geometry.of(value, name == "attn_mask" or needs_values(call.op, name, value.dtype))
+        return tuple(describe(name, one) for one in value) if isinstance(value, list) else value
+
+    return tuple(describe(name, value) for name, value in _named(*call).items())
 
 
 def _describe_rule(call: OpCall) -> tuple[Any, ...]:

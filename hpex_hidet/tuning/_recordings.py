@@ -16,6 +16,7 @@ from _hpex_kernels.multi_tensor.schedule import problem_for
 from _hpex_kernels.rope.schedule import Pairing
 from hpex_hidet._cases.accuracy import deterministic_mode
 from hpex_hidet._ops.ctc.validation import REDUCTIONS
+from hpex_hidet._ops.moe.validation import ACTIVATIONS
 from hpex_hidet._ops.op import definitions
 from hpex_hidet._runtime import plans, results
 from hpex_hidet._runtime.recording import Site
@@ -28,7 +29,7 @@ _FORMAT, _VERSION = "hpex-hidet recording", 1
 _RULE_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _DTYPES = {dtype_name(dtype): dtype for dtype in (*_RULE_DTYPES, *_INTEGERS)}
-_WORDS = {*RULES, *REDUCTIONS, *typing.get_args(Pairing), *typing.get_args(FunctionName)}
+_WORDS = {*RULES, *REDUCTIONS, *ACTIVATIONS, *typing.get_args(Pairing), *typing.get_args(FunctionName)}
 """All the text that an argument can hold. No other gets from a file to a kernel's builder."""
 _READ_BACK = "permute_segments", "permute_segments_backward"
 """The ops whose later kernels depend on what the host reads from their first."""

@@ -17,7 +17,7 @@ from hpex_hidet._ops.op import definitions
 from hpex_hidet._reference import multi_tensor as rule_reference
 from hpex_hidet._runtime import plans
 from hpex_hidet.tuning import _shrinking
-from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Geometry, Noise, dtype_name, without_broadcast
+from hpex_hidet.tuning._calls import MULTI_TENSOR, Call, Noise, dtype_name, without_broadcast
 
 _FAST_SOFTMAX_SLACK = 0.01  # as its samples allow
 _MEASURE_SLACK = 1e-5  # a kernel sums each chunk in order, where torch sums in pairs
@@ -39,6 +39,8 @@ class Expected(NamedTuple):
 def _in_float64(value: Any) -> Any:
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.double()
+    if isinstance(value, list):
+        return [*map(_in_float64, value)]
     return torch.float64 if isinstance(value, torch.dtype) else value
 
 
@@ -71,16 +73,18 @@ class OpReplay:
         named = call.named()
         first = call.arguments[0]
         if not first.dtype.is_floating_point:  # a permutation, say, which tells little of the call's size
-            first = max((value for value in call.arguments if isinstance(value, Geometry)), key=lambda one: one.nbytes)
+            first = max(call.geometries, key=lambda one: one.nbytes)
         words = [str(list(first.shape)), dtype_name(first.dtype)]
         if "query" in named:
             words.insert(1, f"on {list(named['key'].shape)}")
+        elif "gate" in named:
+            words.insert(1, f"on {len(named['gate'])} experts of {list(named['gate'][0].shape)}")
         flags = "causal", "attn_mask", "spans", "dropout_p", "position_ids", "backward", "fast"
         return ", ".join([" ".join(words), *(flag for flag in flags if named.get(flag))])
 
     @staticmethod
     def nbytes(call: Call) -> int:
-        return sum(value.nbytes for value in call.arguments if isinstance(value, Geometry))
+        return sum(value.nbytes for value in call.geometries)
 
     @classmethod
     def work(cls, call: Call) -> float:
@@ -88,6 +92,9 @@ class OpReplay:
         if "query" in named:
             products = (5 if "grad" in named else 2) / (2 if named["causal"] else 1)
             flops = 2 * products * math.prod(named["query"].shape) * named["key"].shape[2]
+        elif "gate" in named:
+            pairs = math.prod(named["ids"].shape) if "ids" in named else named["x"].shape[0] * len(named["gate"])
+            flops = 6 * pairs * math.prod(named["gate"][0].shape)
         return cls.nbytes(call) + call.arguments[0].nbytes + flops / _FLOPS_A_BYTE
 
     def start(self) -> None:

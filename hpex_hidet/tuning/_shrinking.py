@@ -11,6 +11,7 @@ _MOST_INDICES = 1 << 17
 _MOST_SCORES = 1 << 22
 _LEAST_ROWS = 16
 _SEVERAL_TILES = 1024
+_EXPERT_WIDTH, _EXPERT_ROWS = 328, 150
 
 
 def _halved(size: int) -> int:
@@ -75,6 +76,20 @@ def _fewer_groups(arguments: dict[str, Any]) -> dict[str, Any]:
     return smaller | {"input": _corner(packed, [groups * group, None])}
 
 
+def _smaller_experts(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Their widths are not compiled in. Each keeps its alignment, and an expert keeps several tiles of tokens."""
+    x, gate, order = arguments["x"], arguments["gate"], 1 if arguments["permuted"] else -1
+    parts, top_k = 1 if arguments["up"] else 2, arguments["ids"].shape[1] if "ids" in arguments else len(gate)
+    sizes = gate[0].shape[::order][0] // parts, x.shape[1]
+    inner, hidden = (min(size, _EXPERT_WIDTH + size % 8) for size in sizes)
+    tokens = _EXPERT_ROWS * len(gate) // top_k + 1
+    smaller = {name: _corner(value, [tokens, None]) for name, value in arguments.items()}
+    for name, limits in ("gate", [parts * inner, hidden]), ("up", [inner, hidden]), ("down", [hidden, inner]):
+        if name in arguments:
+            smaller[name] = [_corner(matrix, limits[::order]) for matrix in arguments[name]]
+    return smaller | {"x": x[:tokens, :hidden]}
+
+
 # By how an op's name starts. Any other op is checked whole.
 _WAYS = {
     "attention": _fewer_scores,
@@ -82,6 +97,7 @@ _WAYS = {
     "fast_math": _fewer_rows,
     "int4": _fewer_groups,
     "kv_": _fewer_heads,
+    "moe": _smaller_experts,
     "rms_norm": _fewer_rows,
     "rope": _fewer_rows,
     "softmax": _fewer_rows,
