@@ -28,6 +28,11 @@ static float add_pair_products(float sum, uint32_t a, uint32_t b) {
 MODEL words vpmovzxwd(halves a) { EACH_LANE(words, a[i]); }
 MODEL words vpmovzxbd(const octets *a) { EACH_LANE(words, (*a)[i]); }
 MODEL halves vpmovsxbw(const octets *a) { EACH_LANE(halves, int8_t((*a)[i])); }
+MODEL wide_halves vpmovsxbw(halves a) {
+    wide_halves result;
+    for (int i = 0; i < 2 * LANES; i++) result[i] = int8_t(a[i / 2] >> i % 2 * 8);
+    return result;
+}
 MODEL halves vpmovdw(words a) { EACH_LANE(halves, a[i]); }
 MODEL vec vcvtph2ps(halves a) { EACH_LANE(vec, __builtin_ia32_vcvtph2ps(eight_shorts{short(a[i])})[0]); }
 MODEL halves vcvtps2ph(vec a) { EACH_LANE(halves, __builtin_ia32_vcvtps2ph(four_floats{a[i]}, 0)[0]); }

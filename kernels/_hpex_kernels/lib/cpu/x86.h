@@ -32,6 +32,7 @@ static constexpr integers LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 
         return result;                                                          \
     }
 UNARY(vpmovzxwd, words, halves, "%1, %0", "vm")
+UNARY(vpmovsxbw, wide_halves, halves, "%1, %0", "vm")  // for two vectors' worth of bytes
 UNARY(vpmovdw, halves, words, "%1, %0", "v")
 UNARY(vcvtph2ps, vec, halves, "%1, %0", "vm")
 UNARY(vcvtps2ph, halves, vec, "$0, %1, %0", "v")  // $0: round to nearest even
