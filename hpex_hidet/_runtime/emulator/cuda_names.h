@@ -24,6 +24,11 @@ static float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, b
 static uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 static float __fmul_rn(float a, float b) { return a * b; }
 static float rsqrtf(float a) { return 1 / __builtin_sqrtf(a); }
+static uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choice) {
+    uint32_t picked = 0;
+    for (int i = 0; i < 4; i++) picked |= ((uint64_t(high) << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+    return picked;
+}
 static void __syncwarp() { simt::ballot(~0u, true); }
 
 template <class T> static T __shfl_sync(unsigned mask, T value, int source, int width) {
@@ -35,4 +40,5 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance
 }
 
 template <class T> static T atomicExch(T *target, T value) { return __atomic_exchange_n(target, value, __ATOMIC_RELAXED); }
+template <class T> static T atomicMax(T *target, T value) { return atomicExch(target, *target > value ? *target : value); }
 template <class T> static T atomicAdd(T *target, T term) { return __atomic_fetch_add(target, term, __ATOMIC_RELAXED); }

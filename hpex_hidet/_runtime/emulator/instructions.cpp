@@ -2,12 +2,32 @@
 #include <cmath>
 
 namespace simt {
+static float decode_e4m3(uint8_t code) {
+    int exponent = code >> 3 & 15, mantissa = code & 7;
+    if (exponent == 15 && mantissa == 7) return NAN;
+    float size = exponent ? std::ldexp(8.0f + mantissa, exponent - 10) : std::ldexp(float(mantissa), -9);
+    return code & 0x80 ? -size : size;
+}
+
+// `.satfinite`: what is too large becomes the largest finite value, infinity too.
+static uint32_t encode_fp8(Format format, float value) {
+    if (std::isnan(value)) return 0x7f;
+    int mantissa_bits = format == e4m3 ? 3 : 2, lowest_exponent = format == e4m3 ? -6 : -14;
+    float size = std::fmin(std::fabs(value), format == e4m3 ? 448.0f : 57344.0f);
+    int exponent = std::ilogb(std::fmax(size, std::ldexp(1.0f, lowest_exponent)));
+    int steps = std::nearbyint(std::ldexp(size, mantissa_bits - exponent));
+    return std::signbit(value) << 7 | ((exponent - lowest_exponent) << mantissa_bits) + steps;
+}
+
 float decode(Format format, uint32_t bits) {
+    if (format == e4m3) return decode_e4m3(bits);
+    if (format == e5m2) return decode(f16, bits << 8);
     if (format == f16) return __builtin_ia32_vcvtph2ps((short __attribute__((vector_size(16)))){short(bits)})[0];
     return __builtin_bit_cast(float, format == bf16 ? bits << 16 : bits & ~0x1fffu);
 }
 
-uint32_t encode(Format format, float value) {  // to 16 bits, rounding to nearest even
+uint32_t encode(Format format, float value) {  // to 16 or 8 bits, rounding to nearest even
+    if (format == e4m3 || format == e5m2) return encode_fp8(format, value);
     if (std::isnan(value)) return 0x7fff;
     if (format == f16) return (uint16_t)__builtin_ia32_vcvtps2ph((float __attribute__((vector_size(16)))){value}, 0)[0];
     uint32_t bits = __builtin_bit_cast(uint32_t, value);

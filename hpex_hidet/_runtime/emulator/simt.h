@@ -8,7 +8,7 @@ constexpr int POISON = 0xff;  // bytes that nobody has written yet: a NaN in eve
 struct Index { unsigned x, y, z; };
 extern Index thread_index, block_index, block_size, grid_size;
 
-enum Format { f16, bf16, tf32 };
+enum Format { f16, bf16, tf32, e4m3, e5m2 };
 float decode(Format, uint32_t bits);
 uint32_t encode(Format, float);
 

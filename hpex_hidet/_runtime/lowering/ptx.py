@@ -34,6 +34,26 @@ def _pack(match: re.Match[str], operands: Operands) -> str:
     return f"{result} = simt::encode(simt::{match[1]}, {high}) << 16 | simt::encode(simt::{match[1]}, {low});"
 
 
+@_models(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32")
+def _pack_fp8(match: re.Match[str], operands: Operands) -> str:
+    (result,), (high,), (low,) = operands
+    return f"{result} = simt::encode(simt::{match[1]}, {high}) << 8 | simt::encode(simt::{match[1]}, {low});"
+
+
+@_models(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")
+def _widen_fp8(match: re.Match[str], operands: Operands) -> str:
+    (result,), (codes,) = operands
+    high, low = (f"simt::decode(simt::{match[1]}, {codes} >> {shift})" for shift in (8, 0))
+    return f"{result} = simt::encode(simt::f16, {high}) << 16 | simt::encode(simt::f16, {low});"
+
+
+@_models(r"mul\.rn\.f16x2")
+def _multiply_halves(match: re.Match[str], operands: Operands) -> str:
+    (result,), (a,), (b,) = operands
+    high, low = (f"simt::decode(simt::f16, {a} >> {n}) * simt::decode(simt::f16, {b} >> {n})" for n in (16, 0))
+    return f"{result} = simt::encode(simt::f16, {high}) << 16 | simt::encode(simt::f16, {low});"
+
+
 @_models(r"ex2\.approx\.ftz\.f32")
 def _exp2(match: re.Match[str], operands: Operands) -> str:
     (result,), (x,) = operands

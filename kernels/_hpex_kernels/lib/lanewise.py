@@ -38,6 +38,8 @@ from_bits = _lanewise("from_bits", [u32], f32, "__builtin_bit_cast(float, a)", "
 if_less = _lanewise("if_less", [f32] * 4, f32, "a < b ? c : d")
 """`if_less(a, b, then, otherwise)`. A NaN is less than nothing."""
 word_if_less = _lanewise("word_if_less", [f32, f32, u32, u32], u32, "a < b ? c : d")
+word_if_nan = _lanewise("word_if_nan", [f32, u32, u32], u32, "a != a ? b : c")
+larger_word = _lanewise("larger_word", [u32, u32], u32, "a > b ? a : b")
 
 
 def magnitude(x: Expr) -> Expr:
