@@ -1,0 +1,6 @@
+"""A mixture of experts on the CPU: sort the pairs by expert, multiply twice, and add up each token's products."""
+
+from _hpex_kernels.moe.cpu.measuring import peaks
+from _hpex_kernels.moe.cpu.mixing import mixture
+
+__all__ = ["mixture", "peaks"]
