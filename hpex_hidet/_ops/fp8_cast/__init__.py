@@ -1,0 +1,76 @@
+"""Casts to and from the 8-bit floats. They have no gradients: a caller's own Function says what flows through them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.fp8_cast.ops import FP8_NAMES, cast_back_op, cast_op
+
+__all__ = ["FP8_NAMES", "Casts", "Copy", "Scale", "cast", "cast_back"]
+
+Scale = Tensor | float | None
+"""It multiplies. A tensor broadcasts to the input."""
+
+_NO_COPY = None, 1.0, False, False, False
+
+
+class Copy(NamedTuple):
+    dtype: torch.dtype
+    scale: Scale = None
+    stochastic: bool = False
+    plain: bool = True
+    transposed: bool = False
+    """Of the input as a matrix, with its last axis as the width."""
+
+
+class Casts(NamedTuple):
+    """None where it was not asked for."""
+
+    first: Any
+    first_transposed: Any
+    second: Any
+    second_transposed: Any
+    amax: Any
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _tensor_or_number(scale: Scale) -> tuple[Tensor | None, float]:
+    if not isinstance(scale, Tensor):
+        return None, 1.0 if scale is None else checks.real_number("scale", scale)
+    checks.is_tensor("scale", scale)
+    if scale.dtype is not torch.float32:
+        checks.has_dtype("scale", scale)
+        scale = scale.float()
+    return _constant(scale), 1.0
+
+
+def _arguments(copy: Copy | None) -> tuple[Tensor | None, tuple[Any, ...]]:
+    if copy is None:
+        return None, _NO_COPY
+    scale, factor = _tensor_or_number(copy.scale)
+    return scale, (copy.dtype, factor, copy.stochastic, copy.plain, copy.transposed)
+
+
+def cast(input: Tensor, first: Copy | None, second: Copy | None = None, amax: bool = False) -> Casts:
+    """In one pass over the input. `amax` is its largest magnitude before scaling."""
+    checks.is_tensor("input", input)
+    (scale, options), (second_scale, second_options) = _arguments(first), _arguments(second)
+    # Drawn on the device by torch, so that `manual_seed`, checkpointing and graph replay treat it as their own.
+    seed = torch.randint(2**63 - 1, (1,), device=input.device) if options[2] or second_options[2] else None
+    made = cast_op(_constant(input), scale, second_scale, seed, amax, *options, *second_options)[::-1]
+    results: list[Tensor | None] = []
+    for *_, plain, transposed in options, second_options:
+        results.append(made.pop() if plain else None)
+        results.append(made.pop()[:, : math.prod(input.shape[:-1])] if transposed else None)
+    return Casts(results[0], results[1], results[2], results[3], made.pop() if amax else None)
+
+
+def cast_back(input: Tensor, scale: Scale, out_dtype: torch.dtype) -> Tensor:
+    checks.is_tensor("input", input)
+    return cast_back_op(_constant(input), *_tensor_or_number(scale), out_dtype)

@@ -1,0 +1,93 @@
+"""The casts, by arithmetic: torch's own conversion does not saturate, so it only ever gets values that it can hold."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._reference import widened
+from hpex_hidet._reference.dropout import philox
+
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0}
+ROW_ALIGNMENT = 16
+"""A transposed copy's rows are padded with zeros to a multiple of this, so that a product can load them whole."""
+
+_FLOAT32_STEP = 2.0**-23
+
+
+def to_fp8(values: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
+    """Saturates, and rounds to nearest even. With `noise` from 0 to 1, it adds that many steps and rounds down."""
+    limits = torch.finfo(dtype)
+    sizes = values.double().abs().clamp(max=limits.max)
+    normal = sizes.clamp(min=limits.smallest_normal)
+    power = normal / (2 * torch.frexp(normal).mantissa)
+    step = power * limits.eps
+    if noise is None:
+        steps = (sizes / step).round()
+    else:  # a subnormal first keeps as many places as a float32 of the lowest binade has
+        steps = ((sizes / power / _FLOAT32_STEP).round() * (_FLOAT32_STEP / limits.eps) + noise).floor()
+    return torch.where(values.isnan(), math.nan, (steps * step).copysign(values)).float().to(dtype)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:]))
+
+
+def noise_like(input: Tensor, seed: Tensor) -> Tensor:
+    """Eight neighbours in a row share one counter of Philox, and get 16 bits each."""
+    rows, width = as_matrix(input).shape
+    row, group = torch.meshgrid(*(torch.arange(n, device=seed.device) for n in (rows, -(-width // 8))), indexing="ij")
+    words = torch.stack(philox([group, row, row * 0, row * 0], seed), -1)
+    bits = torch.stack([words & 0xFFFF, words >> 16], -1).flatten(1)
+    return bits[:, :width].reshape(input.shape).double() / 2**16
+
+
+def _widened(input: Tensor) -> Tensor:
+    return input.float() if input.dtype in LARGEST else widened(input)
+
+
+def _product(input: Tensor, scale: Tensor | None, factor: float, in_bfloat16: bool) -> Tensor:
+    scale = input.new_full((), factor, dtype=torch.float32) if scale is None else scale
+    scale = scale.reshape(()) if scale.numel() == 1 else scale
+    if in_bfloat16:
+        return (_widened(input) * scale.bfloat16().float()).bfloat16()
+    return _widened(input) * scale
+
+
+def cast_back(input: Tensor, scale: Tensor | None, factor: float, dtype: torch.dtype) -> Tensor:
+    return _product(input, scale, factor, dtype is torch.bfloat16).to(dtype)
+
+
+def _copies(
+    input: Tensor,
+    scale: Tensor | None,
+    seed: Tensor | None,
+    dtype: torch.dtype | None,
+    factor: float,
+    stochastic: bool,
+    plain: bool,
+    transposed: bool,
+) -> list[Tensor]:
+    if dtype is None:
+        return []
+    copy = _product(input, scale, factor, input.dtype is torch.bfloat16)
+    if dtype in LARGEST:
+        copy = to_fp8(copy, dtype, noise_like(input, seed) if stochastic and seed is not None else None)
+    if not transposed:
+        return [copy] * plain
+    matrix = as_matrix(copy)
+    padded = matrix.new_zeros(matrix.shape[1], len(matrix) + -len(matrix) % ROW_ALIGNMENT)
+    padded[:, : len(matrix)] = matrix.T
+    return [copy] * plain + [padded]
+
+
+def largest_size(input: Tensor) -> Tensor:
+    return (_widened(input).abs().amax() if input.numel() else input.new_zeros((), dtype=torch.float32)).float()
+
+
+def cast(
+    input: Tensor, scale: Tensor | None, second_scale: Tensor | None, seed: Tensor | None, amax: bool, *options: Any
+) -> list[Tensor]:
+    copies = _copies(input, scale, seed, *options[:5]) + _copies(input, second_scale, seed, *options[5:])
+    return [*copies, largest_size(input)] if amax else copies
