@@ -28,11 +28,12 @@ def _with_readable_rows(device: Device, matrices: Tensor) -> Tensor:
         return matrices
     source = _without_repeats(matrices).view(torch.uint8)
     padded = source.new_zeros((*source.shape[:-1], ceil_div(width, _CHUNK) * _CHUNK))
-    return padded[..., :width].copy_(source).view(matrices.dtype)
+    padded[..., :width] = source
+    return padded.view(matrices.dtype)
 
 
 def readable(device: Device, operand: Tensor, depth_axis: int) -> tuple[Tensor, bool]:
-    """The operand or a copy, and whether its dense axis is the depth."""
+    """The operand or a padded copy, and whether its dense axis is the depth."""
     other_axis = -3 - depth_axis
     along_depth = operand.stride(other_axis) != 1 or operand.shape[other_axis] == 1
     if (depth_axis if along_depth else other_axis) == -1:

@@ -80,29 +80,49 @@ static float toward_zero(double value) {
     return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, nearest) - too_far);
 }
 
-// Lane 4g + t holds rows g and g + 8 of A and of the result, and column g of B.
+// The 8-bit tensor core, as far as it is known: 16 products and the sum so far are each cut to the 14 bits from the
+// largest one's first, and their total is cut to its own first 14.
+static double short_sum(double sum, const double *a, const double *b) {
+    auto cut = [](double x, double largest) {
+        if (largest == 0 || !std::isfinite(largest)) return x;
+        double unit = std::ldexp(1.0, std::ilogb(largest) - 13);
+        return std::trunc(x / unit) * unit;
+    };
+    double largest = std::fabs(sum);
+    for (int k = 0; k < 16; k++) largest = std::fmax(largest, std::fabs(a[k] * b[k]));
+    sum = cut(sum, largest);
+    for (int k = 0; k < 16; k++) sum += cut(a[k] * b[k], largest);
+    return cut(sum, sum);
+}
+
 // PTX leaves the rounding of the sum open. Tensor cores truncate, so that errors add up along a chain of products.
+static float sum_of_products(const Mma &kind, float start, const double *a, const double *b) {
+    bool is_fp8 = kind.k == 32;
+    if (is_fp8 && kind.short_fp8_sums) return short_sum(short_sum(start, a, b), a + 16, b + 16);
+    double sum = is_fp8 ? 0 : start;  // built from float16 products, it adds the start last, and rounds to nearest
+    for (int k = 0; k < kind.k; k++) sum += a[k] * b[k];
+    return is_fp8 ? start + toward_zero(sum) : toward_zero(sum);
+}
+
+// Lane 4g + t holds rows g and g + 8 of A and of the result, and column g of B.
 static void multiply_fragments(void **operands) {
     auto lanes = (Mma **)operands;
-    Format format = lanes[0]->format;
-    int depth = lanes[0]->k, per_word = format == tf32 ? 1 : 2;
-    double a[16][16], b[16][8], d[16][8];
+    const Mma &kind = *lanes[0];
+    int per_word = kind.k / 8, bits = 32 / per_word;
+    double a[16][32], b[8][32];
     for (int i = 0; i < WARP; i++) {
         int g = i / 4, t = i % 4;
-        for (int part = 0; part < depth / per_word / 4; part++)
+        for (int part = 0; part < 2; part++)
             for (int e = 0; e < per_word; e++) {
                 int k = (4 * part + t) * per_word + e;
-                a[g][k] = decode(format, lanes[i]->a[2 * part] >> 16 * e);
-                a[g + 8][k] = decode(format, lanes[i]->a[2 * part + 1] >> 16 * e);
-                b[k][g] = decode(format, lanes[i]->b[part] >> 16 * e);
+                a[g][k] = decode(kind.a_format, lanes[i]->a[2 * part] >> bits * e);
+                a[g + 8][k] = decode(kind.a_format, lanes[i]->a[2 * part + 1] >> bits * e);
+                b[g][k] = decode(kind.b_format, lanes[i]->b[part] >> bits * e);
             }
-        for (int j = 0; j < 4; j++) d[g + j / 2 * 8][2 * t + j % 2] = lanes[i]->c[j];
     }
-    for (int row = 0; row < 16; row++)
-        for (int k = 0; k < depth; k++)
-            for (int column = 0; column < 8; column++) d[row][column] += a[row][k] * b[k][column];
     for (int i = 0; i < WARP; i++)
-        for (int j = 0; j < 4; j++) *lanes[i]->d[j] = toward_zero(d[i / 4 + j / 2 * 8][i % 4 * 2 + j % 2]);
+        for (int j = 0; j < 4; j++)
+            *lanes[i]->d[j] = sum_of_products(kind, lanes[i]->c[j], a[i / 4 + j / 2 * 8], b[i % 4 * 2 + j % 2]);
 }
 void mma(const Mma &mine) { meet("mma.sync", &mine, multiply_fragments); }
 

@@ -14,7 +14,7 @@ from hpex_hidet._runtime import cache, compiler, cxx
 from hpex_hidet._runtime.device import Aliased, Launch, Memory, Table, argument_packer, block_counter
 from hpex_hidet._runtime.program import Program
 
-SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10}
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10}
 _PROCESSORS = 4  # few enough that small tests make blocks loop, and enough that they split keys
 _SOURCES = ("simt.h", "memory.cpp", "scheduler.cpp", "instructions.cpp")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -24,7 +24,8 @@ void load_matrix(int count, bool transposed, uint32_t row_address, uint32_t **re
 
 struct Mma {  // one thread's operands of an m16n8 product
     int k;
-    Format format;
+    Format a_format, b_format;
+    bool short_fp8_sums;
     float **d;
     const uint32_t *a, *b;
     const float *c;

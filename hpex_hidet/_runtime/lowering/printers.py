@@ -10,6 +10,7 @@ from hidet.ir.type import TensorType
 from hidet.utils.doc import Doc, NewLine
 
 from _hpex_kernels.lib.table import Table
+from _hpex_kernels.lib.tiling import has_short_fp8_sums
 from hpex_hidet._runtime.lowering.codegen import Printer
 from hpex_hidet._runtime.lowering.ptx import ptx_to_cpp
 from hpex_hidet._runtime.program import Stage
@@ -112,7 +113,8 @@ class EmulatorPrinter(HostPrinter):
 
     def prelude(self) -> str:
         folder = resources.files("hpex_hidet._runtime.emulator")
-        return (folder / "simt.h").read_text() + (folder / "cuda_names.h").read_text()
+        headers = (folder / "simt.h").read_text() + (folder / "cuda_names.h").read_text()
+        return f"#define SHORT_FP8_SUMS {int(has_short_fp8_sums(self.target))}\n{headers}"
 
     def stage_prefix(self, function: Function, stage: Stage) -> str:
         return "static void"

@@ -67,11 +67,13 @@ def _load_matrix(match: re.Match[str], operands: Operands) -> str:
     return _array("uint32_t *", "d_", _addresses(registers)) + call
 
 
-@_models(r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(f16|bf16|tf32)\.\2\.f32")
+@_models(r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(f16|bf16|tf32)\.(\2)\.f32")
+@_models(r"mma\.sync\.aligned\.m16n8k(32)\.row\.col\.f32\.(e4m3|e5m2)\.(e4m3|e5m2)\.f32")
 def _multiply(match: re.Match[str], operands: Operands) -> str:
     d, a, b, c = operands
     arrays = [("float *", "d_", _addresses(d)), ("uint32_t", "a_", a), ("uint32_t", "b_", b), ("float", "c_", c)]
-    return "".join(_array(*array) for array in arrays) + f"simt::mma({{{match[1]}, simt::{match[2]}, d_, a_, b_, c_}});"
+    call = f"simt::mma({{{match[1]}, simt::{match[2]}, simt::{match[3]}, SHORT_FP8_SUMS, d_, a_, b_, c_}});"
+    return "".join(_array(*array) for array in arrays) + call
 
 
 @_models(r"red\.global\.add(\.v4)?\.f32")

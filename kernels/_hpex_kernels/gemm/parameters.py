@@ -17,9 +17,9 @@ On CUDA the operands' dense axes start at multiples of 16 bytes, and zeros follo
 from collections.abc import Sequence
 
 from hidet.ir.expr import Expr
-from hidet.lang import i64, meta
+from hidet.lang import cast, i32, i64, meta
 
-from _hpex_kernels.lib.rows import row_offset
+from _hpex_kernels.lib.rows import offset_at
 
 BatchSizes = meta.types([i64] * 2)
 """The sizes of the inner two of three batch axes, the innermost first."""
@@ -28,4 +28,5 @@ Layout = meta.types([i64] * 5)
 
 
 def matrix_offset(batch: Expr, batch_sizes: Sequence[Expr], layout: Sequence[Expr]) -> Expr:
-    return row_offset(batch, *batch_sizes, *layout[2:])
+    inner, middle = (cast(size, i32) for size in batch_sizes)
+    return offset_at((batch % inner, batch // inner % middle, batch // inner // middle), layout[2:])

@@ -1,9 +1,10 @@
 from _hpex_kernels.gemm import cpu_schedule, cuda_schedule
 from _hpex_kernels.gemm.problem import Problem
 from _hpex_kernels.kernel import Kernel, Target
+from _hpex_kernels.lib.tiling import Tiling
 
 
-def _space(problem: Problem, target: Target) -> list[cpu_schedule.CpuSchedule] | list[cuda_schedule.CudaSchedule]:
+def _space(problem: Problem, target: Target) -> list[cpu_schedule.CpuSchedule] | list[Tiling]:
     return cpu_schedule.space(problem, target) if target.is_cpu else cuda_schedule.space(problem, target)
 
 

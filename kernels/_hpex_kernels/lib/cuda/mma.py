@@ -1,6 +1,6 @@
 """The tensor core's instructions, which the 32 lanes of a warp run together.
 
-One product is 16 x 8 and two chunks deep: 16 values of 16 bits, or 8 of float32. Lane 4g + t holds word t of a chunk:
+One product is 16 x 8 and two chunks deep, which is 32, 16 or 8 values. Lane 4g + t holds word t of a chunk:
 
     a[0], a[1]      the first chunk of rows g and g + 8        b[0]    the first chunk of column g
     a[2], a[3]      the second chunk of those rows             b[1]    its second chunk
@@ -15,6 +15,7 @@ from _hpex_kernels.kernel import Dtype
 from _hpex_kernels.lib.cuda.elements import as_float
 from _hpex_kernels.lib.cuda.maths import maximum
 from _hpex_kernels.lib.cuda.shared_tile import shared_address
+from _hpex_kernels.lib.fp8 import FORMATS
 from _hpex_kernels.lib.script import primitive, script, unrolled
 
 as_word = primitive("as_word", [f32], u32, "__float_as_uint(a)")
@@ -42,8 +43,8 @@ load_matrices, load_transposed = _matrix_loader(""), _matrix_loader(".trans")
 """Lane 8m + r gives the offset of row r of matrix m, and every lane receives one word of each of the four."""
 
 
-def _multiplier(depth: int, ptx_type: str) -> Function:
-    opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{ptx_type}.{ptx_type}.f32"
+def _multiplier(depth: int, a_type: str, b_type: str | None = None) -> Function:
+    opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{a_type}.{b_type or a_type}.f32"
     instruction = opcode + " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
 
     @script
@@ -52,6 +53,11 @@ def _multiplier(depth: int, ptx_type: str) -> Function:
         asm(instruction, output_inputs=sums, inputs=[a[0], a[1], a[2], a[3], b[0], b[1]], is_volatile=True)
 
     return mma
+
+
+def fp8_multiplier(a_dtype: str, b_dtype: str) -> Function:
+    """As `MMA`, from sm_89 on. See `has_short_fp8_sums` before chaining many."""
+    return _multiplier(32, FORMATS[a_dtype].ptx_type, FORMATS[b_dtype].ptx_type)
 
 
 _mma_tf32 = _multiplier(8, "tf32")

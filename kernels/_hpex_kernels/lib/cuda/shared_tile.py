@@ -1,11 +1,13 @@
 """Matrices in dynamic shared memory, laid out so that neither copies nor `ldmatrix` meet a bank conflict."""
 
+import math
+
 from hidet.ir.expr import Expr
 from hidet.ir.type import DataType
 from hidet.lang import cast, f32, i32, u8, u16, u32
 from hidet.lang.cuda import threadIdx
 
-from _hpex_kernels.kernel import ITEM_BYTES, Dtype
+from _hpex_kernels.kernel import ITEM_BYTES
 from _hpex_kernels.lib.script import primitive
 
 Index = Expr | int
@@ -27,19 +29,20 @@ def shared_at(offset: Index, item: DataType) -> Expr:
 
 
 class SharedTile:
-    """The layout of a matrix whose rows are multiples of 64 bytes. Functions take its place apart, as `start`.
+    """The layout of a matrix whose rows are whole chunks. Functions take its place apart, as `start`.
 
-    The matrix is cut into panels of 128 bytes a row, or else of 64, which are stored one after another. Within a
+    The matrix is cut into the widest panels, up to 128 bytes a row, which are stored one after another. Within a
     panel each row's chunks are swizzled, so that the same chunk of eight neighbouring rows covers every bank.
     """
 
-    def __init__(self, dtype: Dtype, rows: int, width: int):
+    def __init__(self, dtype: str, rows: int, width: int):
         self.dtype, self.rows, self.width = dtype, rows, width
-        self.item, self.item_bytes = f32 if dtype == "float32" else u16, ITEM_BYTES[dtype]
+        self.item_bytes = ITEM_BYTES[dtype]
+        self.item = {1: u8, 2: u16, 4: f32}[self.item_bytes]
         self.pointer = ~self.item
         self.lanes = CHUNK // self.item_bytes
         self.bytes = rows * width * self.item_bytes
-        self.pitch = _LINE if width * self.item_bytes % _LINE == 0 else _LINE // 2
+        self.pitch = math.gcd(width * self.item_bytes, _LINE)
         self.panel_chunks = self.pitch // CHUNK
         self.panels = width * self.item_bytes // self.pitch
 
