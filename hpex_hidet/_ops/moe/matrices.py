@@ -37,11 +37,12 @@ def _with_dense_rows(matrices: Sequence[Tensor], dense_axis: int) -> tuple[Seque
 def describe(
     gate: Sequence[Tensor], up: Sequence[Tensor], down: Sequence[Tensor], permuted: bool, inner: int
 ) -> Matrices:
-    """Transposed views count as the other layout. A list that does not have the gates' layout is copied into it."""
+    """Transposed views count as the other layout. Matrices without the first gate's layout are copied into it."""
     dense_axis = 0 if gate[0].stride(0) == 1 != gate[0].stride(1) else 1
     permuted = permuted == (dense_axis == 1)
-    gate, gate_stride = _with_dense_rows(gate, dense_axis)
-    up_offset = 0 if up else inner * (gate_stride if permuted else 1)
-    up, up_stride = _with_dense_rows(up, dense_axis) if up else (gate, gate_stride)
+    gating, stride = _with_dense_rows([*gate, *up], dense_axis)
+    up_offset = 0 if up else inner * (stride if permuted else 1)
     down, down_stride = _with_dense_rows(down, dense_axis) if down else (down, 0)
-    return Matrices(Table((), [*gate, *up, *down]), permuted, (gate_stride, up_stride, down_stride), up_offset)
+    return Matrices(
+        Table((), [*gating, *(() if up else gating), *down]), permuted, (stride, stride, down_stride), up_offset
+    )

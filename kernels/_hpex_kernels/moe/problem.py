@@ -12,7 +12,7 @@ weight. Both kernels take these parameters, and `moe_peaks` leaves alone those t
     y               [tokens, hidden], dense. For `moe_peaks`, float32 [experts]
     routes, gated, products     scratch, of the sizes that the schedule asks for
     tokens, top_k, experts, first_expert, hidden, inner       all but first_expert are at least 1
-    x_stride, gate_stride, up_stride, down_stride       from row to row as stored, in elements
+    x_stride, gate_stride, up_stride, down_stride       from row to row as stored, in elements. Gate's is Up's
     up_offset       elements from Up's address to its first value, which is how it can share a tensor with Gate
     workers         threads on the CPU
 

@@ -1,0 +1,132 @@
+"""A counting sort of the pairs by expert. A block takes one run of the pairs, and has a thread for each expert.
+
+Within an expert the pairs take their slots in any order. No result depends on it, as a product's rows do not mix.
+"""
+
+from hidet.ir.expr import Expr
+from hidet.ir.func import Function
+from hidet.lang import cast, i32, i64, meta, register_tensor, repeat, shared_tensor, spatial
+from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
+
+from _hpex_kernels.kernel import ceil_div, next_power_of_two
+from _hpex_kernels.lib.cuda.elements import WORDS
+from _hpex_kernels.lib.script import larger, primitive, script, smaller
+from _hpex_kernels.lib.tiling import Tiling
+from _hpex_kernels.moe.cuda_schedule import TILE_WORDS, CudaSchedule, routing_blocks
+from _hpex_kernels.moe.problem import Problem
+
+NO_SLOT = -1
+_BAND_TILES = 8
+"""A band is up to so many tiles of one expert. They run side by side, so that the cache serves their weights."""
+
+_take_next = primitive("take_next", [~i32], i32, "atomicAdd(a, 1)")
+
+
+def part_of_routes(name: str, schedule: CudaSchedule, routes: Expr, pairs: Expr, experts: Expr) -> Expr:
+    """The `routes` scratch holds these, in this order:
+
+    bands     for each tile: the expert, first slot, slots and first tile of its band. Spare tiles have 0 slots
+    sources   each slot's token
+    slots     each pair's slot
+    counts    for each routing block, the pairs of each expert in its run
+    """
+    sources = routes + TILE_WORDS * schedule.most_tiles(pairs, experts, smaller)
+    return {"sources": sources, "slots": sources + pairs, "counts": sources + 2 * pairs}[name]
+
+
+def tile_finder(tiling: Tiling) -> Function:
+    """`find(tile, routes, width)` gives the block its expert, first slot, slots left and first column."""
+
+    @script
+    def find_tile(tile: ~i32, routes: ~i32, width: i64):
+        across, band = cast(ceil_div(width, tiling.columns), i32), register_tensor(i32, [TILE_WORDS])
+        cast(band, ~WORDS[TILE_WORDS])[0] = cast(routes, ~WORDS[TILE_WORDS])[blockIdx.x // across]
+        expert, first_slot, slots, first_tile = band[0], band[1], band[2], band[3]
+        height, within = larger(ceil_div(slots, tiling.rows), i32(1)), blockIdx.x - first_tile * across
+        top = within % height * tiling.rows
+        tile[0], tile[1], tile[2], tile[3] = expert, first_slot + top, slots - top, within // height * tiling.columns
+
+    return find_tile
+
+
+class Router:
+    """`count` and then, once every block has done so, `place`. Both take `(routes, ids, pairs, experts, first)`."""
+
+    def __init__(self, problem: Problem, schedule: CudaSchedule):
+        self.threads = threads = next_power_of_two(problem.most_experts)
+        tile_rows, distances = schedule.rows, [1 << level for level in range(threads.bit_length() - 1)]
+
+        def my_pairs(pairs: Expr):
+            """`for pair in my_pairs(pairs)`, of which some are past the end."""
+            blocks = cast(routing_blocks(problem, pairs), i32)
+            turns = ceil_div(cast(pairs, i32), blocks * threads)
+            return (repeat(turns, attrs="u4") * spatial(blocks * threads)).on(blockIdx.x * threads + threadIdx.x)
+
+        @script
+        def expert_of(ids: ~i64, pair: i32, pairs: i64, experts: i64, first: i64) -> i32:
+            given = ids[pair] if pair < pairs else first + experts
+            return cast(given - first, i32) if given >= first and given < first + experts else -1
+
+        @script
+        def count(routes: ~i32, ids: ~i64, pairs: i64, experts: i64, first: i64):
+            found, counts = shared_tensor(i32, [threads]), part_of_routes("counts", schedule, routes, pairs, experts)
+            found[threadIdx.x] = 0
+            syncthreads()
+            for pair in my_pairs(pairs):
+                expert = expert_of(ids, pair, pairs, experts, first)
+                if expert >= 0:
+                    _take_next(~found[expert])
+            syncthreads()
+            if threadIdx.x < experts:
+                counts[blockIdx.x * experts + threadIdx.x] = found[threadIdx.x]
+
+        @script
+        def find_starts(starts: ~i32, size: i32):
+            """Entry e becomes the sum of the sizes of the threads before e, up to the total in entry `threads`."""
+            starts[threadIdx.x + 1], starts[0] = size, 0
+            for distance in meta.each(distances):
+                syncthreads()
+                size += starts[threadIdx.x + 1 - distance] if threadIdx.x >= distance else 0
+                syncthreads()
+                starts[threadIdx.x + 1] = size
+            syncthreads()
+
+        @script
+        def describe_band(band: ~i32, tile: i32, first_slots: ~i32, first_tiles: ~i32):
+            expert, words = 0, register_tensor(i32, [TILE_WORDS])
+            for distance in meta.each(distances[::-1]):  # the last that starts at or before the tile
+                expert += distance if first_tiles[expert + distance] <= tile else 0
+            earlier_tiles = (tile - first_tiles[expert]) // _BAND_TILES * _BAND_TILES
+            first_slot = first_slots[expert] + earlier_tiles * tile_rows
+            slots = smaller(first_slots[expert + 1] - first_slot, i32(_BAND_TILES * tile_rows))
+            words[0], words[1], words[3] = expert, first_slot, first_tiles[expert] + earlier_tiles
+            words[2] = slots if tile < first_tiles[threads] else 0
+            cast(band, ~WORDS[TILE_WORDS])[0] = cast(words, ~WORDS[TILE_WORDS])[0]
+
+        @script
+        def place(routes: ~i32, ids: ~i64, pairs: i64, experts: i64, first: i64, top_k: i32):
+            first_slots, first_tiles = shared_tensor(i32, [threads + 1]), shared_tensor(i32, [threads + 1])
+            next_slots, total, in_earlier_blocks = shared_tensor(i32, [threads]), 0, 0
+            sources = part_of_routes("sources", schedule, routes, pairs, experts)
+            slots = part_of_routes("slots", schedule, routes, pairs, experts)
+            counts = part_of_routes("counts", schedule, routes, pairs, experts)
+            if threadIdx.x < experts:
+                for block in repeat(cast(routing_blocks(problem, pairs), i32), attrs="u8").on(0):
+                    found = counts[block * experts + threadIdx.x]
+                    total += found
+                    in_earlier_blocks += found if block < blockIdx.x else 0
+            find_starts(first_slots, total)
+            next_slots[threadIdx.x] = first_slots[threadIdx.x] + in_earlier_blocks
+            find_starts(first_tiles, ceil_div(total, tile_rows))
+
+            for pair in my_pairs(pairs):
+                expert, slot = expert_of(ids, pair, pairs, experts, first), NO_SLOT
+                if expert >= 0:
+                    slot = _take_next(~next_slots[expert])
+                    sources[slot] = pair // top_k
+                if pair < pairs:
+                    slots[pair] = slot
+                if pair < schedule.most_tiles(pairs, experts, smaller):  # which is at most `pairs`
+                    describe_band(routes + TILE_WORDS * pair, pair, first_slots, first_tiles)
+
+        self.count, self.place = count, place
