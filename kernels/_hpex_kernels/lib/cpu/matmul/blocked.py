@@ -67,7 +67,9 @@ class _Blocks:
             for turn in range(turns):
                 piece = cast(position + turn * pace, u32) >> u32(_FRACTION_BITS)
                 prefetch_piece(ahead + piece // line_pieces * step + piece % line_pieces * GROUP)
-                multiply(tile, cast(strip, ~f32) + turn * _TURN, panel + turn * _TURN * vectors, _TURN)
+                factors, words = cast(strip, ~f32) + turn * _TURN, panel + turn * _TURN * vectors
+                for word in in_registers(_TURN):
+                    multiply(tile, factors + word, words + word * vectors, 1)
             for i, j in in_registers(rows, vectors):
                 sums[i * pitch + j] += tile[i, j] * gain
 
