@@ -54,6 +54,12 @@ def _multiply_halves(match: re.Match[str], operands: Operands) -> str:
     return f"{result} = simt::encode(simt::f16, {high}) << 16 | simt::encode(simt::f16, {low});"
 
 
+@_models(r"mov\.b32")
+def _unpack_halves(match: re.Match[str], operands: Operands) -> str:
+    (low, high), (word,) = operands
+    return f"{low} = {word} & 0xffff; {high} = {word} >> 16;"
+
+
 @_models(r"ex2\.approx\.ftz\.f32")
 def _exp2(match: re.Match[str], operands: Operands) -> str:
     (result,), (x,) = operands

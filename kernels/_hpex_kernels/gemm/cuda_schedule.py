@@ -19,22 +19,27 @@ _FEW_TILES = (
     Tiling(32, 32, 256, 4, 1, 1, 4),
     Tiling(64, 128, 128, 4, 1, 4),
 )
-# A warp of 64 x 64 converts and loads the least for each product, but leaves no registers for a second set of sums.
-_WIDE_WARPS = Tiling(128, 128, 128, 3, 2, 2), Tiling(128, 256, 128, 3, 2, 4), Tiling(256, 128, 128, 3, 4, 2)
 _NARROW_WARPS = Tiling(128, 128, 128, 3, 2, 4), Tiling(128, 64, 128, 4, 2, 2), Tiling(64, 128, 128, 4, 1, 4)
+# A warp of 64 x 64 loads and converts the least, but has no registers to spare for FP8 `mma.sync` or for transposing.
+_WIDE_WARPS = (
+    Tiling(128, 128, 128, 3, 2, 2, widens=True),
+    Tiling(128, 256, 128, 3, 2, 4, widens=True),
+    Tiling(256, 128, 128, 3, 4, 2, widens=True),
+)
+
+
+def _tilings(problem: Problem, target: Target) -> tuple[Tiling, ...]:
+    if problem.few_rows:
+        return _FEW_ROWS
+    return (*_FEW_TILES, _NARROW_WARPS[0]) if problem.few_tiles else _NARROW_WARPS
 
 
 def space(problem: Problem, target: Target) -> list[Tiling]:
-    is_short = has_short_fp8_sums(target)
-    tilings: tuple[Tiling, ...]
-    if problem.few_rows:
-        tilings = _FEW_ROWS
-    elif problem.few_tiles:
-        tilings = *_FEW_TILES, _NARROW_WARPS[0]
-    else:
-        tilings = _NARROW_WARPS if is_short else _WIDE_WARPS + _NARROW_WARPS
-    fitting = [tiling for tiling in tilings if tiling.shared_bytes() <= target.shared_bytes]
-    if not is_short and target.arch not in ("sm_80", "sm_86", "sm_87"):
-        # The assembler converts to float16 there anyway. Doing so ourselves saves its addition after each product.
-        fitting += [tiling._replace(widens=True) for tiling in fitting[:2]]
-    return fitting
+    tilings = _tilings(problem, target)
+    is_large = not (problem.few_rows or problem.few_tiles)
+    wide = _WIDE_WARPS if is_large and problem.a_along_depth and problem.b_along_depth else ()
+    if int(target.arch.removeprefix("sm_")) < 89:
+        tilings = *wide, *tilings
+    elif not has_short_fp8_sums(target):  # converting by ourselves saves the addition that ends each instruction
+        tilings = *tilings, tilings[0]._replace(widens=True), *wide
+    return [tiling for tiling in tilings if tiling.shared_bytes() <= target.shared_bytes]

@@ -9,45 +9,14 @@ from hidet.lang.cuda import syncthreads
 
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.elements import WORDS, Elements
-from _hpex_kernels.lib.cuda.fp8 import fp8_widener, has_fp8
-from _hpex_kernels.lib.cuda.mma import MMA, fp8_multiplier
 from _hpex_kernels.lib.cuda.operand import Gather, Operand, fetcher, fragment_loader
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, Index, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import commit_copies, wait_for_copies
+from _hpex_kernels.lib.cuda.warp_step import WarpStep
 from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, LANE_ROW, WarpTile
 from _hpex_kernels.lib.script import script, unrolled
-from _hpex_kernels.lib.tiling import Tiling, has_short_fp8_sums
-
-
-def _step_multiplier(sums_tile: WarpTile, mma: Function) -> Function:
-    """`multiply(sums, a_words, b_words)` adds one step, from four words for each 16 lines of either operand."""
-
-    @script
-    def multiply(sums: sums_tile.type, a_words: ~u32, b_words: ~u32):
-        for j, i in unrolled(sums_tile.columns // 8, sums_tile.rows // 16):
-            mma(~sums[2 * i, 2 * j], ~sums[2 * i + 1, 2 * j], a_words + 4 * i, b_words + 2 * j)
-
-    return multiply
-
-
-def _widening_multiplier(sums_tile: WarpTile, a: Operand, b: Operand, target: Target) -> Function:
-    """The same for FP8, as two float16 steps: the low halves of all words, and then the high halves."""
-    multiply_halves = _step_multiplier(sums_tile, MMA["float16"])
-    widen_a, widen_b = fp8_widener(a.dtype, target), fp8_widener(b.dtype, target)
-    a_count, b_count = sums_tile.rows // 4, sums_tile.columns // 4
-
-    @script
-    def multiply(sums: sums_tile.type, a_words: ~u32, b_words: ~u32):
-        a_halves, b_halves = register_tensor(u32, [a_count]), register_tensor(u32, [b_count])
-        for half in unrolled(2):
-            for i in unrolled(a_count):
-                a_halves[i] = widen_a(a_words[i] >> 16 * half)
-            for i in unrolled(b_count):
-                b_halves[i] = widen_b(b_words[i] >> 16 * half)
-            multiply_halves(sums, a_halves, b_halves)
-
-    return multiply
+from _hpex_kernels.lib.tiling import Tiling
 
 
 class MainLoop:
@@ -69,13 +38,7 @@ class MainLoop:
         self._layer, down, across = warps.map(THREAD // WARP)
         self._first_row, self._first_column = down * self._sums.rows, across * self._warp_columns
 
-        is_fp8 = self._a_tile.item_bytes == 1
-        if is_fp8 and (tiling.widens or not has_fp8(target)):
-            multiply, is_short = _widening_multiplier(self._sums, a, b, target), False
-        else:
-            mma = fp8_multiplier(a.dtype, b.dtype) if is_fp8 else MMA[a.dtype]
-            multiply, is_short = _step_multiplier(self._sums, mma), is_fp8 and has_short_fp8_sums(target)
-        self.run = self._runner(multiply, is_short, gathers)
+        self.run = self._runner(WarpStep(self._sums, a.dtype, b.dtype, target, tiling.widens), gathers)
 
     def pieces(self, lanes: int):
         """`for row, piece in loop.pieces(lanes)`: this thread's share of the tile. Rows may run past its last."""
@@ -164,7 +127,7 @@ class MainLoop:
 
         return fetch
 
-    def _runner(self, multiply: Function, is_short: bool, gathers: bool) -> Function:
+    def _runner(self, product: WarpStep, gathers: bool) -> Function:
         """Each step's registers load during the step before, so a stage's barrier comes ahead of its last step."""
         tiling, tile, b_pointer = self._tiling, self._sums, self._b_tile.pointer
         stages, steps, stage_bytes = tiling.stages, tiling.steps, tiling.stage_bytes(self._matrices)
@@ -172,7 +135,7 @@ class MainLoop:
         sources_type = meta.types([self._a_tile.pointer, i64, i32, ~i32, b_pointer, b_pointer, i64, i32, i32])
         gather = Gather(self._a, self._a_tile, tiling.threads) if gathers else None
         fetch, load_step, stage = self._stage_fetcher(gather, sources_type), self._step_loader(), self._stager()
-        held_count = gather.count if gather else 1
+        held_count, multiply, is_short = gather.count if gather else 1, product.multiply, product.is_short
 
         @script
         def run(sources: sources_type):
@@ -201,9 +164,10 @@ class MainLoop:
                         current = 0 if current == (stages - 1) * stage_bytes else current + stage_bytes
                     load_step(~a_words[1 - step % 2, 0], ~b_words[1 - step % 2, 0], current, (step + 1) % steps)
                     multiply(recent if is_short else sums, ~a_words[step % 2, 0], ~b_words[step % 2, 0])
-                if is_short:  # over a long depth, the tensor core would drop the new terms' bits
+                if is_short:  # so the tensor core sums one stage at a time
                     for r, c in tile.registers():
                         sums[r, c] += recent[r, c]
+            tile.scale(sums, product.shortfall)
             wait_for_copies(0)
             syncthreads()
             stage(sums)
