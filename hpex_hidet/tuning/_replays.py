@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from _hpex_kernels.gemm.problem import SHORT_SUM_ERROR
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.multi_tensor.rules import RULES
 from hpex_hidet._cases.case import tensors_of  # its package imports, and so defines, every op
@@ -79,6 +80,8 @@ class OpReplay:
             words.insert(1, f"on {list(named['key'].shape)}")
         elif "gate" in named:
             words.insert(1, f"on {len(named['gate'])} experts of {list(named['gate'][0].shape)}")
+        elif call.op == "fp8_gemm":
+            words.insert(1, f"x {list(named['b'].shape)}")
         flags = "causal", "attn_mask", "spans", "dropout_p", "position_ids", "backward", "fast"
         return ", ".join([" ".join(words), *(flag for flag in flags if named.get(flag))])
 
@@ -95,6 +98,8 @@ class OpReplay:
         elif "gate" in named:
             pairs = math.prod(named["ids"].shape) if "ids" in named else named["x"].shape[0] * len(named["gate"])
             flops = 6 * pairs * math.prod(named["gate"][0].shape)
+        elif call.op == "fp8_gemm":
+            flops = 2 * math.prod(named["a"].shape) * named["b"].shape[-1]
         return cls.nbytes(call) + call.arguments[0].nbytes + flops / _FLOPS_A_BYTE
 
     def start(self) -> None:
@@ -117,6 +122,8 @@ class OpReplay:
     def expected(self) -> list[Expected]:
         """Attention's statistics are left out, as each target keeps them in a unit of its own."""
         slack = _FAST_SOFTMAX_SLACK if self._arguments.get("fast") else 0.0
+        if self._op == "fp8_gemm" and self._place.type == "cuda":
+            slack = SHORT_SUM_ERROR
         plain, exact = self._by_reference(lambda value: value), self._by_reference(_in_float64)
         results = zip([*tensors_of(self._outputs), *self._originals.values()], plain, exact, strict=True)
         expected = [Expected(plain.to(output.dtype), exact, slack) for output, plain, exact in results]

@@ -90,11 +90,18 @@ def _smaller_experts(arguments: dict[str, Any]) -> dict[str, Any]:
     return smaller | {"x": x[:tokens, :hidden]}
 
 
+def _less_depth(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The rows and columns choose the program, so they stay."""
+    depth = _SEVERAL_TILES + 16  # ragged, and still aligned
+    return arguments | {"a": _corner(arguments["a"], [depth]), "b": _corner(arguments["b"], [depth, None])}
+
+
 # By how an op's name starts. Any other op is checked whole.
 _WAYS = {
     "attention": _fewer_scores,
     "embedding": _fewer_indices,
     "fast_math": _fewer_rows,
+    "fp8_gemm": _less_depth,
     "int4": _fewer_groups,
     "kv_": _fewer_heads,
     "moe": _smaller_experts,

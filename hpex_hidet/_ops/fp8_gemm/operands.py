@@ -48,8 +48,8 @@ def readable_term(term: Tensor | None) -> Tensor | None:
 
 
 def _strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
-    """As if broadcast to so many axes."""
-    pairs = () if tensor is None else zip(tensor.shape, tensor.stride(), strict=True)
+    """As if broadcast to so many axes. An empty tensor's own could be anything, and so misalign a copy of no bytes."""
+    pairs = () if tensor is None or not tensor.numel() else zip(tensor.shape, tensor.stride(), strict=True)
     own = [stride if size > 1 else 0 for size, stride in pairs]
     return (0,) * (rank - len(own)) + tuple(own)
 
