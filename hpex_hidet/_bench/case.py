@@ -13,7 +13,7 @@ from hpex_hidet._bench import limits
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result, one_line
-from hpex_hidet._cases.accuracy import compare_exactly
+from hpex_hidet._cases.accuracy import compare_codes, compare_exactly
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample, Stepper, differentiable_part, tensors_of
 from hpex_hidet._runtime import events
 from hpex_hidet._runtime.program import CompileError
@@ -60,6 +60,10 @@ class _Workload:
         if not expected.is_floating_point() or (self._sample.is_exact and not self._sample.gradients):
             if wrong := compare_exactly("the result", result, expected).error:
                 raise ArithmeticError(f"the result is off in {wrong} elements")
+            return
+        if expected.itemsize == 1:
+            if not (comparison := compare_codes("the result", result, expected)).passed:
+                raise ArithmeticError(f"the result is off by {comparison.error} steps")
             return
         difference, values = result.float() - expected, expected.float()
         # The largest error shows a few wrong elements, and the mean shows many wrong small ones.

@@ -6,6 +6,7 @@ from hpex_hidet._cases import (
     ctc,
     embedding,
     fast_math,
+    fp8_cast,
     fp8_gemm,
     int4,
     kv_cache,
@@ -32,6 +33,7 @@ _MODULES = (
     fast_math,
     int4,
     moe,
+    fp8_cast,
     fp8_gemm,
     optimizers,
 )

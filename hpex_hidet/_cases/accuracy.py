@@ -48,10 +48,20 @@ def compare_exactly(name: str, ours: Tensor, plain: Tensor) -> Comparison:
     return Comparison(name, int(((ours != plain) & ~(ours.isnan() & plain.isnan())).sum()), 0)
 
 
+def compare_codes(name: str, ours: Tensor, plain: Tensor) -> Comparison:
+    """For 8-bit floats. The error is the most steps between two elements, as a value near a tie may go either way."""
+    _check_kind(name, ours, plain)
+    ranks = [(codes & 0x7F) * codes.sign() for codes in (tensor.view(torch.int8).int() for tensor in (ours, plain))]
+    nans_agree = torch.equal(ours.float().isnan(), nans := plain.float().isnan())
+    return Comparison(name, _largest((ranks[0] - ranks[1])[~nans]) if nans_agree else torch.inf, 1)
+
+
 def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float = 0.0) -> Comparison:
     """NaN and infinity must be exactly where plain PyTorch has them, or the error is infinite."""
     if not plain.is_floating_point():
         return compare_exactly(name, ours, plain)
+    if plain.itemsize == 1:
+        return compare_codes(name, ours, plain)
     _check_kind(name, ours, plain)
     limits, floor = torch.finfo(ours.dtype), _FLOOR[ours.dtype]
     ours, plain, finite = ours.double(), plain.double(), plain.isfinite()

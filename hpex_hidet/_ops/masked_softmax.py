@@ -56,7 +56,7 @@ def _allocate(input: Tensor, mask: Tensor | None, *terms: Any) -> Tensor:
     return _new_output(input, _Terms(*terms))
 
 
-def _broadcast_rows(tensor: Tensor | None, shape: tuple[int, ...], rows: int) -> tuple[Tensor | None, tuple[int, ...]]:
+def broadcast_rows(tensor: Tensor | None, shape: tuple[int, ...], rows: int) -> tuple[Tensor | None, tuple[int, ...]]:
     """As `layout.as_rows`, for a tensor that broadcasts to the shape."""
     if tensor is None:
         return None, _NO_ROWS
@@ -84,10 +84,10 @@ def _launch(
     readable, strides = zip(*(layout.as_rows(tensor, rows, width) for tensor in inputs), strict=True)
     scalars: list[float] = [rows, width, workers * _SHARES_PER_THREAD if spans and workers > 1 else workers]
     scalars += [*sum(strides, ()), terms.scale, leading[-1] if terms.causal else 0]
-    bounds = [_broadcast_rows(bound, (*leading, 1), rows) for bound in (terms.starts, terms.ends)]
+    bounds = [broadcast_rows(bound, (*leading, 1), rows) for bound in (terms.starts, terms.ends)]
     for bound, bound_rows in bounds:
         scalars += [0 if bound is None else bound.itemsize, *bound_rows]
-    mask, mask_rows = _broadcast_rows(mask, output.shape, rows)
+    mask, mask_rows = broadcast_rows(mask, output.shape, rows)
     problem = MaskedProblem(
         DTYPE_NAMES[inputs[0].dtype],
         DTYPE_NAMES[output.dtype],

@@ -30,6 +30,10 @@ def to_fp8(values: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> T
     return torch.where(values.isnan(), math.nan, (steps * step).copysign(values)).float().to(dtype)
 
 
+def rounded_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return to_fp8(values, dtype) if dtype in LARGEST else values.to(dtype)
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:]))
 
@@ -47,7 +51,7 @@ def _widened(input: Tensor) -> Tensor:
     return input.float() if input.dtype in LARGEST else widened(input)
 
 
-def _product(input: Tensor, scale: Tensor | None, factor: float, in_bfloat16: bool) -> Tensor:
+def product(input: Tensor, scale: Tensor | None, factor: float, in_bfloat16: bool) -> Tensor:
     scale = input.new_full((), factor, dtype=torch.float32) if scale is None else scale
     scale = scale.reshape(()) if scale.numel() == 1 else scale
     if in_bfloat16:
@@ -56,7 +60,7 @@ def _product(input: Tensor, scale: Tensor | None, factor: float, in_bfloat16: bo
 
 
 def cast_back(input: Tensor, scale: Tensor | None, factor: float, dtype: torch.dtype) -> Tensor:
-    return _product(input, scale, factor, dtype is torch.bfloat16).to(dtype)
+    return product(input, scale, factor, dtype is torch.bfloat16).to(dtype)
 
 
 def _copies(
@@ -71,7 +75,7 @@ def _copies(
 ) -> list[Tensor]:
     if dtype is None:
         return []
-    copy = _product(input, scale, factor, input.dtype is torch.bfloat16)
+    copy = product(input, scale, factor, input.dtype is torch.bfloat16)
     if dtype in LARGEST:
         copy = to_fp8(copy, dtype, noise_like(input, seed) if stochastic and seed is not None else None)
     if not transposed:

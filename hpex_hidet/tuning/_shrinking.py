@@ -102,6 +102,7 @@ _WAYS = {
     "embedding": _fewer_indices,
     "fast_math": _fewer_rows,
     "fp8_gemm": _less_depth,
+    "fp8_cast": _fewer_rows,
     "int4": _fewer_groups,
     "kv_": _fewer_heads,
     "moe": _smaller_experts,

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.fp8_cast.ops import FP8_NAMES, cast_back_op, cast_op
+from hpex_hidet._ops.fp8_cast.scales import Scale, constant, tensor_and_factor
 
 __all__ = ["FP8_NAMES", "Casts", "Copy", "Scale", "cast", "cast_back"]
-
-Scale = Tensor | float | None
-"""It multiplies. A tensor broadcasts to the input."""
 
 _NO_COPY = None, 1.0, False, False, False
 
@@ -36,24 +34,10 @@ class Casts(NamedTuple):
     amax: Any
 
 
-def _constant(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _tensor_or_number(scale: Scale) -> tuple[Tensor | None, float]:
-    if not isinstance(scale, Tensor):
-        return None, 1.0 if scale is None else checks.real_number("scale", scale)
-    checks.is_tensor("scale", scale)
-    if scale.dtype is not torch.float32:
-        checks.has_dtype("scale", scale)
-        scale = scale.float()
-    return _constant(scale), 1.0
-
-
 def _arguments(copy: Copy | None) -> tuple[Tensor | None, tuple[Any, ...]]:
     if copy is None:
         return None, _NO_COPY
-    scale, factor = _tensor_or_number(copy.scale)
+    scale, factor = tensor_and_factor("scale", copy.scale)
     return scale, (copy.dtype, factor, copy.stochastic, copy.plain, copy.transposed)
 
 
@@ -63,7 +47,7 @@ def cast(input: Tensor, first: Copy | None, second: Copy | None = None, amax: bo
     (scale, options), (second_scale, second_options) = _arguments(first), _arguments(second)
     # Drawn on the device by torch, so that `manual_seed`, checkpointing and graph replay treat it as their own.
     seed = torch.randint(2**63 - 1, (1,), device=input.device) if options[2] or second_options[2] else None
-    made = cast_op(_constant(input), scale, second_scale, seed, amax, *options, *second_options)[::-1]
+    made = cast_op(constant(input), scale, second_scale, seed, amax, *options, *second_options)[::-1]
     results: list[Tensor | None] = []
     for *_, plain, transposed in options, second_options:
         results.append(made.pop() if plain else None)
@@ -73,4 +57,4 @@ def cast(input: Tensor, first: Copy | None, second: Copy | None = None, amax: bo
 
 def cast_back(input: Tensor, scale: Scale, out_dtype: torch.dtype) -> Tensor:
     checks.is_tensor("input", input)
-    return cast_back_op(_constant(input), *_tensor_or_number(scale), out_dtype)
+    return cast_back_op(constant(input), *tensor_and_factor("scale", scale), out_dtype)

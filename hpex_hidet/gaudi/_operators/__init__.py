@@ -38,6 +38,15 @@ _FP8_GEMM_V2 = (
     f"({_PRODUCT}, {{0}}? A_scale_inv=None, {{0}}? B_scale_inv=None, Tensor? bias=None, bool accumulate=False,"
     " int[]? B_scale_shape=None) -> Tensor"
 )
+_TO_FP8 = (
+    "(Tensor input, {}, bool stochastic_rounding=False, bool is_amax=False, ScalarType? dtype=None,"
+    " int[]? scale_shape=None) -> (Tensor, Tensor)"
+)
+_FROM_FP8 = "(Tensor input, {} scale, ScalarType out_dtype, int[]? scale_shape=None) -> Tensor"
+_SOFTMAX_FP8 = (
+    "(Tensor input, int dim, {0}? input_scale=None, {0}? output_scale=None, {1}? inv_attn_heads=None,"
+    " Tensor? fused_add=None) -> Tensor"
+)
 
 _SCHEMAS = {
     "attention": {
@@ -47,6 +56,32 @@ _SCHEMAS = {
         ),
     },
     "fast_math": {f"{name}_fast_math": "(Tensor self) -> Tensor" for name in ("exp", "sqrt", "rsqrt")},
+    "fp8_convolution": {
+        "conv2d_fp8": (
+            "(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1,"
+            " int groups=1, ScalarType? out_dtype=None, Tensor? scale_input=None, Tensor? scale_weight=None) -> Tensor"
+        ),
+    },
+    "fp8_cast": {
+        "cast_from_fp8": _FROM_FP8.format("Tensor?"),
+        "cast_from_fp8.scalar": _FROM_FP8.format("float"),
+        "cast_from_fp8.scalar_list": _FROM_FP8.format("float[]"),
+        "cast_to_fp8": (
+            "(Tensor input, Tensor? scale, bool stochastic_rounding, Tensor(a!) out, Tensor(b!) amax)"
+            " -> (Tensor(a!), Tensor(b!))"
+        ),
+        "cast_to_fp8_hybrid": (
+            "(Tensor input, Tensor? scale_152=None, Tensor? scale_143=None, bool stochastic_rounding=False,"
+            " bool is_amax=False) -> (Tensor, Tensor, Tensor)"
+        ),
+        "cast_to_fp8_v2": _TO_FP8.format("Tensor? scale=None"),
+        "cast_to_fp8_v2.scalar": _TO_FP8.format("float scale"),
+        "cast_to_fp8_v2.scalar_list": _TO_FP8.format("float[] scale"),
+        "softmax_fp8": _SOFTMAX_FP8.format("Tensor", "Tensor"),
+        "softmax_fp8.Scalar_scales": _SOFTMAX_FP8.format("float", "Tensor"),
+        "softmax_fp8.Scalar": _SOFTMAX_FP8.format("float", "float"),
+        "sum_fp8": "(Tensor self, int[1]? dim=None, bool keepdim=False, ScalarType? out_dtype=None) -> Tensor",
+    },
     "fp8_gemm": {
         "fp8_gemm": (
             f"({_PRODUCT}, Tensor? A_scale_inv, Tensor? B_scale_inv, Tensor? bias, bool accumulate, Tensor(a!) out)"

@@ -12,6 +12,7 @@ from hidet.lang.cuda import blockIdx
 
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.cuda.maths import fast_exp, maximum, precise_exp
 from _hpex_kernels.lib.cuda.reduce import add
 from _hpex_kernels.lib.cuda.row_tile import RowTile
@@ -47,7 +48,7 @@ class _Chunks:
 
 def forward(problem: AnyProblem, schedule: CudaRows, target: Target):
     lanes = schedule.lanes
-    inputs, outputs = Elements(problem.input, lanes), Elements(problem.output, lanes)
+    inputs, outputs = elements_of(problem.input, lanes, target), elements_of(problem.output, lanes, target)
     masks = Elements(mask_dtype(problem) or "float32", lanes)
     tile, masking = RowTile(schedule, problem.capacity), Masking(problem, masks.pointer)
     largest, total, chunk = tile.reducer(maximum), tile.reducer(add), _Chunks(masking, lanes)
@@ -85,7 +86,7 @@ def forward(problem: AnyProblem, schedule: CudaRows, target: Target):
         end = masking.end(read_row, width, *tensors, *scalars)
         first = masking.first(read_row, end, *tensors, *scalars)
         this_x, mask = x + row_offset(read_row, *x_rows), masking.mask(read_row, *tensors, *scalars)
-        scale, sums = masking.scale(tensors, scalars), 0.0
+        scale, sums = masking.scale(*tensors, *scalars), 0.0
 
         if tile.held:
             top = masking.lowest_maximum
@@ -118,6 +119,8 @@ def forward(problem: AnyProblem, schedule: CudaRows, target: Target):
             top = largest(my_top)
             sums *= exp(my_top - top)
         share = masking.reciprocal(total(sums))
+        if masking.is_scaled:
+            share *= masking.gain(*tensors, *scalars)
 
         if row < rows:
             if tile.member == 0:
@@ -192,7 +195,7 @@ def backward(problem: AnyProblem, schedule: CudaRows, target: Target):
                     if not tile.held:
                         load(~incoming[slot, 0], ~values[slot, 0], this_grad + column, this_y + column)
                     for i in unrolled(lanes):
-                        values[slot, i] *= (incoming[slot, i] - mean) * masking.scale(tensors, scalars)
+                        values[slot, i] *= (incoming[slot, i] - mean) * masking.scale(*tensors, *scalars)
                 chunk.hide(~values[slot, 0], column, first, end, 0.0)
                 outputs.store(dx + cast(row, i64) * width + column, ~values[slot, 0])
 

@@ -9,13 +9,13 @@ from hidet.lang import cast, f32, i32, i64, meta, u64
 
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import larger, script, smaller
-from _hpex_kernels.softmax.schedule import AnyProblem, MaskedProblem, mask_dtype
+from _hpex_kernels.softmax.schedule import AnyProblem, MaskedProblem, Problem, ScaledProblem, mask_dtype
 
 _BOUNDS_LAYOUT = [i64, *Rows.arg_types]  # the size of an item, which is 0 where there is no tensor, and its rows
 
 
 def _named(tensors: Sequence[Expr], scalars: Sequence[Expr]) -> dict[str, Expr | list[Expr]]:
-    starts, ends, mask, statistics = tensors
+    starts, ends, mask, statistics, *scales = tensors
     scale, queries, *layouts = scalars
     return {
         "scale": scale,
@@ -23,7 +23,9 @@ def _named(tensors: Sequence[Expr], scalars: Sequence[Expr]) -> dict[str, Expr |
         "starts": [starts, *layouts[:6]],
         "ends": [ends, *layouts[6:12]],
         "mask": mask,
-        "mask_rows": layouts[12:],
+        "mask_rows": layouts[12:17],
+        "logit_scales": scales[:2],  # this and the next only for a scaled problem
+        "gain": [*layouts[17:], *scales[2:]],
         "statistics": statistics,
     }
 
@@ -49,6 +51,13 @@ def keep_statistics(statistics: ~f32, share: f32, top: f32):
         statistics[0], statistics[1] = share, top
 
 
+@script
+def _scaled(number: f32, scale: ~f32) -> f32:
+    if cast(scale, u64) != 0:
+        return number * scale[0]
+    return number
+
+
 class Masking:
     """A stage takes `tensors: masking.Tensors` and `scalars: masking.Scalars`, and passes them on to ask about a row.
 
@@ -56,10 +65,12 @@ class Masking:
     """
 
     def __init__(self, problem: AnyProblem, mask_pointer: PointerType = ~f32):
-        self.is_on, self.has_mask = isinstance(problem, MaskedProblem), mask_dtype(problem) is not None
+        self.is_on, self.has_mask = not isinstance(problem, Problem), mask_dtype(problem) is not None
         self.has_spans = isinstance(problem, MaskedProblem) and problem.spans
-        self.Tensors = meta.types([~i32, ~i32, mask_pointer, ~f32] if self.is_on else [])
-        self.Scalars = meta.types([f32, i64, *_BOUNDS_LAYOUT, *_BOUNDS_LAYOUT, *Rows.arg_types] if self.is_on else [])
+        self.is_scaled = isinstance(problem, ScaledProblem)
+        tensor_types = [~i32, ~i32, mask_pointer, ~f32] + [~f32] * 3 * self.is_scaled
+        scalar_types = [f32, i64, *_BOUNDS_LAYOUT, *_BOUNDS_LAYOUT, *Rows.arg_types] + [f32] * self.is_scaled
+        self.Tensors, self.Scalars = meta.types(tensor_types * self.is_on), meta.types(scalar_types * self.is_on)
         self.lowest_maximum = f32.min_value if self.is_on else -math.inf
         """Where a row's maximum starts. From a finite one, a row of nothing but -inf gets weights of 0, not NaN."""
 
@@ -101,7 +112,22 @@ class Masking:
                 return 0.0 if total == 0.0 else 1.0 / total
             return 1.0 / total
 
-        self.end, self.first, self.mask, self.statistics, self.reciprocal = end, first, mask, statistics, reciprocal
+        @script
+        def scale(tensors: self.Tensors, scalars: self.Scalars) -> f32:
+            if self.is_on:
+                given = _named(tensors, scalars)
+                product = given["scale"]
+                for factor in meta.each(given["logit_scales"]):
+                    product = _scaled(product, factor)
+                return product
+            return 1.0
 
-    def scale(self, tensors: Sequence[Expr], scalars: Sequence[Expr]) -> Expr:
-        return _named(tensors, scalars)["scale"] if self.is_on else f32(1.0)
+        @script
+        def gain(tensors: self.Tensors, scalars: self.Scalars) -> f32:
+            """What a scaled problem's probabilities are multiplied by."""
+            if self.is_scaled:
+                return _scaled(*_named(tensors, scalars)["gain"])
+            return 1.0
+
+        self.end, self.first, self.mask, self.statistics, self.reciprocal = end, first, mask, statistics, reciprocal
+        self.scale, self.gain = scale, gain

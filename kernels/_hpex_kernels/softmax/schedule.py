@@ -40,7 +40,21 @@ class MaskedProblem(NamedTuple):
         return access_lanes(self.input, self.output, self.mask) if self.aligned else 1
 
 
-AnyProblem = Problem | MaskedProblem
+class ScaledProblem(NamedTuple):
+    """A masked softmax with no spans, whose logits and result have scales on the device. Either end may be FP8."""
+
+    input: str
+    output: str
+    capacity: int
+    aligned: bool
+    mask: Dtype | None
+
+    @property
+    def cuda_lanes(self) -> int:
+        return access_lanes("bfloat16", self.mask) if self.aligned else 1
+
+
+AnyProblem = Problem | MaskedProblem | ScaledProblem
 
 
 def is_fast(problem: AnyProblem) -> bool:
@@ -48,7 +62,7 @@ def is_fast(problem: AnyProblem) -> bool:
 
 
 def mask_dtype(problem: AnyProblem) -> Dtype | None:
-    return problem.mask if isinstance(problem, MaskedProblem) else None
+    return None if isinstance(problem, Problem) else problem.mask
 
 
 def capacity_for(width: int, target: Target) -> int:
@@ -59,9 +73,10 @@ def capacity_for(width: int, target: Target) -> int:
 
 def _forward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
-        return cpu_row_space(CpuRows(ways=4, prefetches_output=True))
+        space = cpu_row_space(CpuRows(ways=4, prefetches_output=True))
+        return [rows for rows in space if rows.streams_from is None or not problem.output.startswith("float8")]
     # A mask takes as many registers as the row. So does a span, where each column has a guard of its own.
-    is_heavy = isinstance(problem, MaskedProblem) and (problem.mask or not problem.aligned)
+    is_heavy = not isinstance(problem, Problem) and (problem.mask or not problem.aligned)
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32 if is_heavy else 64)
 
 
@@ -74,4 +89,5 @@ def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule
 FORWARD = Kernel("softmax", _forward_space, "softmax.cpu.forward:forward", "softmax.cuda:forward")
 BACKWARD = Kernel("softmax_backward", _backward_space, "softmax.cpu.backward:backward", "softmax.cuda:backward")
 MASKED_FORWARD = replace(FORWARD, name="masked_softmax")
+SCALED_FORWARD = replace(FORWARD, name="softmax_fp8")
 MASKED_BACKWARD = replace(BACKWARD, name="masked_softmax_backward")

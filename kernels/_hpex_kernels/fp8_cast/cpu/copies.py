@@ -6,11 +6,11 @@ from _hpex_kernels.fp8_cast.cpu.transposing import stage
 from _hpex_kernels.fp8_cast.maths import bits_in_bfloat16, scale_rounder
 from _hpex_kernels.fp8_cast.schedule import Copy, Problem
 from _hpex_kernels.lib.cpu.elements import Elements
-from _hpex_kernels.lib.cpu.fp8 import NearestFp8Elements
+from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.vector import pin, vec
 from _hpex_kernels.lib.cpu.words import words
-from _hpex_kernels.lib.fp8 import FORMATS, nearest_encoder, stochastic_encoder
+from _hpex_kernels.lib.fp8 import nearest_encoder, stochastic_encoder
 from _hpex_kernels.lib.lanewise import from_bits, to_bits
 from _hpex_kernels.lib.script import primitive, script
 
@@ -26,10 +26,6 @@ _store_step = primitive(
     f"(void)({', '.join(f'((octets *)a)[{i}] = gather_low_octets(b[{i}])' for i in range(STEP_VECTORS))})",
     avx2=f"(void)(*(words *)a = __builtin_shuffle({_PACKED}, LANE / 2 + LANE % 2 * 4))",
 )
-
-
-def elements_of(dtype: str, lanes: int):
-    return NearestFp8Elements(dtype, lanes) if dtype in FORMATS else Elements(dtype, lanes)
 
 
 def _code_storer(lanes: int):

@@ -1,4 +1,4 @@
-"""The stages of a cast. A thread whose group lies past the end reads the last one again, so that loads need no guard."""
+"""The stages of a cast. A thread that is past the last row reads it again, so that its loads need no guards."""
 
 from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, shared_tensor, spatial, u32, void
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx

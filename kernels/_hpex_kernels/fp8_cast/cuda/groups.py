@@ -5,9 +5,9 @@ from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u8, u16, u32
 from _hpex_kernels.fp8_cast.maths import Scale, row_scaler, scale_rounder, scales_of
 from _hpex_kernels.fp8_cast.schedule import GROUP, Copy, Problem
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cuda.elements import PACK, WIDEN, WORDS, Elements
-from _hpex_kernels.lib.cuda.fp8 import NearestFp8Elements, fp8_packer
-from _hpex_kernels.lib.fp8 import FORMATS, stochastic_encoder
+from _hpex_kernels.lib.cuda.elements import PACK, WIDEN, WORDS
+from _hpex_kernels.lib.cuda.fp8 import elements_of, fp8_packer
+from _hpex_kernels.lib.fp8 import stochastic_encoder
 from _hpex_kernels.lib.philox import philox
 from _hpex_kernels.lib.script import primitive, script, unrolled
 
@@ -21,8 +21,7 @@ class Groups:
     """Access to groups of one dtype: as vectors if they are aligned, and otherwise value by value."""
 
     def __init__(self, dtype: str, aligned: bool, target: Target):
-        lanes = GROUP if aligned else 1
-        elements = NearestFp8Elements(dtype, lanes, target) if dtype in FORMATS else Elements(dtype, lanes)
+        elements = elements_of(dtype, GROUP if aligned else 1, target)
         self.pointer = elements.pointer
 
         @script

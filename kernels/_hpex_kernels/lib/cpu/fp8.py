@@ -2,10 +2,10 @@
 
 from hidet.lang import i32, register_tensor, u8, void
 
-from _hpex_kernels.lib.cpu.elements import partial_loader
+from _hpex_kernels.lib.cpu.elements import Elements, partial_loader
 from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.cpu.words import words
-from _hpex_kernels.lib.fp8 import nearest_encoder, stochastic_encoder
+from _hpex_kernels.lib.fp8 import FORMATS, nearest_encoder, stochastic_encoder
 from _hpex_kernels.lib.script import primitive, script
 
 _store_codes = primitive("store_codes", [~u8, words], void, "(void)(*(octets *)a = gather_low_octets(b))")
@@ -60,3 +60,8 @@ class Fp8Elements:
 
         self.item, self.pointer = u8, ~u8
         self.load, self.store = partial_loader(_LOAD[dtype], u8, lanes), store
+
+
+def elements_of(dtype: str, lanes: int) -> Elements | NearestFp8Elements:
+    """For any dtype, the 8-bit floats included."""
+    return NearestFp8Elements(dtype, lanes) if dtype in FORMATS else Elements(dtype, lanes)

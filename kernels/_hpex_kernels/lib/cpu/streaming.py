@@ -3,7 +3,8 @@
 from hidet.lang import boolean, i32, i64, void, void_p
 
 from _hpex_kernels.kernel import Dtype
-from _hpex_kernels.lib.cpu.elements import Elements, whole_stores
+from _hpex_kernels.lib.cpu.elements import whole_stores
+from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.script import primitive, script
 
@@ -13,14 +14,15 @@ _fence = primitive("fence_streams", [], void, "sfence()")
 
 
 class Output:
-    """An output that is streamed if it has `streams_from` bytes or more, and never if that is None.
+    """An output that is streamed if it has `streams_from` bytes or more, and never if that is None, as for FP8.
 
     A stage asks `should_stream(start, items)` before its workers start. They pass the answer to each
     `store(target, values, count, streams)`, and at their end to `finish(streams)`.
     """
 
     def __init__(self, dtype: Dtype, lanes: int, streams_from: int | None):
-        elements, stream_whole, may_stream = Elements(dtype, lanes), _STREAM[dtype], streams_from is not None
+        elements, stream_whole = elements_of(dtype, lanes), _STREAM.get(dtype)
+        may_stream = streams_from is not None
         self.pointer, item_bytes = elements.pointer, elements.item.nbytes
 
         @script
@@ -32,7 +34,9 @@ class Output:
 
         @script
         def store(target: self.pointer, values: vec, count: i32, streams: bool):
-            if may_stream and streams and count >= lanes:
+            if not may_stream:
+                elements.store(target, values, count)
+            elif streams and count >= lanes:
                 stream_whole(target, values)
             else:
                 elements.store(target, values, count)

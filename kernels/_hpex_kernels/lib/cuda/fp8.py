@@ -4,7 +4,7 @@ from hidet.ir.func import Function
 from hidet.lang import asm, cast, f32, register_tensor, u8, u16, u32
 
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cuda.elements import WIDEN, WORDS
+from _hpex_kernels.lib.cuda.elements import WIDEN, WORDS, Elements
 from _hpex_kernels.lib.fp8 import FORMATS, decoder, nearest_encoder, stochastic_encoder
 from _hpex_kernels.lib.script import primitive, script, unrolled
 
@@ -119,3 +119,8 @@ class Fp8Elements:
                 cast(target, ~unit)[0] = cast(packed, ~unit)[0]
 
         self.item, self.pointer, self.load, self.store = u8, ~u8, load, store
+
+
+def elements_of(dtype: str, lanes: int, target: Target) -> Elements | NearestFp8Elements:
+    """For any dtype, the 8-bit floats included."""
+    return NearestFp8Elements(dtype, lanes, target) if dtype in FORMATS else Elements(dtype, lanes)

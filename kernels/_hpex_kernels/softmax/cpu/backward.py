@@ -69,7 +69,7 @@ def backward(problem: AnyProblem, schedule: CpuRows, target: Target):
                     end = masking.end(row, width, *tensors, *scalars)
                     first = masking.first(row, end, *tensors, *scalars)
                     this_grad, this_y = grad + row_offset(row, *grad_rows), y + row_offset(row, *y_rows)
-                    this_dx, scale = dx + cast(row, i64) * width, masking.scale(tensors, scalars)
+                    this_dx, scale = dx + cast(row, i64) * width, masking.scale(*tensors, *scalars)
                     if streams:  # a copy of the loop for each answer, as it is too short to hide a test
                         differentiate_row(this_grad, this_y, this_dx, scale, first, end, width, True)
                     else:

@@ -5,6 +5,7 @@ from hidet.lang import cast, f32, i32, i64, meta, register_tensor
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, FAST_DEGREE, exponential
+from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import parallel, share_of
 from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import add, keep_first, maximum, pin, prefetch, reduce_lanes, splat, vec
@@ -20,10 +21,10 @@ _KEPT_COLUMNS = 65536  # 256 KiB of stack
 
 def forward(problem: AnyProblem, schedule: CpuRows, target: Target):
     lanes, ways = target.lanes, schedule.ways
-    inputs, floats = Elements(problem.input, lanes), Elements("float32", lanes)
+    inputs, floats = elements_of(problem.input, lanes), Elements("float32", lanes)
     masks = Elements(mask_dtype(problem) or "float32", lanes)
     outputs, masking = Output(problem.output, lanes, schedule.streams_from), Masking(problem, masks.pointer)
-    exp = exponential(FAST_DEGREE if is_fast(problem) else EXACT_DEGREE[problem.output])
+    exp = exponential(FAST_DEGREE if is_fast(problem) else EXACT_DEGREE.get(problem.output, EXACT_DEGREE["float16"]))
     largest, total = reduce_lanes(maximum, lanes, ways), reduce_lanes(add, lanes, ways)
     spans = Spans(masking, outputs, lanes, ways)
     keeps_in_output = problem.output == "float32" and schedule.streams_from is None
@@ -57,6 +58,7 @@ def forward(problem: AnyProblem, schedule: CpuRows, target: Target):
         logits: Logits,
         y: outputs.pointer,
         statistics: ~f32,
+        gain: f32,
         first: i32,
         end: i32,
         width: i32,
@@ -79,6 +81,8 @@ def forward(problem: AnyProblem, schedule: CpuRows, target: Target):
             if keep:
                 floats.store(kept + column, weights, count)
         share = masking.reciprocal(total(sums))
+        if masking.is_scaled:
+            share *= gain
         keep_statistics(statistics, share, top)
         spans.clear(y, 0, spans.floor(first), streams)
         for _, column, count, is_cut in spans.chunks(first, end, width):
@@ -110,8 +114,9 @@ def forward(problem: AnyProblem, schedule: CpuRows, target: Target):
                     first = masking.first(row, end, *tensors, *scalars)
                     this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
                     this_y, mask = y + cast(row, i64) * width, masking.mask(row, *tensors, *scalars)
-                    scale, statistics = masking.scale(tensors, scalars), masking.statistics(row, *tensors, *scalars)
-                    arguments = [this_x, mask, scale, this_y, statistics, first, end, width, next_x, streams]
+                    scale, statistics = masking.scale(*tensors, *scalars), masking.statistics(row, *tensors, *scalars)
+                    gain = masking.gain(*tensors, *scalars)
+                    arguments = [this_x, mask, scale, this_y, statistics, gain, first, end, width, next_x, streams]
                     if keeps_in_output:
                         normalize_row(*arguments, this_y, True)
                     elif width <= _KEPT_COLUMNS:
