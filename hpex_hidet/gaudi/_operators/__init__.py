@@ -56,6 +56,14 @@ _SCHEMAS = {
         ),
     },
     "fast_math": {f"{name}_fast_math": "(Tensor self) -> Tensor" for name in ("exp", "sqrt", "rsqrt")},
+    "fp8_attention": {
+        "fp8_sdpa_bwd": (
+            "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor P, Tensor? dm, bool is_causal, float p, float scale,"
+            " Tensor? d_scale_q, Tensor? d_scale_k, Tensor? d_scale_v, Tensor? d_scale_s, Tensor? d_scale_do,"
+            " Tensor? d_scale_ds, Tensor? q_scale_s, Tensor? q_scale_ds, bool is_amax_ds, Tensor fwd_out)"
+            " -> (Tensor, Tensor, Tensor, Tensor)"
+        ),
+    },
     "fp8_convolution": {
         "conv2d_fp8": (
             "(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1,"
