@@ -1,7 +1,9 @@
 """The product on the CPU. A task is a block of one matrix of the output, which it sums on its stack and stores once."""
 
+from collections.abc import Callable
+
 from hidet.ir.expr import Expr
-from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u8, void_p
+from hidet.lang import cast, f32, i32, i64, register_tensor, u8, void_p
 
 from _hpex_kernels.gemm.cpu_schedule import CpuSchedule
 from _hpex_kernels.gemm.parameters import BatchSizes, Layout
@@ -12,7 +14,8 @@ from _hpex_kernels.lib.cpu.loops import chunks, parallel
 from _hpex_kernels.lib.cpu.matmul.operands import Operand
 from _hpex_kernels.lib.cpu.matmul.product import Product
 from _hpex_kernels.lib.cpu.matmul.staging import NO_PICKS
-from _hpex_kernels.lib.cpu.vector import first_lane, splat, vec
+from _hpex_kernels.lib.cpu.matmul.tiling import GROUP
+from _hpex_kernels.lib.cpu.vector import add, first_lane, splat, vec
 from _hpex_kernels.lib.rows import row_offset
 from _hpex_kernels.lib.script import script, smaller
 
@@ -22,18 +25,21 @@ def _offset(batch: i32, row: i64, column: i64, batch_sizes: BatchSizes, layout: 
     return row_offset(batch, *batch_sizes, layout[2], layout[3], layout[4]) + row * layout[0] + column * layout[1]
 
 
-def _term_applier(dtype: Dtype | None, lanes: int, multiplies: bool):
-    """`apply(sums, term, offset, column_stride, width)` puts a term of the epilogue on a row of sums, if it exists."""
+def _times(a: Expr, b: Expr) -> Expr:
+    return a * b
+
+
+def _term_applier(dtype: Dtype | None, lanes: int, combine: Callable[[Expr, Expr], Expr]):
+    """Puts one term of the epilogue, if it exists, on a row of sums. The place is that of the first sum."""
     elements, exists = Elements(dtype or "float32", lanes), dtype is not None
 
-    def combine(sums: Expr, term: Expr) -> Expr:
-        return sums * term if multiplies else sums + term
-
     @script
-    def apply_term(sums: ~vec, term: void_p, offset: i64, column_stride: i64, width: i32):
+    def apply_term(
+        sums: ~vec, width: i32, term: void_p, batch: i32, row: i64, first: i64, batch_sizes: BatchSizes, layout: Layout
+    ):
         if exists:
-            start = cast(term, elements.pointer) + offset
-            if column_stride == 0:
+            start = cast(term, elements.pointer) + _offset(batch, row, first, *batch_sizes, *layout)
+            if layout[1] == 0:
                 same = splat(first_lane(elements.load(start, 1)))
                 for j in range(ceil_div(width, lanes)):
                     sums[j] = combine(sums[j], same)
@@ -48,8 +54,9 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
     lanes, outputs = target.lanes, Elements(problem.output, target.lanes)
     left, right = Operand(problem.a, problem.a_along_depth), Operand(problem.b, problem.b_along_depth)
     product = Product(left, right, schedule, target)
-    terms = (problem.a_scale, True), (problem.b_scale, True), (problem.bias, False), (problem.addend, False)
-    appliers = [_term_applier(dtype, lanes, multiplies) for dtype, multiplies in terms]
+    a_line_axis, b_line_axis = 0 if left.along else 1, 1 if right.along else 0
+    scale_by_a, scale_by_b = (_term_applier(dtype, lanes, _times) for dtype in (problem.a_scale, problem.b_scale))
+    add_bias, add_addend = (_term_applier(dtype, lanes, add) for dtype in (problem.bias, problem.addend))
 
     @script
     def fp8_gemm(
@@ -75,7 +82,7 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
         addend_layout: Layout,
         workers: i64,
     ):
-        task_rows = product.task_rows(rows)
+        task_rows = product.task_rows(rows, ceil_div(workers, batches * ceil_div(columns, GROUP)))
         down = ceil_div(rows, task_rows)
         task_columns = product.task_columns(task_rows, columns, ceil_div(workers, batches * down))
         across = ceil_div(columns, task_columns)
@@ -89,18 +96,18 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
                 width = cast(smaller(columns - first, cast(task_columns, i64)), i32)
                 a_rows = a + _offset(batch, top, 0, *batch_sizes, *a_layout)
                 b_columns = b + _offset(batch, 0, first, *batch_sizes, *b_layout)
-                a_step, b_step = left.stored(a_layout[0], a_layout[1])[0], right.stored(b_layout[1], b_layout[0])[0]
-                product.multiply(sums, pitch, a_rows, a_step, NO_PICKS, b_columns, b_step, height, width, depth)
+                steps = [a_layout[a_line_axis], b_layout[b_line_axis]]
+                product.multiply(sums, pitch, a_rows, steps[0], NO_PICKS, b_columns, steps[1], height, width, depth)
 
-                layouts = [a_scale_layout, b_scale_layout, bias_layout, addend_layout]
                 for i in range(height):
                     row = ~sums[i * pitch]
+                    place = [batch, top + i, first, batch_sizes[0], batch_sizes[1]]
                     for j in range(ceil_div(width, lanes)):
                         row[j] *= scale
-                    for apply, term, layout in meta.each(
-                        list(zip(appliers, [a_scale, b_scale, bias, addend], layouts))
-                    ):
-                        apply(row, term, _offset(batch, top + i, first, *batch_sizes, *layout), layout[1], width)
+                    scale_by_a(row, width, a_scale, *place, *a_scale_layout)
+                    scale_by_b(row, width, b_scale, *place, *b_scale_layout)
+                    add_bias(row, width, bias, *place, *bias_layout)
+                    add_addend(row, width, addend, *place, *addend_layout)
                     result = out + (batch * rows + top + i) * columns + first
                     for column, count in chunks(width, lanes):
                         outputs.store(result + column, row[column // lanes], count)

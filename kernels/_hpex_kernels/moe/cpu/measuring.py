@@ -49,7 +49,7 @@ def peaks(problem: Problem, schedule: CpuSchedule, target: Target):
         up_offset: i64,
         workers: i64,
     ):
-        height = product.task_rows(tokens)
+        height = product.task_rows(tokens, 1)
         down = ceil_div(tokens, height)
         width = product.task_columns(height, inner, ceil_div(workers, experts * down))
         across = ceil_div(inner, width)

@@ -60,7 +60,7 @@ def router(product: Product) -> Function:
         count, slot = 0, 0
         for expert in range(experts):
             while slot < ends[expert]:
-                rows = product.task_rows(ends[expert] - slot)
+                rows = product.task_rows(ends[expert] - slot, 1)
                 _insert(strips, count, expert, slot, rows)
                 count, slot = count + 1, slot + rows
         return count

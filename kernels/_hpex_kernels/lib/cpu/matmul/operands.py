@@ -1,10 +1,13 @@
 """Reading an operand of any dtype as float32."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hidet.ir.expr import Expr
+from hidet.ir.func import Function
 from hidet.lang import cast, i32, i64, u8, void, void_p
 
+from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.elements import CACHE_LINE, Elements
 from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line
 from _hpex_kernels.lib.cpu.vector import prefetch, vec
@@ -22,7 +25,33 @@ _load_e4m3 = primitive(
     "e4m3_as_halves", [~u8], words, f"({{ wide_halves h = {_SIGNED} << 7; (words)(h ^ (h + 0x80 & 0x4000)); }})"
 )
 _widen_half = primitive("widen_half_of", [words, i32], vec, "vcvtph2ps(((halves *)&a)[b])")
-_AS_HALVES = {"float8_e5m2": (_load_e5m2, 1.0), "float8_e4m3fn": (_load_e4m3, 256.0)}
+
+
+class _Halves(NamedTuple):
+    load: Callable[[Expr], Expr]
+    gain: float
+
+
+_AS_HALVES = {"float8_e5m2": _Halves(_load_e5m2, 1.0), "float8_e4m3fn": _Halves(_load_e4m3, 256.0)}
+
+
+def _fp8_pair_loader(dtype: str) -> Function:
+    @script
+    def load_pair(pair: ~vec, source: ~u8):
+        bits = _AS_HALVES[dtype].load(source)
+        pair[0], pair[1] = _widen_half(bits, 0), _widen_half(bits, 1)
+
+    return load_pair
+
+
+def _pair_loader(dtype: str, lanes: int) -> Function:
+    elements = Elements(dtype, lanes)
+
+    @script
+    def load_pair(pair: ~vec, source: elements.pointer):
+        pair[0], pair[1] = elements.load(source, lanes), elements.load(source + lanes, lanes)
+
+    return load_pair
 
 
 class Operand(NamedTuple):
@@ -62,32 +91,24 @@ class Reader:
     """
 
     def __init__(self, dtype: str, lanes: int):
-        load_halves, self.gain = _AS_HALVES.get(dtype, (None, 1.0))
-        elements = None if load_halves else Elements(dtype, lanes)
-        self.item = elements.item if elements else u8
+        is_fp8 = dtype in _AS_HALVES
+        self.item = u8 if is_fp8 else Elements(dtype, lanes).item
         self.pointer, size = ~self.item, self.item.nbytes
-        self.line_items = CACHE_LINE // size
-
-        @script
-        def load_pair(pair: ~vec, source: self.pointer):
-            if size == 1:
-                bits = load_halves(source)
-                pair[0], pair[1] = _widen_half(bits, 0), _widen_half(bits, 1)
-            else:
-                pair[0], pair[1] = elements.load(source, lanes), elements.load(source + lanes, lanes)
+        self.gain = _AS_HALVES[dtype].gain if is_fp8 else 1.0
+        self.load_pair = _fp8_pair_loader(dtype) if is_fp8 else _pair_loader(dtype, lanes)
 
         @script
         def pad(patch: self.pointer, height: i32, width: i32, source: self.pointer, step: i64, lines: i32, count: i32):
             _pad(cast(patch, ~u8), height, width * size, cast(source, ~u8), step * size, lines, count * size)
 
-        self.load_pair, self.pad = load_pair, pad
+        self.pad = pad
 
-    def prefetcher(self, items: int):
-        cache_lines = max(items // self.line_items, 1)
+    def prefetcher(self, items: int) -> Function:
+        line = CACHE_LINE // self.item.nbytes
 
         @script
         def prefetch_items(source: self.pointer):
-            for i in in_registers(cache_lines):
-                prefetch(source + i * self.line_items)
+            for i in in_registers(ceil_div(items, line)):
+                prefetch(source + i * line)
 
         return prefetch_items

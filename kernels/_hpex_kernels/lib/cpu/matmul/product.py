@@ -12,6 +12,7 @@ from _hpex_kernels.lib.cpu.vector import splat, vec
 from _hpex_kernels.lib.script import larger, script, smaller
 
 _WIDEST = 2048  # columns in a task
+_SHORTEST = 48  # rows in a task; with fewer, staging the right operand once more costs what another thread gains
 
 
 class Product:
@@ -36,9 +37,10 @@ class Product:
             return ceil_div(rows, 3 * TILE_ROWS) * (3 * TILE_ROWS)
 
         @script
-        def task_rows(rows: i64) -> i32:
-            """Of equal tasks, in whole tiles."""
-            even_share = ceil_div(rows, ceil_div(rows, tiling.block_rows))
+        def task_rows(rows: i64, wanted: i64) -> i32:
+            """Of equal tasks, in whole tiles. There are `wanted` or more, unless that would leave them too short."""
+            tasks = larger(ceil_div(rows, tiling.block_rows), smaller(wanted, rows // _SHORTEST))
+            even_share = ceil_div(rows, tasks)
             return cast(smaller(ceil_div(even_share, tiling.tile_rows) * tiling.tile_rows, rows), i32)
 
         @script
