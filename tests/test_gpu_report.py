@@ -105,10 +105,10 @@ def test_a_truncated_integer_is_noticed(emulated, monkeypatch):
 def run_probe(name):
     probe = instructions.PROBES[name]
     source = probe.source(Inputs("cpu"))
-    return source, probe.run(plans.emulator("sm_80"), source)
+    return source, probe.run(probe.model(Target("cuda", "sm_90")), source)
 
 
-@pytest.mark.parametrize("name", ["cvt to bf16", "cvt from fp16"])
+@pytest.mark.parametrize("name", ["cvt to bf16", "cvt from fp16", "cvt from e4m3"])
 def test_conversion_probes_agree_with_torch(name):
     source, result = run_probe(name)
     torch.testing.assert_close(result, source.to(result.dtype), rtol=0, atol=0, equal_nan=True)
@@ -126,6 +126,20 @@ def test_the_mma_probe_multiplies():
     a = words[:, :, :4].unflatten(2, (2, 2)).permute(3, 0, 2, 1, 4).reshape(16, 16)
     b = words[:, :, 4:].permute(2, 1, 3, 0).reshape(16, 8)
     assert torch.equal(result.view(8, 4, 2, 2).permute(2, 0, 1, 3).reshape(16, 8), 2 * a @ b)
+
+
+def test_the_fp8_mma_probe_multiplies():
+    source, result = run_probe("mma.sync e4m3 x e5m2, whole numbers")
+    words = source.view(8, 4, 6, 4)  # [g, t, word, byte]
+    a = words[:, :, :4].view(torch.float8_e4m3fn).float().unflatten(2, (2, 2)).permute(3, 0, 2, 1, 4).reshape(16, 32)
+    b = words[:, :, 4:].view(torch.float8_e5m2).float().permute(2, 1, 3, 0).reshape(32, 8)
+    assert torch.equal(result.view(8, 4, 2, 2).permute(2, 0, 1, 3).reshape(16, 8), 2 * a @ b)
+
+
+@pytest.mark.parametrize(("arch", "status"), [("sm_80", "skipped"), ("sm_90", "passed")])
+def test_an_fp8_probe_needs_the_instruction(arch, status):
+    with plans.override(host=plans.emulator(arch)):
+        assert instructions.compare("cvt to e4m3", CPU).status == status
 
 
 def test_the_cp_async_probe_copies_and_fills_with_zeros():
@@ -154,7 +168,7 @@ def test_a_gpu_that_differs_from_the_emulator_fails_its_probe(emulated, monkeypa
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
 def test_every_probe_compiles_for_a_gpu(arch):
     target = Target("cuda", arch, 163 << 10)
-    for probe in instructions.PROBES.values():
+    for probe in filter(lambda probe: probe.fits(target), instructions.PROBES.values()):
         build = events.Build(probe.kernel, probe.problem, probe.kernel.space(probe.problem, target)[0], target)
         assert compiler.compiled(build).binary.startswith(b"\x7fELF")
 

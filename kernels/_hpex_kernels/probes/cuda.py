@@ -8,11 +8,13 @@ from hidet.lang.cuda import syncthreads, threadIdx
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cuda import maths
 from _hpex_kernels.lib.cuda.elements import PACK, WIDEN
+from _hpex_kernels.lib.cuda.fp8 import fp8_packer
 from _hpex_kernels.lib.cuda.global_sums import Fragments
-from _hpex_kernels.lib.cuda.mma import MMA, load_matrices, load_transposed
+from _hpex_kernels.lib.cuda.mma import MMA, fp8_multiplier, load_matrices, load_transposed
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import CHUNK, SharedTile, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import commit_copies, gatherer, wait_for_copies
+from _hpex_kernels.lib.cuda.warp_step import WordWidener
 from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.probes.schedule import VALUES, Problem, Schedule
 
@@ -52,6 +54,32 @@ def pack(problem: Problem, schedule: Schedule, target: Target):
             result[i] = PACK[problem.dtype](source[2 * i], source[2 * i + 1])
 
     return [probe_pack]
+
+
+def pack_fp8(problem: Problem, schedule: Schedule, target: Target):
+    pack_four = fp8_packer(problem.dtype, target)
+
+    @script
+    def probe_pack_fp8(source: ~f32, result: ~u32):
+        attrs.cuda.grid_dim = 1
+        attrs.cuda.block_dim = WARP
+        for i in _shared_out(VALUES // 4):
+            result[i] = pack_four(source[4 * i], source[4 * i + 1], source[4 * i + 2], source[4 * i + 3])
+
+    return [probe_pack_fp8]
+
+
+def widen_fp8(problem: Problem, schedule: Schedule, target: Target):
+    widener = WordWidener(problem.dtype, target)
+
+    @script
+    def probe_widen_fp8(source: ~u32, result: ~u32):
+        attrs.cuda.grid_dim = 1
+        attrs.cuda.block_dim = WARP
+        for i in _shared_out(VALUES // 4):
+            widener.widen(result + 2 * i, result + 2 * i + 1, source[i])
+
+    return [probe_widen_fp8]
 
 
 def _scalar_probe(item: DataType, instruction: Function):
@@ -113,6 +141,7 @@ def ldmatrix(problem: Problem, schedule: Schedule, target: Target):
 
 def mma(problem: Problem, schedule: Schedule, target: Target):
     """Each lane takes four words of A and then two of B, and adds the product to its four sums twice."""
+    multiply = fp8_multiplier(problem.dtype, problem.b_dtype) if problem.b_dtype else MMA[problem.dtype]
 
     @script
     def probe_mma(source: ~u32, result: ~f32):
@@ -124,7 +153,7 @@ def mma(problem: Problem, schedule: Schedule, target: Target):
         for i in unrolled(4):
             sums[i] = 0.0
         for _ in unrolled(2):
-            MMA[problem.dtype](sums, ~sums[2], operands, ~operands[4])
+            multiply(sums, ~sums[2], operands, ~operands[4])
         for i in unrolled(4):
             result[4 * threadIdx.x + i] = sums[i]
 
