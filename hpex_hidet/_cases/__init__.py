@@ -6,6 +6,7 @@ from hpex_hidet._cases import (
     ctc,
     embedding,
     fast_math,
+    fp8_attention,
     fp8_cast,
     fp8_gemm,
     int4,
@@ -35,6 +36,7 @@ _MODULES = (
     moe,
     fp8_cast,
     fp8_gemm,
+    fp8_attention,
     optimizers,
 )
 

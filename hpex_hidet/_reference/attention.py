@@ -9,14 +9,14 @@ from torch import Tensor
 from hpex_hidet._reference import dropout, widened
 
 
-def _for_every_head(tensor: Tensor, q: Tensor) -> Tensor:
+def for_every_head(tensor: Tensor, q: Tensor) -> Tensor:
     if min(q.dim(), tensor.dim()) > 2 and 1 < tensor.shape[-3] < q.shape[-3]:
         tensor = tensor.repeat_interleave(q.shape[-3] // tensor.shape[-3], -3)
     return widened(tensor)
 
 
 def _logits(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = widened(q) @ _for_every_head(k, q).mT * scale
+    scores = widened(q) @ for_every_head(k, q).mT * scale
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask.to(scores.dtype)
     if spans is not None:
@@ -36,7 +36,7 @@ def probabilities(
     return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
 
 
-def _dropped(weights: Tensor, seed: Tensor | None, p: float) -> Tensor:
+def dropped(weights: Tensor, seed: Tensor | None, p: float) -> Tensor:
     if seed is None:
         return weights
     *outer, heads, queries, keys = (1, *weights.shape)
@@ -55,8 +55,8 @@ def forward(
     scale: float,
     dropout_p: float,
 ) -> Tensor:
-    weights = _dropped(probabilities(q, k, mask, spans, causal, scale), seed, dropout_p)
-    return (weights @ _for_every_head(v, q)).to(q.dtype)
+    weights = dropped(probabilities(q, k, mask, spans, causal, scale), seed, dropout_p)
+    return (weights @ for_every_head(v, q)).to(q.dtype)
 
 
 def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -85,8 +85,8 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """At rank 4: the gradients of q, k, v and the scores."""
     weights, grad = probabilities(q, k, mask, spans, causal, scale), widened(grad)
-    dweights = _dropped(grad @ _for_every_head(v, q).mT, seed, dropout_p)
+    dweights = dropped(grad @ for_every_head(v, q).mT, seed, dropout_p)
     dscores = weights * (dweights - (weights * dweights).sum(-1, keepdim=True))
-    dq, dk, dv = dscores @ _for_every_head(k, q), dscores.mT @ widened(q), _dropped(weights, seed, dropout_p).mT @ grad
+    dq, dk, dv = dscores @ for_every_head(k, q), dscores.mT @ widened(q), dropped(weights, seed, dropout_p).mT @ grad
     dk, dv = (tensor.unflatten(1, (k.shape[1], q.shape[1] // max(k.shape[1], 1))).sum(2) for tensor in (dk, dv))
     return dq * scale, dk * scale, dv, dscores if keeps_scores else dscores.new_empty(0)

@@ -46,11 +46,7 @@ class FusedSDPA(call.Attention):
         return_attn_probs: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
         call.check_tensors(q, k, v, attn_mask)
-        visible = None
-        if valid_seq_len is not None:
-            visible = spans.of_lengths(valid_seq_len, seq_padding_type, q, k)
-        if spans.is_causal_bias(attn_mask):
-            visible, attn_mask = spans.intersection(visible, spans.of_causal_bias(attn_mask, q, k)), None
+        attn_mask, visible = spans.of_gaudi_call(q, k, attn_mask, valid_seq_len, seq_padding_type)
         prepared = call.prepare(q, k, v, attn_mask, visible, bool(is_causal), scale, dropout_p, q.dim() == 4)
         out = call.saved_for_backward(ctx, prepared, q, k, v)[0] if any(ctx.needs_input_grad) else prepared.output()
 

@@ -2,6 +2,7 @@
 
 from hpex_hidet.kernels.CTCLoss import CTCLoss
 from hpex_hidet.kernels.CustomSoftmax import CustomSoftmax
+from hpex_hidet.kernels.Fp8FusedSDPA import fp8_fused_sdpa, fp8_sdpa_bwd_wrapper, fp8_sdpa_fwd_wrapper
 from hpex_hidet.kernels.FusedSDPA import FusedSDPA, gqa_output_reshape
 from hpex_hidet.kernels.PySDPA import PySDPA, PySDPAHinted
 from hpex_hidet.kernels.RotaryPosEmbeddingHelper import (
@@ -23,5 +24,8 @@ __all__ = [
     "RotaryPosEmbeddingHelperV3",
     "RotaryPosEmbeddingMode",
     "apply_rotary_pos_emb",
+    "fp8_fused_sdpa",
+    "fp8_sdpa_bwd_wrapper",
+    "fp8_sdpa_fwd_wrapper",
     "gqa_output_reshape",
 ]

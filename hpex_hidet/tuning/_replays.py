@@ -13,7 +13,7 @@ from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.multi_tensor.rules import RULES
 from hpex_hidet._cases.case import tensors_of  # its package imports, and so defines, every op
 from hpex_hidet._ops import multi_tensor
-from hpex_hidet._ops.attention import forward
+from hpex_hidet._ops.attention import forward, fp8
 from hpex_hidet._ops.op import definitions
 from hpex_hidet._reference import multi_tensor as rule_reference
 from hpex_hidet._runtime import plans
@@ -55,7 +55,7 @@ class OpReplay:
         self._arguments = call.named(call.scratch_arguments(place, Noise(place)))
         if is_small:
             self._arguments = _shrinking.smaller_arguments(call.op, self._arguments)
-        if call.op == "attention_backward":
+        if call.op in ("attention_backward", "attention_fp8_backward"):
             self._run_forward()
         elif call.op.endswith("softmax_backward"):  # it must be given probabilities
             output = without_broadcast(self._arguments["output"])
@@ -67,7 +67,16 @@ class OpReplay:
     def _run_forward(self) -> None:
         arguments, values = self._arguments, list(self._arguments.values())
         with plans.override(chooser=lambda kernel, space: space[0]):
-            arguments["output"], arguments["statistics"] = forward.statistics_op(*values[:6], *values[9:12])
+            if self._op == "attention_backward":
+                arguments["output"], arguments["statistics"] = forward.statistics_op(*values[:6], *values[9:12])
+            else:  # the last scale is the gradient's here, and would be the output's there
+                scaled = *values[9:14], None, *values[15:23], 1.0, values[0].dtype
+                arguments["output"], _, arguments["statistics"] = fp8.measured_op(*values[:6], *scaled, True)
+
+    def _comparable(self, result: Tensor) -> Tensor:
+        """Attention's amaxes and FP8 outputs are only as precise as its 16-bit weights."""
+        is_coarse = self._op.startswith("attention_fp8") and (result.dim() == 1 or result.itemsize == 1)
+        return result.bfloat16() if is_coarse else result
 
     @staticmethod
     def label(call: Call) -> str:
@@ -111,7 +120,7 @@ class OpReplay:
             output.fill_(math.nan if output.is_floating_point() else _UNWRITTEN)
         changed = [self._arguments[name].copy_(original) for name, original in self._originals.items()]
         self.start()
-        return tensors_of(self._outputs) + changed
+        return [*map(self._comparable, tensors_of(self._outputs)), *changed]
 
     def _by_reference(self, convert: Callable[[Any], Any]) -> list[Tensor]:
         arguments = self._arguments | {name: original.clone() for name, original in self._originals.items()}
@@ -126,8 +135,8 @@ class OpReplay:
             slack = SHORT_SUM_ERROR
         plain, exact = self._by_reference(lambda value: value), self._by_reference(_in_float64)
         results = zip([*tensors_of(self._outputs), *self._originals.values()], plain, exact, strict=True)
-        expected = [Expected(plain.to(output.dtype), exact, slack) for output, plain, exact in results]
-        return expected[:1] if self._op == "attention_with_statistics" else expected
+        expected = [Expected(self._comparable(plain.to(output.dtype)), exact, slack) for output, plain, exact in results]
+        return expected[:-1] if self._op in ("attention_with_statistics", "attention_fp8_measured") else expected
 
 
 class RuleReplay:

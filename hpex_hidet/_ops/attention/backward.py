@@ -7,14 +7,14 @@ from torch import Tensor
 
 from _hpex_kernels.attention.schedule import BACKWARD
 from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.attention.operands import SCHEMA, Operands, empty_like_heads, strides
+from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
 from hpex_hidet._ops.op import define
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
+def allocate(*arguments: Any) -> tuple[Tensor, ...]:
     operands, (out, statistics, grad, causal, _, _, keeps_scores) = Operands(*arguments[:6]), arguments[6:]
     operands.check(causal)
     q, k, v = operands[:3]
@@ -31,7 +31,7 @@ def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
     return *[empty_like_heads(tensor, tensor.shape[3]) for tensor in (q, k, v)], dscores
 
 
-def _run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
+def run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any, scaling: Scaling = UNSCALED) -> None:
     operands, (out, statistics, grad, causal, scale, dropout_p, keeps_scores) = Operands(*arguments[:6]), arguments[6:]
     dq, dk, dv, dscores = outputs
     if not (out.numel() and dv.numel()):
@@ -43,21 +43,23 @@ def _run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
         dq, dk = torch.empty_like(operands.q), torch.empty_like(operands.k)
     deterministic = not device.target.is_cpu and torch.are_deterministic_algorithms_enabled()
     problem = operands.problem(device, causal, out, grad, dq, dk, dv)
-    problem = problem._replace(keeps="scores" if keeps_scores else None, deterministic=deterministic)
+    problem = problem._replace(
+        keeps="scores" if keeps_scores else None, deterministic=deterministic, scaled_to=scaling.dtype
+    )
 
     sizes = operands.sizes
     chosen = plan(BACKWARD, problem, device, sizes)
     splits = chosen.schedule.splits(sizes, device.processors())
     scratch = out.new_empty(chosen.schedule.scratch_floats(problem, sizes, splits), dtype=torch.float32)
     inputs = *operands[:4], out, *operands[4:], statistics.contiguous(), grad
-    scalars = *operands.scalars(out, scale, dropout_p), *strides(grad, dq, dk, dv), splits
-    chosen.launch((*inputs, dq, dk, dv, dscores.zero_() if keeps_scores else None, scratch), scalars)
+    scalars = *operands.scalars(out, scale, dropout_p), *strides(grad, dq, dk, dv), splits, *scaling.numbers
+    chosen.launch((*inputs, dq, dk, dv, dscores.zero_() if keeps_scores else None, scratch, *scaling.tensors), scalars)
 
 
 gradients_op = define(
     f"attention_backward({SCHEMA}, Tensor output, Tensor statistics, Tensor grad, bool causal, float scale,"
     " float dropout_p, bool keeps_scores) -> (Tensor, Tensor, Tensor, Tensor)",
-    _allocate,
-    _run,
+    allocate,
+    run,
     reference.backward,
 )

@@ -109,12 +109,13 @@ def prepare(
     scale: float | None,
     dropout_p: float,
     grouped: bool,
+    autocasts: bool = True,
 ) -> Call:
     """With `grouped`, the heads of k and v may be any divisor of q's. Otherwise they only broadcast."""
     if not 0 <= (dropout_p := checks.real_number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else checks.real_number("scale", scale)
-    if dtype := autocast_dtype(q):
+    if autocasts and (dtype := autocast_dtype(q)):
         # The mask stays as it is: the kernels read any dtype, and float32's lowest value is infinite in float16.
         q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
     if mask is not None and mask.dtype is torch.float64 and q.dtype is not torch.float64:
@@ -146,7 +147,7 @@ def saved_for_backward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, T
     return call.for_caller(out), statistics
 
 
-def _summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """From the op's rank 4 to an input's own shape and dtype."""
     if leading is not None:
         gradient = gradient.reshape(*leading[:-1], *gradient.shape[1:])
@@ -170,7 +171,7 @@ class Attention(Function):
         saved, has_mask_gradient = ctx.saved_tensors, len(ctx.inputs) == 4
         grad = grad.reshape(saved[6].shape)
         gradients = first_derivative(gradients_op, *saved, grad, *ctx.options, has_mask_gradient)
-        summed = [_summed_for(gradients[i], ctx.leading, shape, dtype) for i, (shape, dtype) in enumerate(ctx.inputs)]
+        summed = [summed_for(gradients[i], ctx.leading, shape, dtype) for i, (shape, dtype) in enumerate(ctx.inputs)]
         return gradients_for(ctx, *summed)
 
 

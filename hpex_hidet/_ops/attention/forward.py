@@ -9,7 +9,7 @@ from torch import Tensor
 from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD
 from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops import checks, softmax
-from hpex_hidet._ops.attention.operands import SCHEMA, Operands, empty_like_heads, strides
+from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
 from hpex_hidet._ops.op import Launch, define, register
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._reference import dropout
@@ -33,36 +33,53 @@ def _forward(
     options: tuple[Any, ...],
     keeps: Literal["statistics", "scores"] | None = None,
     kept: Tensor | None = None,
+    scaling: Scaling = UNSCALED,
 ) -> Launch:
     causal, scale, dropout_p = options
-    chosen = plan(FORWARD, operands.problem(device, causal, out)._replace(keeps=keeps), device, operands.sizes)
-    return Launch(chosen, (*operands[:4], out, *operands[4:], kept), operands.scalars(out, scale, dropout_p))
+    problem = operands.problem(device, causal, out)._replace(keeps=keeps, scaled_to=scaling.dtype)
+    tensors = *operands[:4], out, *operands[4:], kept, *scaling.tensors
+    scalars = *operands.scalars(out, scale, dropout_p), *scaling.numbers
+    return Launch(plan(FORWARD, problem, device, operands.sizes), tensors, scalars)
 
 
-def _decode(device: Device, operands: Operands, out: Tensor, scale: float) -> Launch:
+def _decode(device: Device, operands: Operands, out: Tensor, scale: float, scaling: Scaling) -> Launch:
     batch, kv_heads, group, queries, keys = sizes = operands.sizes
-    problem, rows = operands.problem(device, False, out), group * queries
+    problem, rows = operands.problem(device, False, out)._replace(scaled_to=scaling.dtype), group * queries
     if device.target.is_cpu:  # the number of queries varies from call to call, so it gets few programs
         problem = problem._replace(rows=min(rows if queries == 1 else next_power_of_two(rows), _DECODE_ROWS))
     chosen = plan(DECODE, problem, device, sizes)
     splits = chosen.schedule.splits(batch * kv_heads, rows, keys, device.processors())
     partial_floats = batch * kv_heads * rows * splits * problem.partial_floats
     partials = out.new_empty(partial_floats, dtype=torch.float32) if splits > 1 else None
-    scalars = *sizes, *strides(*operands[:4], out), scale, splits
-    return Launch(chosen, (*operands[:4], out, partials), scalars, scratch=partials)
+    scalars = *sizes, *strides(*operands[:4], out), scale, splits, *scaling.numbers
+    return Launch(chosen, (*operands[:4], out, partials, *scaling.tensors), scalars, scratch=partials)
 
 
-def _run(device: Device, out: Tensor, *arguments: Any) -> Launch | None:
-    operands, (causal, scale, _) = Operands(*arguments[:6]), arguments[6:]
+def run(
+    device: Device,
+    out: Tensor,
+    operands: Operands,
+    options: tuple[Any, ...],
+    scaling: Scaling = UNSCALED,
+    statistics: Tensor | None = None,
+) -> Launch | None:
     if not (out.numel() and operands.k.shape[2]):
         out.zero_()
+        if statistics is not None:
+            statistics.zero_()
         return None
-    operands = operands.readable()
+    operands, (causal, scale, _) = operands.readable(), options
+    if statistics is not None:
+        return _forward(device, operands, out, options, "statistics", statistics, scaling)
     _, _, group, queries, _ = operands.sizes
     is_plain = not causal and operands.spans is None and operands.seed is None
     if is_plain and (queries == 1 or group * queries <= _DECODE_ROWS):
-        return _decode(device, operands, out, scale)
-    return _forward(device, operands, out, arguments[6:])
+        return _decode(device, operands, out, scale, scaling)
+    return _forward(device, operands, out, options, scaling=scaling)
+
+
+def _run(device: Device, out: Tensor, *arguments: Any) -> Launch | None:
+    return run(device, out, Operands(*arguments[:6]), arguments[6:])
 
 
 def _allocate_with_statistics(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -70,12 +87,7 @@ def _allocate_with_statistics(q: Tensor, *arguments: Any) -> tuple[Tensor, Tenso
 
 
 def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], *arguments: Any) -> Launch | None:
-    (out, statistics), operands = outputs, Operands(*arguments[:6])
-    if not (out.numel() and operands.k.shape[2]):
-        out.zero_()
-        statistics.zero_()
-        return None
-    return _forward(device, operands.readable(), out, arguments[6:], "statistics", statistics)
+    return run(device, outputs[0], Operands(*arguments[:6]), arguments[6:], statistics=outputs[1])
 
 
 def _natural_tops(statistics: Tensor, dtype: torch.dtype, has_bias: bool) -> Tensor:

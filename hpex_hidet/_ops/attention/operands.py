@@ -3,12 +3,13 @@
 q, k and v are `[batch, heads, tokens, channels]`. Query head h uses head `h // group` of the keys and values.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from _hpex_kernels.attention.problem import MAX_HEAD, Problem, Sizes
+from _hpex_kernels.attention.problem import MAX_HEAD, AnyDtype, Problem, Sizes
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._reference import dropout
@@ -16,7 +17,20 @@ from hpex_hidet._runtime.device import Device
 
 SCHEMA = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? spans, Tensor? seed"
 
+FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+NAMES: dict[torch.dtype, AnyDtype] = {**DTYPE_NAMES, FP8[0]: "float8_e4m3fn", FP8[1]: "float8_e5m2"}
 _MASK_NAMES: dict[torch.dtype, Any] = {torch.bool: "bool", **DTYPE_NAMES}
+
+
+class Scaling(NamedTuple):
+    """What the FP8 ops add to a launch: the problem's `scaled_to`, and its further pointers and scalars."""
+
+    dtype: AnyDtype | None
+    tensors: Sequence[Tensor | None]
+    numbers: Sequence[float]
+
+
+UNSCALED = Scaling(None, (), ())
 
 
 class Operands(NamedTuple):
@@ -36,9 +50,9 @@ class Operands(NamedTuple):
         (batch, heads, queries, _), (_, kv_heads, keys, _) = self.q.shape, self.k.shape
         return Sizes(batch, kv_heads, heads // kv_heads, queries, keys)
 
-    def check(self, causal: bool) -> None:
+    def check(self, causal: bool, dtypes: tuple[torch.dtype, ...] = checks.FLOATS) -> None:
         q, k, v, mask, spans, seed = self
-        checks.has_dtype("query", q)
+        checks.has_dtype("query", q, dtypes)
         (batch, heads, queries, head), (kv_heads, keys) = q.shape, k.shape[1:3]
         for name, tensor, channels in (("key", k, head), ("value", v, v.shape[3])):
             _check_beside(name, tensor, q, (q.dtype,))
@@ -72,7 +86,7 @@ class Operands(NamedTuple):
         q, k, v, mask, spans, seed = self
         mask_name, aligned = None if mask is None else _MASK_NAMES[mask.dtype], layout.aligned(device, q, k, v, *others)
         extras = spans is not None, seed is not None
-        return Problem(DTYPE_NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, *extras)
+        return Problem(NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, *extras)
 
     def scalars(self, out: Tensor, scale: float, dropout_p: float) -> tuple[float, ...]:
         """Those of the forward kernel."""
@@ -102,10 +116,10 @@ def strides(*tensors: Tensor | None) -> list[int]:
     return found
 
 
-def empty_like_heads(tensor: Tensor, channels: int) -> Tensor:
+def empty_like_heads(tensor: Tensor, channels: int, dtype: torch.dtype | None = None) -> Tensor:
     """Models transpose heads and tokens on the way in and back on the way out, which this order makes free."""
     batch, heads, tokens, _ = tensor.shape
     if tensor.stride(1) < tensor.stride(2):
         steps = tokens * heads * channels, channels, heads * channels, 1
-        return tensor.new_empty_strided((batch, heads, tokens, channels), steps)
-    return tensor.new_empty((batch, heads, tokens, channels))
+        return tensor.new_empty_strided((batch, heads, tokens, channels), steps, dtype=dtype)
+    return tensor.new_empty((batch, heads, tokens, channels), dtype=dtype)

@@ -111,3 +111,13 @@ def of_causal_bias(bias: Any, q: Tensor, k: Tensor) -> Tensor:
         raise ValueError(f"attn_mask must be a CausalBias for the lengths {wanted}, got one for {lengths}")
     positions = _positions(q)
     return between(torch.zeros_like(positions), positions + (lead_of(bias) + 1))
+
+
+def of_gaudi_call(
+    q: Tensor, k: Tensor, mask: Tensor | None, valid_seq_len: Tensor | None, seq_padding_type: str
+) -> tuple[Tensor | None, Tensor | None]:
+    """The mask, unless it is a rule, and the spans."""
+    visible = None if valid_seq_len is None else of_lengths(valid_seq_len, seq_padding_type, q, k)
+    if is_causal_bias(mask):
+        return None, intersection(visible, of_causal_bias(mask, q, k))
+    return mask, visible

@@ -63,7 +63,7 @@ class Tiles(NamedTuple):
 
     def span_start(self, problem: Problem) -> int:
         """The output takes over the shared memory before it when the sweep ends."""
-        return max(self.sweep_bytes(problem), self.rows * self.values * ITEM_BYTES[problem.dtype])
+        return max(self.sweep_bytes(problem), self.rows * self.values * ITEM_BYTES[problem.out_dtype])
 
     def span_bytes(self, problem: Problem) -> int:
         return self.rows * SPAN_BYTES * problem.spans

@@ -17,6 +17,11 @@ batch, head and token, and are 0 where it broadcasts. A pointer that the problem
 
 `spans` is int32 `[batch, heads, queries, 2]`: a query sees the keys from its first number up to, but without, its
 second. They may hold any values, so the kernels clamp them. `dropout.py` explains `seed`, `threshold` and `boost`.
+
+A problem with `scaled_to` has six scales: those of q, k and v, the two of the weights, and that of `out` going forward
+or of `grad` going back. Each is a number, times a float32 in memory unless its pointer is null. Their pointers and then
+`amaxes` follow the other pointers, and their numbers follow the other scalars. `amaxes` starts as zeros. Forward raises
+it, unless it is null, to the largest weight and the largest output before the last scale; backward, to the largest dS.
 """
 
 from typing import Literal, NamedTuple
@@ -24,6 +29,10 @@ from typing import Literal, NamedTuple
 from _hpex_kernels.kernel import Dtype
 
 MAX_HEAD = 512
+SCALES = 6
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+
+AnyDtype = Dtype | Literal["float8_e4m3fn", "float8_e5m2"]
 
 
 class Sizes(NamedTuple):
@@ -35,7 +44,8 @@ class Sizes(NamedTuple):
 
 
 class Problem(NamedTuple):
-    dtype: Dtype
+    dtype: AnyDtype
+    """Of q, k and v. FP8 needs `scaled_to`, and is not for `BACKWARD`."""
     head: int
     value_head: int
     mask: Dtype | Literal["bool"] | None
@@ -59,6 +69,20 @@ class Problem(NamedTuple):
     """
     deterministic: bool = False
     """For `BACKWARD` on CUDA: the gradients must repeat bit for bit."""
+    scaled_to: AnyDtype | None = None
+    """The dtype of `out`, if the program takes scales and measures amaxes."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scaled_to is not None
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype in FP8
+
+    @property
+    def out_dtype(self) -> AnyDtype:
+        return self.scaled_to or self.dtype
 
     @property
     def partial_floats(self) -> int:

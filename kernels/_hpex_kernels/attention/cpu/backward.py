@@ -10,6 +10,7 @@ from hidet.lang import cast, f32, i32, i64, register_tensor, spatial
 from _hpex_kernels.attention.cpu.gradients import INVERSE, MEAN, NOTES, TOP, Gradients
 from _hpex_kernels.attention.cpu.rows import FIELDS, INDEX, position, row_describer
 from _hpex_kernels.attention.cpu_schedule import Blocks
+from _hpex_kernels.attention.maths import AMAX_DS, Parameters, larger_size, raise_amax, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
@@ -58,6 +59,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
     assert (head_vectors + value_vectors) * target.lanes == blocks.key_floats(problem)
     store_head, store_value = (_row_storer(elements, width, target.lanes) for width in problem[1:3])
     describe_rows, take_notes = row_describer(problem, rows), _note_taker(elements, problem.value_head, target.lanes)
+    scaled, largest_size = Parameters(problem), reduce_lanes(larger_size, target.lanes)
 
     def sums_of(scratch: Expr, task: Expr, keys: Expr) -> list[Expr]:
         """Where a task's dK and dV start, and the distance to the next task's."""
@@ -81,6 +83,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         dv: pointer,
         dscores: ~f32,
         scratch: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -100,7 +103,9 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         dk_strides: Strides,
         dv_strides: Strides,
         splits: i64,
+        scale_numbers: scaled.Numbers,
     ):
+        scales = scales_of(scale_pointers, scale_numbers)
         sources, head_rows, parts = cast(batch * kv_heads, i32), cast(group * queries, i32), cast(splits, i32)
         turns = ceil_div(ceil_div(head_rows, block_rows), parts)
         turn_rows = ceil_div(ceil_div(head_rows, rows), turns * parts) * rows
@@ -125,22 +130,32 @@ def build(problem: Problem, blocks: Blocks, target: Target):
                         steps.keys.stage_row(~staged_q[r, 0], q + offset_at(index, q_strides))
                         steps.values.stage_row(~staged_grad[r, 0], row_grad)
                         take_notes(~notes[r, 0], row_statistics, row_grad, out + offset_at(index, out_strides))
+                        if problem.is_scaled:
+                            notes[r, MEAN] = scales.stored_delta(notes[r, MEAN])
 
                     row_sums = register_tensor(vec, [block_rows, head_vectors])
                     _clear(row_sums, strips * rows, head_vectors)
                     head = [source // kv_heads, source % kv_heads, 0]
                     kv = [k + offset_at(head, k_strides), k_strides[2], v + offset_at(head, v_strides), v_strides[2]]
-                    own = [mask, notes, records, strips]
+                    own = [mask, notes, records, strips, scales.of_logits(scale)]
                     dice = [seed[0] if problem.dropout else 0, threshold, boost]
-                    steps.differentiate_block(row_sums, *sums, dscores, staged_q, staged_grad, *kv, *own, scale, *dice)
+                    block = [row_sums, sums[0], sums[1], dscores, staged_q, staged_grad]
+                    if problem.is_scaled:
+                        ds_sizes = splat(0.0)
+                        steps.differentiate_block(*block, *kv, *own, *dice, ~ds_sizes)
+                        raise_amax(scales.amaxes + AMAX_DS, largest_size(~ds_sizes) * scales.of_ds)
+                    else:
+                        steps.differentiate_block(*block, *kv, *own, *dice)
                     for r in range(count):
-                        store_head(dq + offset_at(position(records, r), dq_strides), ~row_sums[r, 0], 1, 0, scale)
+                        finished = [~row_sums[r, 0], 1, 0, scales.of_dq(scale)]
+                        store_head(dq + offset_at(position(records, r), dq_strides), *finished)
 
     @script
     def sum_splits(
         dk: pointer,
         dv: pointer,
         scratch: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         keys: i64,
@@ -148,13 +163,16 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         dk_strides: Strides,
         dv_strides: Strides,
         splits: i64,
+        scale_numbers: scaled.Numbers,
     ):
+        scales = scales_of(scale_pointers, scale_numbers)
         for worker in parallel(thread_count):
             for row in share_of(batch * kv_heads * keys, thread_count).on(worker):
                 source, key = row // keys, row % keys
                 if source < batch * kv_heads:
                     index, sums = [source // kv_heads, source % kv_heads, key], sums_of(scratch, source * splits, keys)
-                    store_head(dk + offset_at(index, dk_strides), sums[0] + key * head_vectors, splits, sums[2], scale)
-                    store_value(dv + offset_at(index, dv_strides), sums[1] + key * value_vectors, splits, sums[2], 1.0)
+                    of_dk, of_dv = [splits, sums[2], scales.of_dk(scale)], [splits, sums[2], scales.of_dv]
+                    store_head(dk + offset_at(index, dk_strides), sums[0] + key * head_vectors, *of_dk)
+                    store_value(dv + offset_at(index, dv_strides), sums[1] + key * value_vectors, *of_dv)
 
     return [attention_backward, sum_splits]

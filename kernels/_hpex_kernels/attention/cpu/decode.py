@@ -9,14 +9,15 @@ import math
 from hidet.lang import cast, f32, grid, i32, i64, register_tensor, spatial
 
 from _hpex_kernels.attention.cpu.decode_products import key_multiplier, tile_rows, value_adder
+from _hpex_kernels.attention.cpu.fp8 import words_of
 from _hpex_kernels.attention.cpu.masks import Mask
 from _hpex_kernels.attention.cpu.softmax import NO_SCORE, OnlineSoftmax
 from _hpex_kernels.attention.cpu_schedule import Decode
+from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel
-from _hpex_kernels.lib.cpu.products import Words
 from _hpex_kernels.lib.cpu.vector import first_lane, keep_first, maximum, splat, vec
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, smaller
@@ -24,12 +25,12 @@ from _hpex_kernels.lib.script import script, smaller
 
 def build(problem: Problem, schedule: Decode, target: Target):
     lanes, rows, block_keys, value_head = target.lanes, problem.rows, schedule.block_keys, problem.value_head
-    words, masks, floats = Words(problem.dtype, target), Mask(problem, lanes), Elements("float32", lanes)
+    words, masks, floats = words_of(problem, target), Mask(problem, lanes), Elements("float32", lanes)
     softmax, pointer = OnlineSoftmax(problem, lanes, floats), words.elements.pointer
     padded_rows = ceil_div(rows, tile_rows(problem, schedule)) * tile_rows(problem, schedule)
     head_vectors, out_vectors, record = words.vectors(problem.head), ceil_div(value_head, lanes), problem.partial_floats
     top_at, total_at = record - 4, record - 3  # a record's last four floats follow its output
-    stage_query = words.row_stager(problem.head)
+    stage_query, scaled = words.row_stager(problem.head), Parameters(problem)
     multiply_keys, add_values = key_multiplier(problem, schedule, words), value_adder(problem, schedule, words)
 
     @script
@@ -75,8 +76,9 @@ def build(problem: Problem, schedule: Decode, target: Target):
         k: pointer,
         v: pointer,
         mask: masks.pointer,
-        out: pointer,
+        out: softmax.out_pointer,
         partials: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -89,7 +91,9 @@ def build(problem: Problem, schedule: Decode, target: Target):
         out_strides: Strides,
         scale: f32,
         splits: i64,
+        scale_numbers: scaled.Numbers,
     ):
+        scales = scales_of(scale_pointers, scale_numbers)
         head_rows, split_keys = cast(group * queries, i32), cast(ceil_div(keys, splits * lanes) * lanes, i32)
         shape = [cast(batch, i32), cast(kv_heads, i32), ceil_div(head_rows, rows), cast(splits, i32)]
         for task in parallel(shape[0] * shape[1] * shape[2] * shape[3]):
@@ -130,13 +134,15 @@ def build(problem: Problem, schedule: Decode, target: Target):
                             v_strides[2],
                             mask_rows,
                             count,
-                            scale,
+                            scales.of_logits(scale),
                         )
                     key += block_keys
 
                 for r in range(smaller(head_rows - first_row, i32(rows))):
                     if splits == 1:
-                        softmax.store_output(out + out_rows[r], ~sums[r, 0], softmax.sum(~total[r]), 1.0)
+                        softmax.store_output(
+                            out + out_rows[r], ~sums[r, 0], softmax.sum(~total[r]), 1.0, *scales.ending
+                        )
                     else:
                         partial = (
                             partials
@@ -148,15 +154,18 @@ def build(problem: Problem, schedule: Decode, target: Target):
 
     @script
     def merge_splits(
-        out: pointer,
+        out: softmax.out_pointer,
         partials: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
         queries: i64,
         out_strides: Strides,
         splits: i64,
+        scale_numbers: scaled.Numbers,
     ):
+        ending = scales_of(scale_pointers, scale_numbers).ending
         if splits > 1:  # so there are few heads, and one thread will do
             for b, head, query in grid(batch, kv_heads * group, queries):
                 first = partials + ((b * kv_heads * group + head) * queries + query) * splits * record
@@ -171,6 +180,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
                     total += weight * partial[total_at]
                     for column, count in chunks(value_head, lanes):
                         sums[column // lanes] += weight * floats.load(partial + column, count)
-                softmax.store_output(out + offset_at([b, head, query], out_strides), sums, first_lane(total), 1.0)
+                row = [b, head, query]
+                softmax.store_output(out + offset_at(row, out_strides), sums, first_lane(total), 1.0, *ending)
 
     return [attention_decode, merge_splits]

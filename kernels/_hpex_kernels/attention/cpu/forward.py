@@ -7,14 +7,16 @@ of words. Then every strip multiplies, weighs and multiplies again, with its sco
 from hidet.lang import cast, f32, i32, i64, meta, register_tensor, spatial, u16
 
 from _hpex_kernels.attention.cpu.dropout import RandomBits, factors
+from _hpex_kernels.attention.cpu.fp8 import words_of
 from _hpex_kernels.attention.cpu.rows import FIELDS, INDEX, find_keys, position, row_describer
 from _hpex_kernels.attention.cpu.scores import Scores
 from _hpex_kernels.attention.cpu.softmax import NO_SCORE, OnlineSoftmax
 from _hpex_kernels.attention.cpu_schedule import Blocks
+from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.loops import in_registers, parallel, thread_count
-from _hpex_kernels.lib.cpu.products import Panels, Words
+from _hpex_kernels.lib.cpu.products import Panels
 from _hpex_kernels.lib.cpu.vector import first_lane, splat, vec
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import larger, script, smaller
@@ -29,7 +31,7 @@ class _Steps:
     """`attend_block` takes a task's rows through all their keys. A row's state is its `sums`, `top` and `total`."""
 
     def __init__(self, problem: Problem, blocks: Blocks, target: Target):
-        self.problem, self.blocks, self.words = problem, blocks, Words(problem.dtype, target)
+        self.problem, self.blocks, self.words = problem, blocks, words_of(problem, target)
         self.scores = Scores(problem, blocks, self.words)
         self.softmax = OnlineSoftmax(problem, target.lanes, self.words.computed)
         self.values = Panels(self.words, problem.value_head, blocks.tile_vectors, blocks.block_keys)
@@ -140,7 +142,7 @@ class _Steps:
 def build(problem: Problem, blocks: Blocks, target: Target):
     rows, block_rows, steps = blocks.tile_rows, blocks.block_rows, _Steps(problem, blocks, target)
     softmax, products, out_vectors = steps.softmax, steps.scores.products, steps.values.row_vectors
-    pointer, describe_rows = steps.words.elements.pointer, row_describer(problem, rows)
+    pointer, describe_rows, scaled = steps.words.elements.pointer, row_describer(problem, rows), Parameters(problem)
 
     @script
     def attention(
@@ -148,10 +150,11 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         k: pointer,
         v: pointer,
         mask: steps.scores.mask.pointer,
-        out: pointer,
+        out: softmax.out_pointer,
         spans: ~i32,
         seed: ~i64,
         kept: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -166,7 +169,9 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         scale: f32,
         threshold: i64,
         boost: f32,
+        scale_numbers: scaled.Numbers,
     ):
+        scales = scales_of(scale_pointers, scale_numbers)
         sources, head_rows = cast(batch * kv_heads, i32), cast(group * queries, i32)
         all_strips = ceil_div(head_rows, rows)
         wanted = smaller(ceil_div(blocks.tasks * thread_count, sources), ceil_div(all_strips, _MIN_STRIPS))
@@ -192,12 +197,13 @@ def build(problem: Problem, blocks: Blocks, target: Target):
                 head = [source // kv_heads, source % kv_heads, 0]
                 kv = [k + offset_at(head, k_strides), k_strides[2], v + offset_at(head, v_strides), v_strides[2]]
                 dice = [seed[0] if problem.dropout else 0, threshold]
-                steps.attend_block(sums, top, total, staged_q, *kv, mask, kept, records, strips, scale, *dice)
+                own = [mask, kept, records, strips]
+                steps.attend_block(sums, top, total, staged_q, *kv, *own, scales.of_logits(scale), *dice)
 
                 for r in range(count):
                     row_total = softmax.sum(~total[r])
                     target_row = out + offset_at(position(records, r), out_strides)
-                    softmax.store_output(target_row, ~sums[r, 0], row_total, boost)
+                    softmax.store_output(target_row, ~sums[r, 0], row_total, boost, *scales.ending)
                     if problem.keeps == "statistics":
                         statistics = kept + 2 * records[r * FIELDS + INDEX]
                         statistics[0], statistics[1] = first_lane(top[r]), 0.0 if row_total == 0.0 else 1.0 / row_total

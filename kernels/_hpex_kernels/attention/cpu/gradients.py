@@ -14,6 +14,7 @@ from _hpex_kernels.attention.cpu.dropout import RandomBits, factors
 from _hpex_kernels.attention.cpu.rows import FIELDS, find_keys
 from _hpex_kernels.attention.cpu.scores import RowProducts, Scores
 from _hpex_kernels.attention.cpu_schedule import Blocks
+from _hpex_kernels.attention.maths import larger_size
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
@@ -43,6 +44,8 @@ class Gradients:
         )
         # One more cache line a row spreads a column, which is read downwards, over all of L1's sets.
         self.left_pitch = (blocks.block_keys + 16) // target.lanes
+        self.Sizes = meta.types([~vec] if problem.is_scaled else [])
+        """Where a scaled problem keeps the largest magnitudes of dS, lane by lane."""
         self.differentiate_block = self._block_step()
 
     def _softmax_step(self):
@@ -71,6 +74,7 @@ class Gradients:
             seed: i64,
             threshold: i32,
             boost: f32,
+            sizes: self.Sizes,
         ):
             """Gives P F and dS as words across rows, and dS as words along them. Takes `items` rows at a time."""
             first, end, bits = tiles[0] * tile_keys, tiles[1] * tile_keys, register_tensor(u16, [items, random.size])
@@ -94,6 +98,8 @@ class Gradients:
                         else:
                             dscore[n] = weight[n] * (dweights[i * pitch + j] - own[n, MEAN])
                         words.computed.store(dscores + i * block_keys + j * lanes, dscore[n], lanes)
+                        if problem.is_scaled:
+                            sizes[0][0] = larger_size(sizes[0][0], dscore[n])
                         if problem.keeps == "scores":
                             scores[i * pitch + j] = dscore[n]
                     all_weights[word * left_pitch + j] = words.across(weight)
@@ -191,6 +197,7 @@ class Gradients:
             strips: i32,
             scale: f32,
             dice: Dice,
+            sizes: self.Sizes,
         ):
             """`q` and `grad` are the block's staged rows. `dk` and `dv` hold the sums of all the keys."""
             q_panels = register_tensor(vec, [self.query_panels.size])
@@ -226,7 +233,7 @@ class Gradients:
                         scorer.compute(scores, tops, q + row * keys.row_vectors, staged_k, mask, *place, scale)
                         for n in range(tiles[1] - tiles[0]):
                             values.multiply(dweights, grad + row * values.row_vectors, staged_v, tiles[0] + n, 1.0)
-                        through_softmax(*left, dscores, scores, dweights, notes + row * NOTES, *place, *dice)
+                        through_softmax(*left, dscores, scores, dweights, notes + row * NOTES, *place, *dice, *sizes)
                         if keeps_scores:
                             scorer.export(dense_dscores, scores, *place)
                         add_to_queries(dq + row * key_panels.row_vectors, cast(dscores, ~f32), k_panels, tiles)

@@ -1,7 +1,9 @@
 """The online softmax: each row keeps the largest score so far, and sums that are relative to it."""
 
-from hidet.lang import f32, grid, i32
+from hidet.lang import cast, f32, grid, i32, i64
 
+from _hpex_kernels.attention.cpu.fp8 import elements_of
+from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, larger_size, raise_amax
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
@@ -17,9 +19,10 @@ class OnlineSoftmax:
     """`top` and `total` are one vector a row: the maximum in every lane, and the sum spread over the lanes."""
 
     def __init__(self, problem: Problem, lanes: int, weights: Elements):
-        self.exp = exp = exponential(EXACT_DEGREE[problem.dtype])
-        outputs, largest = Elements(problem.dtype, lanes), reduce_lanes(maximum, lanes)
-        self.sum = reduce_lanes(add, lanes)
+        self.exp = exp = exponential(EXACT_DEGREE["bfloat16" if problem.is_fp8 else problem.dtype])
+        outputs, largest = elements_of(problem.out_dtype, lanes), reduce_lanes(maximum, lanes)
+        self.sum, largest_size = reduce_lanes(add, lanes), reduce_lanes(larger_size, lanes)
+        self.out_pointer, is_scaled = outputs.pointer, problem.is_scaled
 
         @script
         def raise_top(top: ~vec, block_top: vec) -> vec:
@@ -39,12 +42,21 @@ class OnlineSoftmax:
             return sums
 
         @script
-        def store_output(out: outputs.pointer, sums: ~vec, total: f32, boost: f32):
+        def store_output(out: outputs.pointer, sums: ~vec, total: f32, boost: f32, ending: Parameters(problem).Ending):
             scale = boost / total
+            if is_scaled:
+                gain, last_scale, amaxes = ending
+                scale, sizes = scale * gain, splat(0.0)
             for column, count in chunks(problem.value_head, lanes):
                 values = sums[column // lanes] * scale
                 if total == 0.0:  # the row saw no key, and its zero weights may have met a NaN value
                     values = splat(0.0)
+                if is_scaled:
+                    sizes, values = larger_size(sizes, values), values * last_scale
                 outputs.store(out + column, values, count)
+            if is_scaled:
+                if cast(amaxes, i64) != 0 and total != 0.0:
+                    raise_amax(amaxes + AMAX_S, 1.0 / total)  # the top score weighs 1
+                    raise_amax(amaxes + AMAX_O, largest_size(~sizes))
 
         self.raise_top, self.weigh, self.store_output = raise_top, weigh, store_output

@@ -3,13 +3,13 @@ among `splits` blocks, and within a block among its warps. A second stage merges
 
 from hidet.ir.expr import Expr, if_then_else
 from hidet.ir.func import Function
-from hidet.ir.type import PointerType
 from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, spatial
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
 from _hpex_kernels.attention.cuda.parts import MERGED, QUAD, TOP, TOTAL, finisher, floats, merger
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import Tiles
+from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
@@ -54,12 +54,23 @@ def _part_stager(sweep: Sweep) -> Function:
 def _result_writer(sweep: Sweep) -> Function:
     """Merges the warps' results, into the output if the block saw every key, and otherwise into `partials`."""
     problem, tiles, width = sweep.problem, sweep.tiles, _part_width(sweep.problem)
-    merge, finish = merger(problem, tiles.values, tiles.rows * tiles.part_floats, lanes=1), finisher(problem)
+    merge, finish = (
+        merger(problem, tiles.values, tiles.rows * tiles.part_floats, lanes=1),
+        finisher(problem, sweep.target),
+    )
     quads = tiles.values // QUAD
     tasks = repeat(ceil_div(tiles.rows * quads, tiles.threads), attrs="u1") * spatial(tiles.threads)
 
     @script
-    def write_result(out: sweep.pointer, packing: Packing, partials: ~f32, splits: i64, rows: i32, first_channel: i32):
+    def write_result(
+        out: sweep.out_pointer,
+        packing: Packing,
+        partials: ~f32,
+        splits: i64,
+        rows: i32,
+        first_channel: i32,
+        ending: Parameters(problem).Ending,
+    ):
         merged = register_tensor(f32, MERGED)
         for task in tasks.on(threadIdx.x):
             row, column = task // quads, task % quads * QUAD
@@ -67,7 +78,7 @@ def _result_writer(sweep: Sweep) -> Function:
             if row < rows and channel < problem.value_head:
                 merge(merged, shared_at(0, f32) + row * tiles.part_floats, tiles.key_warps, column)
                 if splits == 1:
-                    finish(out + _packed_offset(row, *packing), channel, merged)
+                    finish(out + _packed_offset(row, *packing), channel, merged, *ending)
                 else:
                     part = partials + row * splits * problem.partial_floats
                     floats.store(part + channel, merged)
@@ -77,23 +88,26 @@ def _result_writer(sweep: Sweep) -> Function:
     return write_result
 
 
-def _merge_splits(problem: Problem, pointer: PointerType) -> Function:
+def _merge_splits(sweep: Sweep) -> Function:
     """`partials` is `[batch, heads, queries, splits, partial_floats]`. Eight lanes take each quad of channels."""
+    problem, scaled = sweep.problem, Parameters(sweep.problem)
     width, workers = _part_width(problem), spatial(_MERGE_THREADS // _MERGE_LANES, _MERGE_LANES)
     block_channels = _MERGE_THREADS // _MERGE_LANES * QUAD
     row_blocks = ceil_div(width, block_channels)
-    merge, finish = merger(problem, width, problem.partial_floats, _MERGE_LANES), finisher(problem)
+    merge, finish = merger(problem, width, problem.partial_floats, _MERGE_LANES), finisher(problem, sweep.target)
 
     @script
     def merge_splits(
-        out: pointer,
+        out: sweep.out_pointer,
         partials: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
         queries: i64,
         out_strides: Strides,
         splits: i64,
+        scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = if_then_else(splits > 1, batch * kv_heads * group * queries * row_blocks, 0)
         attrs.cuda.block_dim = _MERGE_THREADS
@@ -105,13 +119,15 @@ def _merge_splits(problem: Problem, pointer: PointerType) -> Function:
         if lane == 0:
             tokens, heads = cast(queries, i32), cast(kv_heads * group, i32)
             index = [row // tokens // heads, row // tokens % heads, row % tokens]
-            finish(out + offset_at(index, out_strides), channel, merged)
+            finish(
+                out + offset_at(index, out_strides), channel, merged, *scales_of(scale_pointers, scale_numbers).ending
+            )
 
     return merge_splits
 
 
 def build(problem: Problem, tiles: Tiles, target: Target):
-    sweep, slices = Sweep(problem, tiles), tiles.slices(problem)
+    sweep, slices, scaled = Sweep(problem, tiles, target), tiles.slices(problem), Parameters(problem)
     load_queries = gatherer(sweep.queries, tiles.threads, problem.aligned, _packed_offset, Packing)
     stage_parts, write_result, lane_rows = _part_stager(sweep), _result_writer(sweep), sweep.outputs.lane_rows
 
@@ -121,8 +137,9 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         k: sweep.pointer,
         v: sweep.pointer,
         mask: sweep.mask.pointer,
-        out: sweep.pointer,
+        out: sweep.out_pointer,
         partials: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -135,6 +152,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         out_strides: Strides,
         scale: f32,
         splits: i64,
+        scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = batch * kv_heads * splits * ceil_div(group * queries, tiles.rows) * slices
         attrs.cuda.block_dim = tiles.threads
@@ -170,10 +188,12 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
         paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
         masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
-        sweep.run(*state, *key_rows, *value_rows, seen, 0, scale, *masking)
+        scales = scales_of(scale_pointers, scale_numbers)
+        sweep.run(*state, *key_rows, *value_rows, seen, 0, scales.of_logits(scale), *masking)
 
         stage_parts(*state)
         part = partials + ((cast(source, i64) * all_rows + first_row) * splits + split) * problem.partial_floats
-        write_result(out + offset_at(own, out_strides), *packing, *out_strides[1:], part, splits, rows, first_channel)
+        result = [part, splits, rows, first_channel]
+        write_result(out + offset_at(own, out_strides), *packing, *out_strides[1:], *result, *scales.ending)
 
-    return [attention_decode, _merge_splits(problem, sweep.pointer)]
+    return [attention_decode, _merge_splits(sweep)]

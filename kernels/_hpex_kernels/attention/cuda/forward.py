@@ -1,52 +1,29 @@
 """Attention for many queries. A block takes a tile of one head's queries, and its warps divide the rows."""
 
-from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
-from hidet.lang.cuda import blockIdx, syncthreads
+from hidet.lang.cuda import blockIdx
 
 from _hpex_kernels.attention.cuda.order import work_finder
-from _hpex_kernels.attention.cuda.softmax import normalizer
+from _hpex_kernels.attention.cuda.output import OUTPUT, output_writer
 from _hpex_kernels.attention.cuda.spans import span_reader
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES, Tiles
 from _hpex_kernels.attention.dropout import RUN_KEYS
+from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
-from _hpex_kernels.lib.cuda.note import Note
-from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
-from _hpex_kernels.lib.cuda.tile_copy import Loader, storer
-from _hpex_kernels.lib.cuda.warp_tile import stager
+from _hpex_kernels.lib.cuda.shared_tile import shared_at
+from _hpex_kernels.lib.cuda.tile_copy import Loader
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
-_OUTPUT = Note(i64, i64)  # the offset of the block's output, and its rows
-
-
-def _output_writer(sweep: Sweep) -> Function:
-    problem, tiles, outputs = sweep.problem, sweep.tiles, sweep.outputs
-    staged = SharedTile(problem.dtype, tiles.rows, tiles.values)
-    stage, store = stager(outputs, staged), storer(staged, tiles.threads, problem.aligned)
-    offset, rows = _OUTPUT.at(tiles.forward_bytes(problem) - NOTE_BYTES)
-
-    @script
-    def write_output(out: sweep.pointer, stride: i64, channels: i32, sums: outputs.type, totals: ~f32, boost: f32):
-        for r in unrolled(outputs.lane_rows):
-            factor = normalizer(totals[r]) * (boost if problem.dropout else 1.0)
-            for c in unrolled(outputs.lane_columns):
-                sums[r, c] *= factor
-        stage(0, sweep.warp_row, sums)
-        syncthreads()
-        store(out + offset, 0, rows, channels, stride)
-
-    return write_output
-
 
 def build(problem: Problem, tiles: Tiles, target: Target):
-    sweep, slices = Sweep(problem, tiles), tiles.slices(problem)
+    sweep, slices = Sweep(problem, tiles, target), tiles.slices(problem)
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
     find_work = work_finder(problem)
     read_spans, lane_rows = span_reader(tiles.rows), sweep.outputs.lane_rows
-    write_output, extras = _output_writer(sweep), sweep.extras
+    write_output, extras, scaled = output_writer(sweep), sweep.extras, Parameters(problem)
 
     @script
     def attention(
@@ -54,10 +31,11 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         k: sweep.pointer,
         v: sweep.pointer,
         mask: sweep.mask.pointer,
-        out: sweep.pointer,
+        out: sweep.out_pointer,
         spans: ~i32,
         seed: ~i64,
         kept: ~f32,
+        scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -72,6 +50,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         scale: f32,
         threshold: i64,
         boost: f32,
+        scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices
         attrs.cuda.block_dim = tiles.threads
@@ -87,7 +66,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
 
         cursor = query_loader.cursor(q + offset_at(own, q_strides), q_strides[2])
         query_loader.load(QUERY_START, cursor, rows, problem.head, q_strides[2])
-        _OUTPUT.write(tiles.forward_bytes(problem) - NOTE_BYTES, offset_at(own, out_strides) + first_channel, rows)
+        OUTPUT.write(tiles.forward_bytes(problem) - NOTE_BYTES, offset_at(own, out_strides) + first_channel, rows)
         mask_rows = register_tensor(i64, [lane_rows])
         for r in unrolled(lane_rows):  # rows past the last read its mask again
             mask_rows[r] = smaller(sweep.warp_row + sweep.scores.row(r), rows - 1) * mask_strides[2]
@@ -112,9 +91,10 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
         paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
         masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
-        sweep.run(*state, *key_rows, *value_rows, end - first_key, first_query, scale, *masking)
+        scales = scales_of(scale_pointers, scale_numbers)
+        sweep.run(*state, *key_rows, *value_rows, end - first_key, first_query, scales.of_logits(scale), *masking)
         if problem.keeps == "statistics":
             extras.keep_statistics(tops, totals)
-        write_output(out, out_strides[2], channels, sums, totals, boost)
+        write_output(out, out_strides[2], channels, sums, totals, boost, *scales.ending)
 
     return [attention]

@@ -2,12 +2,14 @@
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.lang import f32, i32, register_tensor, repeat, spatial
+from hidet.lang import cast, f32, i32, i64, register_tensor, repeat, spatial
 from hidet.lang.cuda import threadIdx
 
+from _hpex_kernels.attention.cuda.fp8 import elements_of
 from _hpex_kernels.attention.cuda.softmax import NO_TOP, exponential, normalizer
+from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, larger_size, raise_amax
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.maths import maximum
 from _hpex_kernels.lib.cuda.reduce import add, reduce_lanes
@@ -57,16 +59,35 @@ def merger(problem: Problem, width: int, pitch: int, lanes: int) -> Function:
     return merge
 
 
-def finisher(problem: Problem) -> Function:
-    """`finish(row, channel, merged)` normalises a thread's channels and stores those that exist."""
+def _scaler(problem: Problem) -> Function:
+    @script
+    def measure_and_scale(merged: ~f32, channel: i32, last_scale: f32, amaxes: ~f32):
+        size = 0.0
+        for c in unrolled(QUAD):
+            size = larger_size(size, merged[c])
+            merged[c] *= last_scale
+        if cast(amaxes, i64) != 0 and channel < problem.value_head:
+            raise_amax(amaxes + AMAX_O, size)
+            if channel == 0:
+                raise_amax(amaxes + AMAX_S, normalizer(merged[TOTAL]))  # the top score weighs 1
+
+    return measure_and_scale
+
+
+def finisher(problem: Problem, target: Target) -> Function:
+    """`finish(row, channel, merged, *ending)` normalises a thread's channels and stores those that exist."""
     lanes = QUAD if problem.aligned else 1
-    outputs = Elements(problem.dtype, lanes)
+    outputs, measure_and_scale = elements_of(problem.out_dtype, lanes, target), _scaler(problem)
 
     @script
-    def finish(row: outputs.pointer, channel: i32, merged: ~f32):
+    def finish(row: outputs.pointer, channel: i32, merged: ~f32, ending: Parameters(problem).Ending):
         factor = normalizer(merged[TOTAL])
+        if problem.is_scaled:
+            factor *= ending[0]
         for c in unrolled(QUAD):
             merged[c] *= factor
+        if problem.is_scaled:
+            measure_and_scale(merged, channel, *ending[1:])
         for c in unrolled(QUAD // lanes):
             if channel + c < problem.value_head:
                 outputs.store(row + channel + c, merged + c)

@@ -10,10 +10,12 @@ from hidet.lang import f32, i32, i64, meta, register_tensor, spatial, u32
 from hidet.lang.cuda import syncthreads
 
 from _hpex_kernels.attention.cuda.extras import Extras
+from _hpex_kernels.attention.cuda.fp8 import QuadTile, score_multiplier, value_product
 from _hpex_kernels.attention.cuda.masks import Mask, masker
 from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax
 from _hpex_kernels.attention.cuda_schedule import Tiles, padded
 from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
 from _hpex_kernels.lib.cuda.tile_copy import Loader, commit_copies, wait_for_copies
@@ -49,15 +51,16 @@ class _Ring:
 class Sweep:
     """A kernel starts the load of its queries into `queries`, calls `run`, and then owns the shared memory again."""
 
-    def __init__(self, problem: Problem, tiles: Tiles):
-        self.problem, self.tiles = problem, tiles
+    def __init__(self, problem: Problem, tiles: Tiles, target: Target):
+        self.problem, self.tiles, self.target = problem, tiles, target
         self.queries = SharedTile(problem.dtype, tiles.rows, padded(problem.head))
         self.keys = SharedTile(problem.dtype, tiles.keys, padded(problem.head))
         self.values = SharedTile(problem.dtype, tiles.keys, tiles.values)
         self.pointer = self.queries.pointer
+        self.out_pointer = SharedTile(problem.out_dtype, tiles.rows, tiles.values).pointer
 
         self.scores = WarpTile(tiles.rows // tiles.row_warps, tiles.keys // tiles.key_warps)
-        self.outputs = WarpTile(self.scores.rows, tiles.values)
+        self.outputs = (QuadTile if problem.is_fp8 else WarpTile)(self.scores.rows, tiles.values)
         row_warp, self.key_warp = spatial(tiles.row_warps, tiles.key_warps).map(THREAD // WARP)
         self.warp_row = row_warp * self.scores.rows if tiles.row_warps > 1 else 0
         self.warp_key = self.key_warp * self.scores.columns if tiles.key_warps > 1 else 0
@@ -74,16 +77,24 @@ class Sweep:
             return min(width, value_head)
         return smaller(value_head - first_channel, width)
 
+    def _products(self) -> tuple[RowProduct, float, Function, float]:
+        """Of the queries with the keys, and of the weights with the values. After each, what its sums lack."""
+        first, second = (
+            (self.scores, self.queries, self.keys, self.tiles.held),
+            (self.outputs, self.scores, self.values),
+        )
+        if self.problem.is_fp8:
+            mma, shortfall = score_multiplier(self.problem.dtype, self.target)
+            return RowProduct(*first, mma), shortfall, *value_product(*second, self.target)
+        return RowProduct(*first), 1.0, chained_product(*second), 1.0
+
     def _runner(self) -> Function:
         tiles, head, scores, softmax = self.tiles, self.problem.head, self.scores, self.softmax
         stages, in_flight, warp_row, warp_key = tiles.stages, 2 * tiles.stages - 2, self.warp_row, self.warp_key
         key_ring = _Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
         value_ring = _Ring(self.values, key_ring.end, tiles, self.problem.aligned)
-        scorer = RowProduct(scores, self.queries, self.keys, tiles.held)
-        add_values, mask_scores = (
-            chained_product(self.outputs, scores, self.values),
-            masker(self.problem, scores, self.mask),
-        )
+        scorer, score_shortfall, add_values, value_shortfall = self._products()
+        mask_scores = masker(self.problem, scores, self.mask)
 
         @script
         def await_next_tile():
@@ -120,6 +131,8 @@ class Sweep:
                 await_next_tile()
                 scorer.hold(query_words, QUERY_START, warp_row)
 
+            if score_shortfall != 1:
+                scale *= score_shortfall
             step = 0
             while step * tiles.keys < keys:
                 await_next_tile()
@@ -139,6 +152,8 @@ class Sweep:
                 step += 1
 
             softmax.finish(totals)
+            if value_shortfall != 1:
+                self.outputs.scale(sums, value_shortfall)
             if self.problem.spans:  # with no key in sight, the queries are still on their way
                 wait_for_copies(0)
             syncthreads()

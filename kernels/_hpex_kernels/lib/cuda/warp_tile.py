@@ -72,9 +72,9 @@ class RowProduct:
     `words` are registers of shape `words_shape`. If A is `held`, `hold(words, a_start, a_row)` fills them once.
     """
 
-    def __init__(self, tile: WarpTile, a: SharedTile, b: SharedTile, held: bool):
+    def __init__(self, tile: WarpTile, a: SharedTile, b: SharedTile, held: bool, mma: Function | None = None):
         blocks, panel_steps = tile.rows // 16, a.panel_chunks // 2
-        mma = (SHORT_SUM_MMA if a.panels == 1 else MMA)[a.dtype]
+        mma = mma or (SHORT_SUM_MMA if a.panels == 1 else MMA)[a.dtype]
         steps = a.panels * panel_steps
         self.words_shape = [steps if held else 1, blocks, 4]
         self.words_type = u32[tuple(self.words_shape)]

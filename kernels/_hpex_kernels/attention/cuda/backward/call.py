@@ -7,8 +7,12 @@ from hidet.ir.expr import Expr
 from hidet.ir.type import PointerType
 from hidet.lang import cast, f32, i32, i64, meta
 
-from _hpex_kernels.attention.problem import Sizes
+from _hpex_kernels.attention.maths import Parameters, Scales, scales_of
+from _hpex_kernels.attention.problem import SCALES, Problem, Sizes
 from _hpex_kernels.lib.rows import offset_at
+
+_SCALARS = [*[i64] * (5 + 6 * 3), f32, i64, f32, *[i64] * (4 * 3), i64]
+_POINTERS = 14
 
 
 class Matrix(NamedTuple):
@@ -46,6 +50,7 @@ class Call(NamedTuple):
     threshold: Expr
     boost: Expr
     splits: Expr
+    scales: Scales
 
     @property
     def kv_heads(self) -> Expr:
@@ -72,10 +77,11 @@ class Call(NamedTuple):
         return cast((sequence * self.heads + head) * self.queries + query, i64)
 
 
-def parameters(tensor: PointerType, mask: PointerType) -> Any:
+def parameters(problem: Problem, tensor: PointerType, mask: PointerType) -> Any:
     """In the order of `problem.py`."""
     pointers = [tensor, tensor, tensor, mask, tensor, ~i32, ~i64, ~f32, tensor, tensor, tensor, tensor, ~f32, ~f32]
-    return meta.types([*pointers, *[i64] * (5 + 6 * 3), f32, i64, f32, *[i64] * (4 * 3), i64])
+    scaled = Parameters(problem)
+    return meta.types([*pointers, *scaled.pointers, *_SCALARS, *scaled.numbers])
 
 
 def named(arguments: Sequence[Expr]) -> Call:
@@ -85,7 +91,15 @@ def named(arguments: Sequence[Expr]) -> Call:
         return [next(remaining) for _ in range(count)]
 
     inputs, (seed, statistics), gradients, (dscores, scratch) = take(6), take(2), take(4), take(2)
+    scale_pointers = take(SCALES + 1 if len(arguments) > _POINTERS + len(_SCALARS) else 0)
     sizes, matrices = Sizes(*take(5)), [Matrix(pointer, take(3)) for pointer in inputs]
     options = take(3)
     matrices += [Matrix(pointer, take(3)) for pointer in gradients]
-    return Call(*matrices, seed, statistics, dscores, scratch, sizes, *options, cast(next(remaining), i32))
+    splits, scales = cast(next(remaining), i32), scales_of(scale_pointers, list(remaining))
+    return Call(*matrices, seed, statistics, dscores, scratch, sizes, *options, splits, scales)
+
+
+def for_sweep(arguments: Sequence[Expr]) -> list[Expr]:
+    """With that of the logits as `scale`, so that a sweep does not read the scales of q and k at every step."""
+    call = named(arguments)
+    return [call.scales.of_logits(call.scale) if argument is call.scale else argument for argument in arguments]

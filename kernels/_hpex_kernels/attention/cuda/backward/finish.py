@@ -25,7 +25,7 @@ def finish_queries(layout: Layout) -> Function:
         number, task = cast(blockIdx.x // tile_blocks, i32), blockIdx.x % tile_blocks * _THREADS + THREAD
         sequence, head, first_query = layout.locate_queries(call, number)
         rows = [call.dq.at(sequence, head, first_query), call.dq.stride, call.queries - first_query]
-        layout.dq.finish(*rows, call.scale, layout.dq_sums(call, number), 1, 0, task)
+        layout.dq.finish(*rows, call.scales.of_dq(call.scale), layout.dq_sums(call, number), 1, 0, task)
 
     return attention_backward_finish_dq
 
@@ -44,7 +44,7 @@ def finish_keys(layout: Layout) -> Function:
         source, tile = number // ceil_div(call.keys, tiles.keys), number % ceil_div(call.keys, tiles.keys)
         own, rows = [source // call.kv_heads, source % call.kv_heads, tile * tiles.keys], call.keys - tile * tiles.keys
         partials, parts = layout.partials(call, source, tile, 0), [call.splits, tiles.partial_floats, task]
-        dk.finish(call.dk.at(*own), call.dk.stride, rows, call.scale, partials, *parts)
+        dk.finish(call.dk.at(*own), call.dk.stride, rows, call.scales.of_dk(call.scale), partials, *parts)
         dv.finish(call.dv.at(*own), call.dv.stride, rows, layout.dv_factor(call), partials + dk.sums.floats, *parts)
 
     return attention_backward_finish_dk_dv

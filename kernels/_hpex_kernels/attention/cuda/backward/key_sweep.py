@@ -9,14 +9,15 @@ from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, register_tensor
 from hidet.lang.cuda import blockIdx, syncthreads
 
-from _hpex_kernels.attention.cuda.backward.call import named
+from _hpex_kernels.attention.cuda.backward.call import for_sweep, named
 from _hpex_kernels.attention.cuda.backward.layout import Layout
 from _hpex_kernels.attention.cuda.backward.step import Step, await_copies
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES
+from _hpex_kernels.attention.maths import AMAX_DS, larger_size, raise_amax
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cuda.note import Note
-from _hpex_kernels.lib.cuda.reduce import WARP, lowest_bit, vote
+from _hpex_kernels.lib.cuda.reduce import WARP, lowest_bit, reduce_lanes, vote
 from _hpex_kernels.lib.cuda.warp_tile import LANE
 from _hpex_kernels.lib.script import larger, script
 
@@ -100,6 +101,7 @@ def _sweeper(step: Step, places: _Places) -> Function:
     add_dv = dv.tile.product(layout.weights, layout.grads, transposed=True)
     add_dk = dk.tile.product(layout.weights, layout.queries, transposed=True)
     add_dq = dq.tile.product(layout.weights, layout.keys, transposed=False)
+    largest_size = reduce_lanes(larger_size, WARP)
 
     @script
     def share_dq(sums: ~f32):
@@ -114,12 +116,18 @@ def _sweeper(step: Step, places: _Places) -> Function:
         more = fetch_next(side, kv_head * call.group, _first_tile(layout, first_key) + places.split, *arguments)
         if more:
             step.fetch_keys(key_side, sequence, kv_head, first_key, *arguments)
+        if problem.is_scaled:
+            ds_size = 0.0
         while more:
             await_copies()
             here = _SIDE.at(places.side_note(side))
             if tiles.stages == 2:
                 more = fetch_next(places.other_side(side), here[0], here[1] + call.splits, *arguments)
-            differentiate(side, key_side, sequence, here[0], kv_head, here[1] * tiles.rows, first_key, *arguments)
+            meeting = [side, key_side, sequence, here[0], kv_head, here[1] * tiles.rows, first_key]
+            if problem.is_scaled:
+                differentiate(*meeting, *arguments, ~ds_size)
+            else:
+                differentiate(*meeting, *arguments)
             add_dv(dv_sums, places.weights, side + step.grads_offset)
             add_dk(dk_sums, places.slopes, side)
 
@@ -130,6 +138,10 @@ def _sweeper(step: Step, places: _Places) -> Function:
             if not problem.deterministic:
                 share_dq(layout.dq_sums(call, layout.query_tile(call, sequence, head, tile)))
             side = places.other_side(side)
+        if problem.is_scaled:
+            ds_size = largest_size(ds_size)
+            if LANE == 0:
+                raise_amax(call.scales.amaxes + AMAX_DS, ds_size * call.scales.of_ds)
 
     return sweep
 
@@ -155,12 +167,12 @@ def key_sweep(step: Step) -> Function:
         dk_sums, dv_sums = register_tensor(f32, dk.part.shape), register_tensor(f32, dv.part.shape)
         dk.part.clear(dk_sums)
         dv.part.clear(dv_sums)
-        sweep(dk_sums, dv_sums, *arguments)
+        sweep(dk_sums, dv_sums, *for_sweep(arguments))
 
         sequence, kv_head, first_key = places.sequence, places.kv_head, places.first_key
         if call.splits == 1:
             own, rows = [sequence, kv_head, first_key], call.keys - first_key
-            dk.write(call.dk.at(*own), call.dk.stride, rows, call.scale, dk_sums)
+            dk.write(call.dk.at(*own), call.dk.stride, rows, call.scales.of_dk(call.scale), dk_sums)
             dv.write(call.dv.at(*own), call.dv.stride, rows, layout.dv_factor(call), dv_sums)
         else:
             partials = layout.partials(call, sequence * call.kv_heads + kv_head, first_key // tiles.keys, places.split)

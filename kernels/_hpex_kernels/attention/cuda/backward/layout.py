@@ -67,11 +67,11 @@ class Layout:
         self.dv = Gradient(problem, tiles, target, self.values, problem.value_head)
 
         self.mask = Mask(problem, self.scores.part)
-        self.Parameters = parameters(self.queries.pointer, self.mask.pointer)
+        self.Parameters = parameters(problem, self.queries.pointer, self.mask.pointer)
 
     def dv_factor(self, call: Call) -> Expr:
         """The weights leave `boost` out, which could overflow float16."""
-        return call.boost if self.problem.dropout else f32(1.0)
+        return (call.boost if self.problem.dropout else f32(1.0)) * call.scales.of_dv
 
     def tiles_a_head(self, call: Call) -> Expr:
         return ceil_div(call.queries, self.tiles.rows)

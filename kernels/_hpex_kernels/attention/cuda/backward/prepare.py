@@ -11,6 +11,7 @@ from _hpex_kernels.attention.cuda.backward.layout import DELTA, RECIPROCAL, TOP,
 from _hpex_kernels.attention.cuda.softmax import has_bias
 from _hpex_kernels.attention.cuda.spans import span_reader
 from _hpex_kernels.attention.cuda_schedule import ROW_NOTE_BYTES
+from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.reduce import WARP
@@ -29,6 +30,7 @@ def _note_writer(problem: Problem, grads: SharedTile) -> Function:
     square = WarpTile(16, 16)
     product = RowProduct(square, grads, grads, held=False)
     missing_top = math.inf if has_bias(problem) else 0.0  # a row past the last scores 0, plus the last one's bias
+    scaled = Parameters(problem)
 
     @script
     def write_note(note: ~f32, statistics: ~f32, exists: bool, delta: f32):
@@ -37,7 +39,7 @@ def _note_writer(problem: Problem, grads: SharedTile) -> Function:
         note[DELTA] = delta
 
     @script
-    def write_notes(notes: ~f32, statistics: ~f32, rows: i32):
+    def write_notes(notes: ~f32, statistics: ~f32, rows: i32, pointers: scaled.Pointers, numbers: scaled.Numbers):
         sums, words = register_tensor(f32, square.shape), register_tensor(u32, product.words_shape)
         first_row = THREAD // WARP * square.rows
         square.clear(sums)
@@ -45,7 +47,8 @@ def _note_writer(problem: Problem, grads: SharedTile) -> Function:
         for r, later in unrolled(2, 2):
             if square.row(r) == square.column(2 * r + later):
                 row = first_row + square.row(r)
-                write_note(notes + row * _NOTE_FLOATS, statistics + 2 * row, row < rows, sums[r, 2 * r + later])
+                note = [notes + row * _NOTE_FLOATS, statistics + 2 * row, row < rows]
+                write_note(*note, scales_of(pointers, numbers).stored_delta(sums[r, 2 * r + later]))
 
     return write_notes
 
@@ -92,6 +95,6 @@ def prepare(layout: Layout) -> Function:
                 hull[0], hull[1] = first, end
         wait_for_copies(0)
         syncthreads()
-        write_notes(notes, call.statistics + 2 * call.row(*own), rows)
+        write_notes(notes, call.statistics + 2 * call.row(*own), rows, *call.scales.arguments)
 
     return attention_backward_prepare

@@ -7,7 +7,7 @@ from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, register_tensor
 from hidet.lang.cuda import blockIdx, syncthreads
 
-from _hpex_kernels.attention.cuda.backward.call import named
+from _hpex_kernels.attention.cuda.backward.call import for_sweep, named
 from _hpex_kernels.attention.cuda.backward.step import Step, await_copies
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.dropout import RUN_KEYS
@@ -70,7 +70,8 @@ def query_sweep(step: Step) -> Function:
 
         sums, first_query = register_tensor(f32, dq.part.shape), tile * tiles.rows
         dq.part.clear(sums)
-        sweep(sums, sequence, head, tile, *arguments)
-        dq.write(call.dq.at(sequence, head, first_query), call.dq.stride, call.queries - first_query, call.scale, sums)
+        sweep(sums, sequence, head, tile, *for_sweep(arguments))
+        rows = [call.dq.at(sequence, head, first_query), call.dq.stride, call.queries - first_query]
+        dq.write(*rows, call.scales.of_dq(call.scale), sums)
 
     return attention_backward_queries

@@ -19,6 +19,7 @@ from _hpex_kernels.attention.cuda.masks import masker
 from _hpex_kernels.attention.cuda.softmax import exponential, fused, gain_applier, huge_top_finder, magnitude
 from _hpex_kernels.attention.cuda.spans import span_hider
 from _hpex_kernels.attention.cuda_schedule import ROW_NOTE_BYTES
+from _hpex_kernels.attention.maths import larger_size
 from _hpex_kernels.lib.cuda.shared_tile import CHUNK, THREAD, Index, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import commit_copies, copy_chunk, wait_for_copies
 from _hpex_kernels.lib.cuda.warp_tile import RowProduct
@@ -165,16 +166,18 @@ class Step:
         return apply_chain_rule
 
     def differentiator(self, slopes_start: Index, weights_start: Index | None = None) -> Function:
-        """`differentiate(*meeting, *arguments)` ends with a barrier. If it stages the weights, it keeps `dscores`."""
+        """`differentiate(*meeting, *arguments)` ends with a barrier. If it stages the weights, it keeps `dscores`,
+        and for a scaled problem also takes a pointer to the largest magnitude of dS that the thread has seen."""
         layout, problem, cramped, scores = self.layout, self.layout.problem, self.layout.tiles.cramped, self._scores
         warp_row, warp_key, works = layout.scores.first_row, layout.scores.first_column, layout.scores.works
         product = RowProduct(scores, layout.grads, layout.values, held=False)
         drop, keep = dropper(scores, lambda weight: -weight), score_keeper(scores)
         apply_chain_rule, stage = self._chain_rule(), layout.scores.stager(layout.weights)
         stages_weights = weights_start is not None
+        measures = stages_weights and problem.is_scaled
 
         @script
-        def differentiate(meeting: Meeting, arguments: layout.Parameters):
+        def differentiate(meeting: Meeting, arguments: layout.Parameters, ds_size: meta.types([~f32] * measures)):
             query_side, key_side, sequence, head, _, first_query, first_key = meeting
             call, key, words = named(arguments), first_key + warp_key, register_tensor(u32, product.words_shape)
             weights, slopes = register_tensor(f32, scores.shape), register_tensor(f32, scores.shape)
@@ -190,6 +193,9 @@ class Step:
                 product.multiply(slopes, words, grads, warp_row, values, warp_key)
                 apply_chain_rule(weights, slopes, query_side, call.boost)
                 stage(slopes_start, slopes)
+                if measures:
+                    for r, c in scores.registers():
+                        ds_size[0][0] = larger_size(ds_size[0][0], slopes[r, c])
                 if stages_weights:
                     stage(weights_start, weights)
                     if problem.keeps == "scores":

@@ -1,0 +1,95 @@
+from typing import Any
+
+from torch import Tensor
+
+from hpex_hidet._ops.attention import fp8_call
+from hpex_hidet._ops.attention.operands import FP8
+from hpex_hidet._ops.autograd import Function, gradients_for
+
+__all__ = ["Fp8FusedSDPA", "fp8_fused_sdpa", "fp8_sdpa_bwd_wrapper", "fp8_sdpa_fwd_wrapper"]
+
+
+def fp8_sdpa_fwd_wrapper(
+    ctx: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool | None = False,
+    scale: float | None = None,
+    softmax_mode: str = "None",
+    d_scale_q: Tensor | float | None = None,
+    d_scale_k: Tensor | float | None = None,
+    d_scale_v: Tensor | float | None = None,
+    q_scale_s: Tensor | float | None = None,
+    q_scale_o: Tensor | float | None = None,
+    d_scale_s: Tensor | float | None = None,
+    is_amax_s: bool = False,
+    is_amax_o: bool = False,
+    valid_seq_len: Tensor | None = None,
+    seq_padding_type: str = "left",
+    recompute: bool | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The forward half of a Function of your own, whose first arguments are q, k and v before you cast them."""
+    prepared = fp8_call.prepare(q, k, v, attn_mask, dropout_p, is_causal, scale, valid_seq_len, seq_padding_type)
+    scales = fp8_call.Scales(d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s, q_scale_o)
+    trains, measures = any(ctx.needs_input_grad), bool(is_amax_s or is_amax_o)
+    out, amax_s, amax_o = fp8_call.forward(ctx, prepared, scales, (q, k, v), trains, measures)
+    ctx.mark_non_differentiable(amax_s, amax_o)
+    return out, amax_s, amax_o
+
+
+def fp8_sdpa_bwd_wrapper(ctx: Any, dout: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    """The backward half: the gradients of the dequantised q, k and v, and None for each further argument."""
+    return gradients_for(ctx, *fp8_call.backward(ctx, dout)[:3])
+
+
+class Fp8FusedSDPA(Function):
+    """`fp8_fused_sdpa` with positional arguments."""
+
+    forward = staticmethod(fp8_sdpa_fwd_wrapper)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+        if ctx.inputs[0][1] in FP8:
+            raise RuntimeError(
+                "fp8_fused_sdpa has no gradient for FP8 tensors, as autograd would round it to FP8 with no scale; train"
+                " with transformer_engine.FusedAttention, or cast inside a Function that uses fp8_sdpa_fwd_wrapper"
+            )
+        return fp8_sdpa_bwd_wrapper(ctx, dout)
+
+
+def fp8_fused_sdpa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool | None = False,
+    scale: float | None = None,
+    softmax_mode: str = "None",
+    d_scale_q: Tensor | float | None = None,
+    d_scale_k: Tensor | float | None = None,
+    d_scale_v: Tensor | float | None = None,
+    q_scale_s: Tensor | float | None = None,
+    q_scale_o: Tensor | float | None = None,
+    d_scale_s: Tensor | float | None = None,
+    is_amax_s: bool = False,
+    is_amax_o: bool = False,
+    valid_seq_len: Tensor | None = None,
+    seq_padding_type: str = "left",
+    recompute: bool | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`FusedSDPA` of `q * d_scale_q`, `k * d_scale_k` and `v * d_scale_v`, for q, k and v in one FP8 format.
+
+    The result is `(out, amax_s, amax_o)`. `out` is bfloat16, or with `q_scale_o` it is multiplied by that and cast to
+    q's format. The amaxes, of the probabilities and of the output before that scale, mean something only if asked for.
+    With q, k and v in a wider dtype and no scales, this is ordinary attention that measures them.
+
+    The probabilities are not rounded to FP8, so `q_scale_s * d_scale_s` only multiplies the output; without
+    `d_scale_s` it is 1. `softmax_mode` and `recompute` change nothing.
+    """
+    scales = d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s
+    options = is_amax_s, is_amax_o, valid_seq_len, seq_padding_type, recompute
+    return Fp8FusedSDPA.apply(q, k, v, attn_mask, dropout_p, is_causal, scale, softmax_mode, *scales, *options)

@@ -1,0 +1,104 @@
+"""The scales and the amaxes of a scaled problem, on every target. For any other, they add nothing to the program."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.type import BaseType
+from hidet.lang import f32, meta, u32, void
+
+from _hpex_kernels.attention.problem import SCALES, Problem
+from _hpex_kernels.lib.lanewise import from_bits, larger_word, magnitude, to_bits
+from _hpex_kernels.lib.script import primitive
+
+AMAX_S, AMAX_O, AMAX_DS = 0, 1, 0
+
+Factor = Expr | float
+
+_scale_at = primitive("scale_at", [~f32, f32], f32, "a ? *a * b : b")
+# An amax only grows, so most callers see at a glance that they need no atomic operation.
+_raise_bits = primitive(
+    "raise_amax_bits",
+    [~f32, u32],
+    void,
+    "({ uint32_t *amax = (uint32_t *)a, seen = __atomic_load_n(amax, __ATOMIC_RELAXED);"
+    " while (seen < b && !__atomic_compare_exchange_n(amax, &seen, b, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); })",
+    sm_="*(uint32_t *)a < b ? (void)atomicMax((uint32_t *)a, b) : (void)0",
+)
+
+
+def larger_size(size: Expr, value: Expr) -> Expr:
+    """The larger of a magnitude and the value's. Compared as bits, a NaN beats all else."""
+    return from_bits(larger_word(to_bits(size), to_bits(magnitude(value))))
+
+
+def raise_amax(amax: Expr, value: Expr) -> Expr:
+    """Any number of threads may call it at once, and their order does not show."""
+    return _raise_bits(amax, to_bits(magnitude(value)))
+
+
+class Scales(NamedTuple):
+    """Expressions that read the scales anew wherever they are used."""
+
+    q: Factor = 1.0
+    k: Factor = 1.0
+    v: Factor = 1.0
+    weights: Factor = 1.0
+    """The weights are never rounded to FP8, so their two scales act as one."""
+    last: Factor = 1.0
+    """That of the output in the forward pass, and of its gradient in the backward pass."""
+    amaxes: Expr | None = None
+    arguments: Sequence[Expr] = ()
+    """The pointers and numbers that they come from."""
+
+    def of_logits(self, scale: Expr) -> Expr:
+        return scale * self.q * self.k
+
+    @property
+    def of_values(self) -> Factor:
+        return self.v * self.weights
+
+    @property
+    def ending(self) -> list[Expr]:
+        """The arguments for `Parameters.Ending`."""
+        return [] if self.amaxes is None else [self.of_values, self.last, self.amaxes]
+
+    # The backward sweeps work on the tensors as they are stored, and these make up for it.
+
+    def stored_delta(self, delta: Expr) -> Expr:
+        """Of a row's dO . O, whose O has been scaled already."""
+        return delta if self.amaxes is None else if_then_else(self.of_values == 0.0, 0.0, delta / self.of_values)
+
+    @property
+    def of_ds(self) -> Factor:
+        return self.of_values * self.last
+
+    def of_dq(self, scale: Expr) -> Expr:
+        return scale * self.k * self.of_ds
+
+    def of_dk(self, scale: Expr) -> Expr:
+        return scale * self.q * self.of_ds
+
+    @property
+    def of_dv(self) -> Factor:
+        return self.weights * self.last
+
+
+def scales_of(pointers: Sequence[Expr], numbers: Sequence[Expr]) -> Scales:
+    if not pointers:
+        return Scales()
+    q, k, v, into_weights, from_weights, last = map(_scale_at, pointers, numbers)
+    return Scales(q, k, v, into_weights * from_weights, last, pointers[SCALES], [*pointers, *numbers])
+
+
+class Parameters:
+    """The types of what a scaled problem adds to a program's pointers and scalars, and to its last step."""
+
+    def __init__(self, problem: Problem):
+        def if_scaled(*kinds: BaseType) -> list[BaseType]:
+            return list(kinds) if problem.is_scaled else []
+
+        self.pointers, self.numbers = if_scaled(*[~f32] * (SCALES + 1)), if_scaled(*[f32] * SCALES)
+        self.Pointers, self.Numbers = meta.types(self.pointers), meta.types(self.numbers)
+        self.Ending = meta.types(if_scaled(f32, f32, ~f32))
+        """What multiplies the output before it is measured, what does so afterwards, and the amaxes or null."""
