@@ -126,8 +126,8 @@ def scheduled(arch, schedule):
 # Each schedule meets each instruction set, and each of those meets every layout.
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "schedule"), list(itertools.product(ARCHS, SCHEDULES)))
-def test_every_schedule_of_the_product(arch, schedule, layout=None):
-    layout = layout or LAYOUTS[(schedule + ARCHS.index(arch)) % len(LAYOUTS)]
+def test_every_schedule_of_the_product(arch, schedule):
+    layout = LAYOUTS[(schedule + ARCHS.index(arch)) % len(LAYOUTS)]
     with scheduled(arch, schedule):
         for shape in [(1, 4200, 21), (2, 77, 70), (7, 1100, 37), (15, 530, 150), (16, 3, 2100)]:
             check_product(layout, *shape)
@@ -137,9 +137,9 @@ def test_every_schedule_of_the_product(arch, schedule, layout=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "schedule"), list(itertools.product(ARCHS, SCHEDULES)))
-def test_every_schedule_of_the_mixture(arch, schedule, form=None):
+def test_every_schedule_of_the_mixture(arch, schedule):
     forms = [(bf16, True), (bf16, False), (fp32, True), (fp16, False)]
     with scheduled(arch, schedule):
-        form = form or forms[(schedule + ARCHS.index(arch)) % len(forms)]
+        form = forms[(schedule + ARCHS.index(arch)) % len(forms)]
         check_mixture(*form, [1, 0, 2, 3, 7, 9, 20], 1050, 70)
         check_mixture(*form, [301, 17], 21, 290)

@@ -40,10 +40,8 @@ class _Blocks:
     def tile_adder(self, rows: int) -> Function:
         lanes, vectors, gain = self.words.lanes, self.tiling.tile_vectors, self.left.gain * self.right.gain
         multiply = self.words.multiplier(rows, vectors, self.left_pitch * lanes, adds=True)
-        prefetch_piece, line_pieces = (
-            self.right.prefetcher(GROUP),
-            u32(self.stretch // GROUP if self.right_along else 1),
-        )
+        prefetch_piece = self.right.prefetcher(GROUP)  # a group is `stretch` such pieces, whichever way it is stored
+        line_pieces = u32(self.stretch // GROUP if self.right_along else 1)
 
         @out_of_line
         @script
@@ -76,7 +74,8 @@ class _Blocks:
         return add_tile
 
     def group_adder(self) -> Function:
-        rows, vectors, tile_columns = *self.tiling[:2], self.tiling.tile_vectors * self.words.lanes
+        rows, vectors = self.tiling.tile_rows, self.tiling.tile_vectors
+        tile_columns = vectors * self.words.lanes
         adders = [(low, high, self.tile_adder(high)) for low, high in zip([0, *self.heights], self.heights)]
 
         @script
@@ -107,18 +106,18 @@ class _Blocks:
 
 
 def blocked_adder(left: Operand, right: Operand, tiling: Tiling, target: Target) -> Function:
-    """For `Product`. It may add to the rows of `sums` up to a whole tile, and to its columns up to a whole group."""
+    """For `Product`. It may add to the rows of `sums` up to a multiple of 4, and to its columns up to a group."""
     blocks = _Blocks(left, right, tiling, target)
     words, stretch, add_group = blocks.words, blocks.stretch, blocks.group_adder()
     tile_columns, turn_terms = tiling.tile_vectors * words.lanes, _TURN * words.items
     if left.along:
-        stage_left = stager(left, words, blocks.place_left, False, tiling.tile_rows)
+        stage_left = stager(left, words, blocks.place_left, transposes=False, line_unit=blocks.heights[0])
     else:
-        stage_left = stager(left, words, blocks.place_left, True, item_unit=tiling.tile_rows)
+        stage_left = stager(left, words, blocks.place_left, transposes=True)
     if right.along:
-        stage_right = stager(right, words, blocks.place_right, True, tile_columns)
+        stage_right = stager(right, words, blocks.place_right, transposes=True, line_unit=tile_columns)
     else:
-        stage_right = stager(right, words, blocks.place_right, False, turn_terms, tile_columns)
+        stage_right = stager(right, words, blocks.place_right, False, line_unit=turn_terms, item_unit=tile_columns)
 
     @out_of_line
     @script

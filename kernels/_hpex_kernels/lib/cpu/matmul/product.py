@@ -1,18 +1,24 @@
 """One task of a matrix product, and how a product is cut into tasks."""
 
+from hidet.ir.expr import Expr
 from hidet.lang import cast, i32, i64
 
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.loops import out_of_line
 from _hpex_kernels.lib.cpu.matmul.blocked import blocked_adder
 from _hpex_kernels.lib.cpu.matmul.operands import Operand, Reader
-from _hpex_kernels.lib.cpu.matmul.streamed import TILE_ROWS, streamed_adder
+from _hpex_kernels.lib.cpu.matmul.streamed import streamed_adder
 from _hpex_kernels.lib.cpu.matmul.tiling import GROUP, Tiling
 from _hpex_kernels.lib.cpu.vector import splat, vec
 from _hpex_kernels.lib.script import larger, script, smaller
 
 _WIDEST = 2048  # columns in a task
 _SHORTEST = 48  # rows in a task; with fewer, staging the right operand once more costs what another thread gains
+
+
+def _rows_written(rows: Expr) -> Expr:
+    """The last tile of either kind may be a little taller than the rows that are left."""
+    return ceil_div(rows, 4) * 4
 
 
 class Product:
@@ -32,11 +38,6 @@ class Product:
         add_streamed = streamed_adder(left, right, tiling, target) if few_rows else None
 
         @script
-        def rows_written(rows: i32) -> i32:
-            """Whole tiles of either kind."""
-            return ceil_div(rows, 3 * TILE_ROWS) * (3 * TILE_ROWS)
-
-        @script
         def task_rows(rows: i64, wanted: i64) -> i32:
             """Of equal tasks, in whole tiles. There are `wanted` or more, unless that would leave them too short."""
             tasks = larger(ceil_div(rows, tiling.block_rows), smaller(wanted, rows // _SHORTEST))
@@ -47,7 +48,7 @@ class Product:
         def task_columns(rows: i32, columns: i64, wanted: i64) -> i32:
             """For tasks of so many rows, of which there should be a multiple of `wanted` side by side."""
             groups = ceil_div(columns, GROUP)
-            most = smaller(capacity // GROUP // rows_written(rows), i32(_WIDEST // GROUP))
+            most = smaller(capacity // GROUP // _rows_written(rows), i32(_WIDEST // GROUP))
             tasks = ceil_div(ceil_div(groups, most), wanted) * wanted
             return cast(larger(ceil_div(groups, tasks), i64(1)), i32) * GROUP
 
@@ -65,7 +66,7 @@ class Product:
             columns: i32,
             depth: i64,
         ):
-            for i in range(rows_written(rows) * pitch):
+            for i in range(_rows_written(rows) * pitch):
                 sums[i] = splat(0.0)
             task = [sums, pitch, a, a_step, picks, b, b_step, rows, columns, depth]
             if few_rows == 0:

@@ -13,8 +13,8 @@ from _hpex_kernels.lib.cpu.transpose import lane_summer
 from _hpex_kernels.lib.cpu.vector import pin, splat, vec
 from _hpex_kernels.lib.script import larger, script, smaller
 
-TILE_ROWS = 4
-_HEIGHTS = [(0, 1), (1, 2), (2, TILE_ROWS)]  # each tile serves more rows than the first number, up to the second
+_TILE_ROWS = 4
+_HEIGHTS = [(0, 1), (1, 2), (2, _TILE_ROWS)]  # each tile serves more rows than the first number, up to the second
 _STAGED = 4096  # the values of the left operand that are kept in the first cache
 _BAND = 8  # the lines that are read side by side, when the sum runs across them
 
@@ -91,17 +91,17 @@ def _across_adder(reader: Reader, lanes: int, rows: int, gain: float) -> Functio
 
 
 def streamed_adder(left: Operand, right: Operand, tiling: Tiling, target: Target) -> Function:
-    """For `Product`. It may add to the rows of `sums` up to a whole tile, and to its columns up to a whole group."""
+    """For `Product`. It may add to the rows of `sums` up to a multiple of 4, and to its columns up to a group."""
     lanes, lefts, rights = target.lanes, Reader(left.dtype, target.lanes), Reader(right.dtype, target.lanes)
     adder = _along_adder if right.along else _across_adder
     adders = [(low, high, adder(rights, lanes, high, lefts.gain * rights.gain)) for low, high in _HEIGHTS]
-    a_pitch = (_STAGED + 16 * 9) // lanes  # rows that are shorter than this share few sets of the cache
-    stage = stager(left, Words("float32", target), lambda i, j: i * a_pitch + j, False, TILE_ROWS)
+    a_pitch = (_STAGED + 144) // lanes  # nine cache lines more, so that the rows' current lines share no set
+    stage = stager(left, Words("float32", target), lambda i, j: i * a_pitch + j, transposes=False, line_unit=2)
 
     @script
     def add_tiles(sums: ~vec, pitch: i32, a: ~f32, b: rights.pointer, step: i64, rows: i32, count: i32, terms: i32):
-        for strip in range(ceil_div(rows, TILE_ROWS)):
-            row, height = strip * TILE_ROWS, smaller(rows - strip * TILE_ROWS, i32(TILE_ROWS))
+        for strip in range(ceil_div(rows, _TILE_ROWS)):
+            row, height = strip * _TILE_ROWS, smaller(rows - strip * _TILE_ROWS, i32(_TILE_ROWS))
             factors = a + row * a_pitch * lanes
             for low, high, add_tile in meta.each(adders):
                 if low < height and height <= high:
