@@ -96,8 +96,8 @@ def _slice_width(problem: Problem) -> int:
 
 
 def _is_lean(problem: Problem) -> bool:
-    """The others need registers for addresses, loaded values and random bits."""
-    return problem.aligned and problem.mask is None and not problem.dropout
+    """The others need registers for addresses, loaded values, random bits, scales and widened operands."""
+    return problem.aligned and problem.mask is None and not problem.dropout and not problem.is_scaled
 
 
 def _is_plain(problem: Problem) -> bool:
@@ -116,6 +116,8 @@ def _forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool]]:
         return [(64, 32 if has_room else 16, 4, False), (64, 16, 4, False)]
     if width <= 64:
         return [(128, 128 if lean else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
+    if width <= 128 and problem.is_scaled and (problem.dropout or not problem.aligned):
+        return [(128, 64, 8, False), (64, 64, 4, False)]
     if width <= 128:
         return [(128, 64 if lean else 32, 4, False), (128, 64, 8, True), (64, 64, 4, True)]
     keys = 64 if lean and width <= 256 else 32
@@ -279,6 +281,8 @@ def _thread_sums(tiles: BackwardTiles) -> int:
 
 def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
     if problem.dtype == "float32" or problem.keeps:  # split operands, or the addresses of `dscores`, take more
+        return _thread_sums(tiles) <= 128
+    if problem.is_scaled and not _is_plain(problem._replace(scaled_to=None)):
         return _thread_sums(tiles) <= 128
     return _thread_sums(tiles) <= (160 if problem.dropout and tiles.head + tiles.value_head > 256 else 192)
 

@@ -30,7 +30,6 @@ from _hpex_kernels.kernel import Dtype
 
 MAX_HEAD = 512
 SCALES = 6
-FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 AnyDtype = Dtype | Literal["float8_e4m3fn", "float8_e5m2"]
 
@@ -78,7 +77,7 @@ class Problem(NamedTuple):
 
     @property
     def is_fp8(self) -> bool:
-        return self.dtype in FP8
+        return self.dtype.startswith("float8")
 
     @property
     def out_dtype(self) -> AnyDtype:

@@ -1,6 +1,6 @@
 """FP8 tensors among the others. They become float32 as they are staged or multiplied."""
 
-from _hpex_kernels.attention.problem import FP8, Problem
+from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.fp8 import NearestFp8Elements
@@ -11,14 +11,10 @@ class _Fp8Elements(NearestFp8Elements, Elements):
     """With the prefetching of the other dtypes."""
 
 
-def elements_of(dtype: str, lanes: int) -> Elements:
-    return _Fp8Elements(dtype, lanes) if dtype in FP8 else Elements(dtype, lanes)
-
-
 class _Fp8Words(Words):
     def __init__(self, dtype: str, target: Target):
         super().__init__("float32", target)
-        self.elements = elements_of(dtype, target.lanes)
+        self.elements = _Fp8Elements(dtype, target.lanes)
         self.load = self.elements.load
 
 

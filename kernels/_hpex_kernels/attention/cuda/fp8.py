@@ -8,10 +8,9 @@ from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import f32, i32, register_tensor, u32
 
-from _hpex_kernels.attention.problem import FP8
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.cuda.elements import PACK, Elements
-from _hpex_kernels.lib.cuda.fp8 import NearestFp8Elements, has_fp8, pick_bytes
+from _hpex_kernels.lib.cuda.elements import PACK
+from _hpex_kernels.lib.cuda.fp8 import has_fp8, pick_bytes
 from _hpex_kernels.lib.cuda.mma import MMA, fp8_multiplier, load_transposed
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile
 from _hpex_kernels.lib.cuda.warp_step import WordWidener
@@ -20,10 +19,6 @@ from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.lib.tiling import has_short_fp8_sums
 
 _multiply_halves, _pack_halves = MMA["float16"], PACK["float16"]
-
-
-def elements_of(dtype: str, lanes: int, target: Target) -> Elements | NearestFp8Elements:
-    return NearestFp8Elements(dtype, lanes, target) if dtype in FP8 else Elements(dtype, lanes)
 
 
 def score_multiplier(dtype: str, target: Target) -> tuple[Function, float]:

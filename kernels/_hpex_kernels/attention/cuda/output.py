@@ -4,11 +4,11 @@ from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, i64
 from hidet.lang.cuda import syncthreads
 
-from _hpex_kernels.attention.cuda.fp8 import elements_of
 from _hpex_kernels.attention.cuda.softmax import normalizer
 from _hpex_kernels.attention.cuda.sweep import Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES
 from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, larger_size, raise_amax
+from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.reduce import WARP, reduce_lanes
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
