@@ -18,6 +18,7 @@ __all__ = [
     "core",
     "custom_op",
     "distributed",
+    "experimental",
     "functional",
     "gaudi",
     "hpu",

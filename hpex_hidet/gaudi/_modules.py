@@ -11,6 +11,7 @@ _DEVICE_PACKAGES = ("core", "distributed", "hpu", "utils")
 _OUR_PACKAGES = {
     **{f"habana_frameworks.torch.hpex.{name}": f"hpex_hidet.{name}" for name in _KERNEL_PACKAGES},
     **{f"habana_frameworks.torch.{name}": f"hpex_hidet.{name}" for name in _DEVICE_PACKAGES},
+    "intel_transformer_engine": "hpex_hidet.experimental.transformer_engine",
     "torch.hpu": "hpex_hidet.hpu",
 }
 
@@ -34,12 +35,16 @@ class Finder:
         return None
 
     def exec_module(self, placeholder: ModuleType) -> None:
-        theirs = placeholder.__name__
-        ours = importlib.import_module(str(_our_name(theirs))).__name__
-        # Importing `kernels.FusedSDPA` anew would replace the class of that name with its module.
-        for name, module in list(sys.modules.items()):
-            if name == ours or name.startswith(f"{ours}."):
-                sys.modules[theirs + name.removeprefix(ours)] = module
+        share_modules(placeholder.__name__)
+
+
+def share_modules(theirs: str) -> None:
+    """Imports our module for one of Intel's names, and enters it and its submodules under that name."""
+    ours = importlib.import_module(str(_our_name(theirs))).__name__
+    # Importing `kernels.FusedSDPA` anew would replace the class of that name with its module.
+    for name, module in list(sys.modules.items()):
+        if name == ours or name.startswith(f"{ours}."):
+            sys.modules[theirs + name.removeprefix(ours)] = module
 
 
 def import_attribute(package: str, name: str) -> ModuleType:

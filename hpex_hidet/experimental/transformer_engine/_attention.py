@@ -1,0 +1,95 @@
+from typing import Any
+
+from torch import Tensor
+
+from hpex_hidet._ops import capture, checks
+from hpex_hidet._ops.attention import call, fp8_call
+from hpex_hidet._ops.autocast import autocast_dtype
+from hpex_hidet._ops.autograd import Function, gradients_for
+from hpex_hidet._ops.fp8_cast import Copy, cast
+from hpex_hidet.experimental.transformer_engine._context import dtypes_of, rounds_gradients_stochastically
+from hpex_hidet.experimental.transformer_engine._module import Fp8Module, refuse_second_derivative
+from hpex_hidet.experimental.transformer_engine._scaler import Scaler, Step
+from hpex_hidet.experimental.transformer_engine._state import Slots
+from hpex_hidet.kernels.FusedSDPA import FusedSDPA
+
+_SLOTS = Slots(forward=4, backward=2)
+"""q, k, v and the probabilities; the gradients of the output and of the scores."""
+_GRADIENT = _SLOTS.of("bwd").start
+
+
+class _Attention(Function):
+    """`options` are the mask, dropout's probability, whether it is causal, and the scale."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scaler: Scaler, step: Step, *options: Any) -> Tensor:  # type: ignore[override]
+        dtype, (scales, inverses) = dtypes_of(step.recipe.fp8_format)[0], step.scales
+        casts = [cast(x, Copy(dtype, scales[slot]), amax=step.measures_forward) for slot, x in enumerate((q, k, v))]
+        copies = casts[0].first, casts[1].first, casts[2].first
+        given = fp8_call.Scales(d_scale_q=inverses[0], d_scale_k=inverses[1], d_scale_v=inverses[2])
+        prepared = fp8_call.prepare(*copies, *options)
+        out, amax_s, _ = fp8_call.forward(
+            ctx, prepared, given, (q, k, v), any(ctx.needs_input_grad), step.measures_forward
+        )
+        if step.measures_forward:
+            scaler.record(step, "FWD", [*(each.amax for each in casts), amax_s])
+        ctx.scaler, ctx.step = scaler, step
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_second_derivative()
+        step, format, (scale, inverse) = ctx.step, ctx.step.recipe.fp8_format, ctx.step.scales[:, _GRADIENT]
+        copy = Copy(dtypes_of(format)[1], scale, rounds_gradients_stochastically(format))
+        casts = cast(grad, copy, amax=step.measuring.is_on)
+        *gradients, amax_ds = fp8_call.backward(ctx, casts.first, d_scale_do=inverse)
+        if step.measuring.is_on:
+            ctx.scaler.record(step, "BWD", [casts.amax, amax_ds])
+        return gradients_for(ctx, *gradients)
+
+
+class FusedAttention(Fp8Module):
+    """`FusedSDPA`, whose query, key, value and output gradient are cast to FP8 under `fp8_autocast`.
+
+    Dropout applies in training mode. The softmax is always exact and backward always recomputes it, so
+    `softmax_mode` and `enable_recompute` change nothing.
+    """
+
+    def __init__(
+        self, scale: float | None = None, attention_dropout: float = 0.0, enable_recompute: bool | None = False
+    ) -> None:
+        super().__init__(_SLOTS)
+        self.scale = None if scale is None else checks.real_number("scale", scale)
+        self.attention_dropout = checks.real_number("attention_dropout", attention_dropout)
+        if not 0 <= self.attention_dropout <= 1:
+            raise ValueError(f"attention_dropout must be between 0 and 1, got {attention_dropout}")
+        self.enable_recompute = enable_recompute
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}, attention_dropout={self.attention_dropout}"
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        is_causal: bool | None = False,
+        softmax_mode: str = "None",
+    ) -> Tensor:
+        call.check_tensors(query, key, value, attention_mask)
+        options = attention_mask, self.attention_dropout if self.training else 0.0, bool(is_causal), self.scale
+        if self._is_plain_to_compile():
+            return FusedSDPA.apply(query, key, value, *options)
+        return self._attend(query, key, value, options)
+
+    @capture.never_traced
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: tuple[Any, ...]) -> Tensor:
+        dtype = autocast_dtype(query)
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            checks.has_dtype(name, tensor, checks.FLOATS if dtype or tensor is query else (query.dtype,))
+            checks.is_beside(name, tensor, query)
+        with self._step(query.device) as step:
+            if step is None:
+                return FusedSDPA.apply(query, key, value, *options)
+            return _Attention.apply(query, key, value, self._scaler, step, *options).to(dtype or query.dtype)

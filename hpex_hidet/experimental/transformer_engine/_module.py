@@ -1,0 +1,86 @@
+"""What `Linear` and `FusedAttention` share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from _hpex_kernels.delayed_scaling.schedule import STEPS
+from hpex_hidet.experimental.transformer_engine import _context, _saved_state
+from hpex_hidet.experimental.transformer_engine._recomputation import FirstPasses, is_in_backward
+from hpex_hidet.experimental.transformer_engine._scaler import Measuring, Scaler, Snapshot, Step
+from hpex_hidet.experimental.transformer_engine._state import Entry, Slots, entries_of
+from hpex_hidet.experimental.transformer_engine.recipe import Format
+
+
+class Fp8Module(nn.Module):
+    def __init__(self, slots: Slots) -> None:
+        super().__init__()
+        self._settings, self._scaler, self._first_passes = _context.settings, Scaler(slots), FirstPasses()
+
+    @property
+    def run_cnt(self) -> int:
+        """How many forward passes have run in FP8. The device keeps the count, so reading it waits for that."""
+        return int(self._scaler.state.progress[STEPS])
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """The latest recipe, and views of the scaling state."""
+        scaler = self._scaler
+        entries = entries_of(scaler.format or Format.HYBRID)
+        views = {f"scaling_{entry}": Entry(scaler, scaler.slots.of(entry)) for entry in entries}
+        return {"recipe": scaler.last.recipe, **views}
+
+    def get_amax_measure_state(self) -> dict[str, bool]:
+        """Whether a step that ran now would measure its amaxes, and whether the manual mode decides that."""
+        return Measuring.now(self.training).as_dict()
+
+    def save_fp8_meta(self) -> object:
+        """A copy of the scaling state, for `load_fp8_meta`."""
+        return self._scaler.snapshot()
+
+    def load_fp8_meta(self, fp8_meta: object) -> None:
+        """Puts the state back in place, so graphs that were captured meanwhile see it."""
+        if not isinstance(fp8_meta, Snapshot) or fp8_meta.slots != self._scaler.slots:
+            raise TypeError(f"fp8_meta must come from the save_fp8_meta() of a {type(self).__name__}")
+        self._scaler.restore(fp8_meta)
+
+    def get_extra_state(self) -> Tensor:
+        return _saved_state.encode(self._scaler.snapshot(), type(self).__name__)
+
+    def set_extra_state(self, state: object) -> None:
+        self.load_fp8_meta(state if isinstance(state, Snapshot) else _saved_state.decode(state, self._scaler.slots))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
+        # Torch copies the parameters first, so a damaged state must be found before it starts.
+        if (key := f"{prefix}_extra_state") in state_dict:
+            state_dict = {**state_dict, key: _saved_state.decode(state_dict[key], self._scaler.slots, key)}
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
+
+    def _is_plain_to_compile(self) -> bool:
+        """With FP8 off, a module that has run in it may still be repeating such a pass."""
+        return torch.compiler.is_compiling() and not self._settings.enabled and self._scaler.format is None
+
+    @contextmanager
+    def _step(self, device: torch.device) -> Iterator[Step | None]:
+        """Gives None if this pass is not in FP8. A pass that raises is not counted."""
+        if found := self._first_passes.find():
+            step = found[0]
+        elif is_in_backward():
+            step = self._scaler.guess_step(self.training)
+        else:
+            step = self._scaler.begin(device, self.training) if self._settings.enabled else None
+        self._first_passes.remember(step, self.training)
+        try:
+            yield step
+        except Exception:
+            if step and not step.is_repeat:
+                self._scaler.state.progress[STEPS] -= 1
+            raise
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("hpex_hidet has no second derivatives: create_graph=True needs FP8 to be off")

@@ -1,0 +1,108 @@
+"""Pairs each forward pass that checkpointing repeats with the first one, whose scales it must use.
+
+A module may run many times before backward, which may then come in any order. So a first pass is filed under the
+checkpoint that it ran in, and is forgotten when autograd drops that.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from hpex_hidet.experimental.transformer_engine._scaler import Step
+from hpex_hidet.hpu.graphs._state import Unwatched
+
+regions = 0
+"""How many `activation_checkpointing()` are open."""
+
+_MOST_BY_HAND = 256  # nothing tells that one of these will never be repeated
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def _saved_tensor_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def _non_reentrant_checkpoint() -> object | None:
+    """It is known by its hook, which lives as long as the tensors that it stands in for."""
+    hook = _saved_tensor_hook()
+    return hook if "checkpoint" in getattr(hook, "__qualname__", "") else None
+
+
+def _reentrant_checkpoints() -> Iterator[FunctionCtx]:
+    """The contexts of the autograd Functions whose `forward` is running. Torch tells only that there is one."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, FunctionCtx):
+                yield first
+        frame = frame.f_back
+
+
+@dataclass
+class _Passes:
+    """One module's in one checkpoint. None is a pass with FP8 off."""
+
+    first_node: int
+    steps: list[Step | None] = field(default_factory=list)
+    backward: int = -1
+    repeated: int = 0
+
+    def take(self) -> Step | None:
+        if self.backward != (current := torch._C._current_graph_task_id()):
+            self.backward, self.repeated = current, 0
+        self.repeated += 1
+        return self.steps[(self.repeated - 1) % len(self.steps)]
+
+
+class FirstPasses(Unwatched):
+    def __init__(self) -> None:
+        self._by_context, self._by_hook = WeakKeyDictionary[object, _Passes](), WeakKeyDictionary[object, _Passes]()
+        self._by_hand = deque[Step](maxlen=_MOST_BY_HAND)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FirstPasses, ()
+
+    def remember(self, step: Step | None, is_training: bool) -> None:
+        """If the pass is one that will be repeated."""
+        places: list[tuple[Any, object]] = [(self._by_context, context) for context in _reentrant_checkpoints()]
+        if hook := _non_reentrant_checkpoint():
+            places.append((self._by_hook, hook))
+        for filed, checkpoint in places:
+            filed.setdefault(checkpoint, _Passes(torch._C._autograd._get_sequence_nr())).steps.append(step)
+        if regions and step and is_training and not places and not torch.is_grad_enabled():
+            self._by_hand.append(step)
+
+    def find(self) -> list[Step | None]:
+        """The first pass of which this one is a repeat, or nothing."""
+        if is_in_backward() and (passes := self._of_current_node()):
+            first = passes.take()
+        elif regions and self._by_hand and torch.is_grad_enabled() and not _non_reentrant_checkpoint():
+            first = self._by_hand.popleft()
+        else:
+            return []
+        return [first and replace(first, is_repeat=True)]
+
+    def _of_current_node(self) -> _Passes | None:
+        if (node := torch._C._current_autograd_node()) is None:
+            return None
+        by_context = self._by_context.get(node) if isinstance(node, FunctionCtx) else None
+        if by_context or not _saved_tensor_hook():
+            return by_context
+        # Nodes are numbered as they are made, and the one that wants a tensor lies in the checkpoint that has it.
+        earlier = [passes for passes in self._by_hook.values() if passes.first_node <= node._sequence_nr()]
+        return earlier[-1] if earlier else next(iter(self._by_hook.values()), None)
