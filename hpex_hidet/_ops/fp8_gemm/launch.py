@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from _hpex_kernels.gemm.cpu_schedule import CpuSchedule, workers_and_scratch
 from _hpex_kernels.gemm.cuda_schedule import LARGE_TILE
 from _hpex_kernels.gemm.problem import FEW_ROWS, Fp8, Problem
 from _hpex_kernels.gemm.schedule import GEMM
 from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops import layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.fp8_gemm import operands
@@ -42,7 +42,7 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
                 last.start()
         return last
 
-    batches, rows, columns, _ = sizes = math.prod(batch.sizes), batch.rows, out.shape[-1], a.shape[-1]
+    batches, rows, columns, depth = sizes = math.prod(batch.sizes), batch.rows, out.shape[-1], a.shape[-1]
     tiles = batches * ceil_div(rows, LARGE_TILE) * ceil_div(columns, LARGE_TILE)
     by_column = [term for term, strides in zip(terms, batch.layouts[2:], strict=True) if strides[1]]
     a_scale, b_scale, bias, addend = (None if term is None else DTYPE_NAMES[term.dtype] for term in terms)
@@ -53,11 +53,6 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
         few_tiles=not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors(),
         aligned=layout.aligned(device, out, *by_column),
     )
-    chosen, workers, scratch = plan(GEMM, problem, device, sizes), 1, None
-    if isinstance(chosen.schedule, CpuSchedule):
-        workers, scratch_bytes = workers_and_scratch(
-            problem, chosen.schedule, device.target, sizes, device.processors()
-        )
-        scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+    workers = useful_workers(batches * rows, columns, depth, device.processors())
     scalars = scale, *sizes, *batch.sizes[:2], *(stride for strides in batch.layouts for stride in strides), workers
-    return Launch(chosen, (a_read, b_read, *terms, out, scratch), scalars, scratch)
+    return Launch(plan(GEMM, problem, device, sizes), (a_read, b_read, *terms, out), scalars)

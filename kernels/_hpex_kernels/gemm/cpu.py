@@ -67,7 +67,6 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
         bias: void_p,
         addend: void_p,
         out: outputs.pointer,
-        scratch: ~u8,
         scale: f32,
         batches: i64,
         rows: i64,

@@ -70,7 +70,6 @@ def gemm(problem: Problem, tiling: Tiling, target: Target):
         bias: biases.pointer,
         addend: addends.pointer,
         out: outputs.pointer,
-        scratch: ~u8,
         scale: f32,
         batches: i64,
         rows: i64,
@@ -98,7 +97,7 @@ def gemm(problem: Problem, tiling: Tiling, target: Target):
         b_tile = b + matrix_offset(batch, batch_sizes, b_layout) + left * b_layout[1]
         a_pitch = a_layout[0] if problem.a_along_depth else a_layout[1]
         b_pitch = b_layout[1] if problem.b_along_depth else b_layout[0]
-        no_ids = cast(scratch, ~i32)
+        no_ids = cast(a, ~i32)
         loop.run(a_tile, a_pitch, height - top, no_ids, b_tile, b_tile, b_pitch, width - left, cast(depth, i32))
 
         my_a_scale = a_scale + matrix_offset(batch, batch_sizes, a_scale_layout)

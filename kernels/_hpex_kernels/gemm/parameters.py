@@ -3,7 +3,6 @@
     a, b                               ~u8
     a_scale, b_scale, bias, addend     pointers to their dtypes, null if absent
     out                                dense, `[batches, rows, columns]`
-    scratch                            ~u8, for the CPU
     scale                              f32
     batches, rows, columns, depth      i64, at most 2**30 each; only the depth can be 0
     batch_sizes                        BatchSizes
