@@ -62,11 +62,11 @@ def _widening(tile: WarpTile, a: WordWidener, b: WordWidener) -> Function:
     @script
     def multiply(sums: tile.type, a_words: ~u32, b_words: ~u32):
         a_halves, b_halves = register_tensor(u32, [2, a_count]), register_tensor(u32, [2, b_count])
-        for i in unrolled(a_count):
-            a.widen(~a_halves[0, i], ~a_halves[1, i], a_words[i])
-        for i in unrolled(b_count):
-            b.widen(~b_halves[0, i], ~b_halves[1, i], b_words[i])
-        for half in unrolled(2):
+        for half in unrolled(2):  # the compiler drops the other half; converting both ahead takes 30 more registers
+            for i in unrolled(a_count):
+                a.widen(~a_halves[0, i], ~a_halves[1, i], a_words[i])
+            for i in unrolled(b_count):
+                b.widen(~b_halves[0, i], ~b_halves[1, i], b_words[i])
             multiply_halves(sums, ~a_halves[half, 0], ~b_halves[half, 0])
 
     return multiply
