@@ -87,6 +87,7 @@ INTRINSICS = {
     "words f(halves a)": ("vpmovzxwd(a)", "(words)_mm512_cvtepu16_epi32((__m256i)a)"),
     "words f(octets *a)": ("vpmovzxbd(a)", "(words)_mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i *)a))"),
     "wide_halves f(halves a, long)": ("vpmovsxbw(a)", "(wide_halves)_mm512_cvtepi8_epi16((__m256i)a)"),
+    "halves f(octets *a, int)": ("vpmovsxbw(a)", "(halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((__m128i *)a))"),
     "halves f(words a)": ("vpmovdw(a)", "(halves)_mm512_cvtepi32_epi16((__m512i)a)"),
     "vec f(halves a, int)": ("vcvtph2ps(a)", "_mm512_cvtph_ps((__m256i)a)"),
     "halves f(vec a)": ("vcvtps2ph(a)", "(halves)_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)"),

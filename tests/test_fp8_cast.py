@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from helpers import far_apart, property_test, views
+from helpers import far_apart, property_test, recorded, views
 from hpex_hidet import hpu as device_api
 from hpex_hidet._cases import fp8_cast as cases
 from hpex_hidet._cases.accuracy import compare_exactly, outputs_start_as_nan
@@ -14,6 +14,7 @@ from hpex_hidet._cases.case import Inputs
 from hpex_hidet._ops.fp8_cast import Copy, cast
 from hpex_hidet._reference import fp8_cast as reference
 from hpex_hidet._runtime import card, plans
+from hpex_hidet._runtime.events import Launched
 from hpex_hidet.gaudi import _operators
 from hpex_hidet.kernels.Fp8Ops import cast_to_fp8_v2
 from schedules import assert_no_spills, emulated, run_every_schedule
@@ -179,6 +180,13 @@ def test_any_view_with_any_scales(make, view, width, data):
     assert_casts_like_the_reference(x, Copy(e4m3, by_column), Copy(e5m2, by_row))
 
 
+def test_a_repeated_call_has_results_of_its_own(make):
+    inputs = [make.normal(3, 40, dtype=bf16) for _ in range(3)]
+    for x, (y, amax) in [(x, cast_to_fp8_v2(x, None, False, True, e4m3)) for x in inputs]:
+        assert torch.equal(codes_of(y), nearest_codes(x, e4m3))
+        assert amax == x.abs().max()
+
+
 def test_rows_far_apart_and_a_misaligned_start(make):
     for x in far_apart(make.normal(3, 40, dtype=bf16)), make.misaligned(3, 40, dtype=bf16):
         assert torch.equal(codes_of(cast_to_fp8_v2(x, None, False, True, e4m3)[0]), nearest_codes(x, e4m3))
@@ -231,7 +239,7 @@ def test_traces_as_one_graph_for_any_length():
     def round_trip(x, scale):
         y, amax = hpu.cast_to_fp8_v2(x, scale, False, True, e4m3)
         turned = cast(x, Copy(e4m3, 2.0), Copy(e5m2, scale, plain=False, transposed=True), amax=True).second_transposed
-        return hpu.cast_from_fp8(y, 0.5, fp32), amax, turned.float()
+        return hpu.cast_from_fp8(y, 0.5, fp32), amax, turned.float(), cast_to_fp8_v2(x, 2.0, False, True, e4m3)[1]
 
     torch.compiler.reset()
     compiled = torch.compile(round_trip, backend="aot_eager", fullgraph=True)
@@ -245,3 +253,12 @@ def test_traces_as_one_graph_for_any_length():
 def test_every_schedule(sample):
     run_every_schedule(sample)
     assert_no_spills(run_every_schedule(sample, emulated("sm_80")), "sm_80", "sm_90")
+
+
+@pytest.mark.parametrize("sample", cases.SAMPLES[1:], ids=lambda sample: sample.label)
+def test_the_default_cuda_programs_assemble_and_fit_their_registers(sample):
+    for arch in "sm_80", "sm_90":
+        with plans.override(host=plans.emulator(arch), loader=lambda *_: lambda *_: None), recorded(Launched) as seen:
+            sample.function(*sample.arguments(Inputs("cpu")))
+        assert seen
+        assert_no_spills({launch.build for launch in seen}, arch)

@@ -74,4 +74,4 @@ def test_a_sum_is_rounded_once_and_saturates(make):
 
 def test_a_sum_that_is_too_large_is_refused_at_once():
     with pytest.raises(ValueError, match=r"self may leave at most 2\*\*30 partial sums"):
-        hpu.sum_fp8(torch.ones(1, 1).to(e4m3).expand(2**40, 2), 1)
+        hpu.sum_fp8(torch.ones(1, 1).to(e4m3).expand(2**25, 2**25))

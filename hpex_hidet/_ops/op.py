@@ -24,7 +24,8 @@ class Launch(NamedTuple):
     """What `run` may return, in place of making it, when one launch is all that the op does.
 
     If it takes only the op's own tensors, its one output and `scratch`, a later call with the same shapes, strides and
-    other arguments skips `allocate` and `run`, which take longer than a small kernel.
+    other arguments skips `allocate` and `run`, which take longer than a small kernel. So it does for a list of outputs,
+    which can have none of the optional fields.
     """
 
     plan: Plan[Any]
@@ -156,12 +157,15 @@ def _call_with(implementation: Callable[..., Any], others: Sequence[Any], tensor
     return implementation(*tensors, *others)
 
 
-def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> Callable[..., Tensor] | None:
-    known = [id(tensor) for tensor in (*tensors, output, launch.scratch, None)]
+def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> Callable[..., Any] | None:
+    outputs = output if isinstance(output, list) else [output]
+    known = [id(tensor) for tensor in (*tensors, *outputs, launch.scratch, None)]
     # Where one tensor came twice, there is no telling which argument the launch meant.
     if not all(tensor is None or known.count(id(tensor)) == 1 for tensor in launch.tensors):
         return None
     pick = itemgetter(*(known.index(id(tensor)) for tensor in launch.tensors))
+    if isinstance(output, list):
+        return partial(_launch_for_list, launch.plan, launch.scalars, pick, [*map(_allocator, output)])
     plan, scalars, new_output = launch.plan, launch.scalars, _allocator(output)
     new_scratch = None if launch.scratch is None else _allocator(launch.scratch)
 
@@ -181,6 +185,14 @@ def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> 
 
     call = partial(watched, launch.on_fault) if launch.on_fault else shortcut
     return partial(_rechecked, launch.recheck, call) if launch.recheck else call
+
+
+def _launch_for_list(
+    plan: Plan[Any], scalars: Sequence[float], pick: Any, allocators: Sequence[Any], tensors: Sequence[Any]
+) -> list[Tensor]:
+    outputs = [allocate() for allocate in allocators]
+    plan.launch(pick((*tensors, *outputs, None, None)), scalars)
+    return outputs
 
 
 def _rechecked(recheck: Callable[..., None], shortcut: Callable[..., Tensor], tensors: Sequence[Any]) -> Tensor:

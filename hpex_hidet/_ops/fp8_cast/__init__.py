@@ -47,12 +47,12 @@ def cast(input: Tensor, first: Copy | None, second: Copy | None = None, amax: bo
     (scale, options), (second_scale, second_options) = _arguments(first), _arguments(second)
     # Drawn on the device by torch, so that `manual_seed`, checkpointing and graph replay treat it as their own.
     seed = torch.randint(2**63 - 1, (1,), device=input.device) if options[2] or second_options[2] else None
-    made = cast_op(constant(input), scale, second_scale, seed, amax, *options, *second_options)[::-1]
+    made = iter(cast_op(constant(input), scale, second_scale, seed, amax, *options, *second_options))
     results: list[Tensor | None] = []
     for *_, plain, transposed in options, second_options:
-        results.append(made.pop() if plain else None)
-        results.append(made.pop()[:, : math.prod(input.shape[:-1])] if transposed else None)
-    return Casts(results[0], results[1], results[2], results[3], made.pop() if amax else None)
+        results.append(next(made) if plain else None)
+        results.append(next(made)[:, : math.prod(input.shape[:-1])] if transposed else None)
+    return Casts(results[0], results[1], results[2], results[3], next(made) if amax else None)
 
 
 def cast_back(input: Tensor, scale: Scale, out_dtype: torch.dtype) -> Tensor:

@@ -89,7 +89,8 @@ def softmax_fp8(
     gain, output_factor = tensor_and_factor("output_scale", output_scale)
     mask = None if fused_add is None else constant(fused_add)
     dtype = torch.bfloat16 if input_scale is None else torch.float8_e4m3fn
-    return softmax_op(constant(input), mask, scale, heads, gain, factor * heads_factor, output_factor, dtype)
+    factor = checks.real_number("input_scale * inv_attn_heads", factor * heads_factor)
+    return softmax_op(constant(input), mask, scale, heads, gain, factor, output_factor, dtype)
 
 
 def sum_fp8(

@@ -85,10 +85,8 @@ def cast_kernel(problem: Problem, schedule: CpuTiles, target: Target):
             sizes = splat(0.0)
             for task in share_of(down * across, workers).on(worker):
                 top, left = cast(task // across * schedule.rows, i32), cast(task % across * columns, i32)
-                height, length = (
-                    smaller(cast(rows, i32) - top, i32(schedule.rows)),
-                    smaller(cast(width, i32) - left, i32(columns)),
-                )
+                height = smaller(cast(rows, i32) - top, i32(schedule.rows))
+                length = smaller(cast(width, i32) - left, i32(columns))
                 for step in range(height):
                     row, bands = top + step, ~tiles[step // BAND_ROWS * (columns // lanes)]
                     if problem.is_stochastic:
@@ -97,9 +95,8 @@ def cast_kernel(problem: Problem, schedule: CpuTiles, target: Target):
                     sizes = cast_piece(sizes, source, bands, noise, row, left, length, width, *tensors, *scalars)
                 for n in meta.range(len(copies)):
                     if copies[n].transposed and height > 0:
-                        write_tile(
-                            parameters.transposed(n, tensors), ~tiles[starts[n]], top, left, height, length, rows
-                        )
+                        transposed = parameters.transposed(n, tensors)
+                        write_tile(transposed, ~tiles[starts[n]], top, left, height, length, rows)
             if problem.amax:
                 _raise_to(amax, to_bits(largest(~sizes)))
 

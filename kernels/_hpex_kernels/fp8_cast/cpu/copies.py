@@ -8,7 +8,7 @@ from _hpex_kernels.fp8_cast.schedule import Copy, Problem
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import in_registers
-from _hpex_kernels.lib.cpu.vector import pin, vec
+from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.cpu.words import words
 from _hpex_kernels.lib.fp8 import nearest_encoder, stochastic_encoder
 from _hpex_kernels.lib.lanewise import from_bits, to_bits
@@ -50,8 +50,8 @@ def _encoder(problem: Problem, copy: Copy, lanes: int):
     def encode(products: vec, noise: ~u16) -> words:
         if problem.is_in_bfloat16(copy):
             products = from_bits(bits_in_bfloat16(products))
-        if copy.stochastic:  # unpinned, the product could be fused with the encoder's sum, and so not be rounded
-            return stochastic(pin(products), to_bits(high_halves.load(noise, lanes)))
+        if copy.stochastic:
+            return stochastic(products, to_bits(high_halves.load(noise, lanes)))
         return nearest(products)
 
     return encode

@@ -4,7 +4,15 @@ from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
 from _hpex_kernels.fp8_cast.cuda.groups import CODE_WORDS, Caster, Groups
-from _hpex_kernels.fp8_cast.cuda.transposing import BAND_ROWS, BANDS, TILE_ROWS, stage_band, tile_writer
+from _hpex_kernels.fp8_cast.cuda.transposing import (
+    BAND_ROWS,
+    BANDS,
+    TILE_ROWS,
+    WARP_BANDS,
+    WARP_GROUPS,
+    stage_band,
+    tile_writer,
+)
 from _hpex_kernels.fp8_cast.maths import Parameters, larger_size
 from _hpex_kernels.fp8_cast.schedule import GROUP, CudaRuns, CudaTiles, Problem
 from _hpex_kernels.kernel import Target, ceil_div
@@ -85,7 +93,8 @@ def _by_tiles(problem: Problem, schedule: CudaTiles, parts: _Parts):
     # Where each copy's tile starts in shared memory, and where the last ends.
     starts = [sum(copy.transposed for copy in problem.copies[:n]) * columns * BANDS for n in range(3)]
     at_once, write_tile = threads // (columns // GROUP), tile_writer(schedule)
-    mapping = repeat(BANDS // at_once, 1) * spatial(at_once, columns // GROUP)
+    warps = spatial(at_once // WARP_BANDS, columns // GROUP // WARP_GROUPS)
+    mapping = repeat(BANDS // at_once, 1) * warps * spatial(WARP_BANDS, WARP_GROUPS)
 
     @script
     def fp8_cast(

@@ -9,12 +9,9 @@ from _hpex_kernels.lib.cuda.elements import PACK, WIDEN, WORDS
 from _hpex_kernels.lib.cuda.fp8 import elements_of, fp8_packer
 from _hpex_kernels.lib.fp8 import stochastic_encoder
 from _hpex_kernels.lib.philox import philox
-from _hpex_kernels.lib.script import primitive, script, unrolled
+from _hpex_kernels.lib.script import script, unrolled
 
 CODE_WORDS = GROUP // 4
-
-# A bare product could be fused with the encoder's sum, and so not be rounded as the other targets round it.
-_times = primitive("rounded_product", [f32, f32], f32, "__fmul_rn(a, b)")
 
 
 class Groups:
@@ -65,11 +62,11 @@ def _multiplier(problem: Problem, copy: Copy, target: Target):
         if copy.scale == "columns":
             floats.load(products, scales_of(row, *scale) + column, count)
             for i in unrolled(GROUP):
-                products[i] = _times(values[i], rounded(products[i]))
+                products[i] = values[i] * rounded(products[i])
         else:
             factor = scale_of(row, *scale)
             for i in unrolled(GROUP):
-                products[i] = _times(values[i], factor)
+                products[i] = values[i] * factor
         if in_bfloat16 and copy.is_fp8:
             for i in unrolled(GROUP // 2):
                 pair = pack(products[2 * i], products[2 * i + 1])

@@ -18,6 +18,8 @@ from _hpex_kernels.lib.script import script
 TILE_ROWS, BAND_ROWS = 128, 4
 """A band is the rows whose codes in one column fill a word."""
 BANDS = TILE_ROWS // BAND_ROWS
+WARP_BANDS, WARP_GROUPS = 4, 8
+"""What a warp must stage at once, to write one word to each bank."""
 _PIECE_BYTES, _PIECES = 16, 8
 
 

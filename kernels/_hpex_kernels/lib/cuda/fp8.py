@@ -53,7 +53,8 @@ def fp8_widener(dtype: str, target: Target) -> Function:
                 sizes = pair >> 1 & u32(0x3F803F80)
                 nans = sizes + u32(0x00800080) & u32(0x40004000)
                 small = sizes | nans | pair & u32(0x80008000)
-                asm("mul.rn.f16x2 %0, %1, %2;", outputs=[pair], inputs=[small, _TWICE_256])
+                factors = _TWICE_256  # the instruction takes no constant
+                asm("mul.rn.f16x2 %0, %1, %2;", outputs=[pair], inputs=[small, factors])
         return pair
 
     return widen_fp8
