@@ -136,8 +136,8 @@ def mixture_of_experts(
     _moe_validation.check_dense(hidden_states, expert_routing_table, router_weights)
     _moe_validation.check_activation(activation)
     named = {"gate": gate, "up": up, "down": down}
-    lists = [_moe_validation.as_matrices(name, value) for name, value in named.items()]
-    _moe_validation.check_count("up", lists[1], len(lists[0]))
+    lists = [_moe_validation.as_list(name, value) for name, value in named.items()]
+    _moe_validation.check_count("up", lists[1], len(gate))
     x, lists = _moe.with_autocast(hidden_states, *lists)
     return _moe.mixture_op(x, expert_routing_table, router_weights, *lists, True, activation, 0)
 

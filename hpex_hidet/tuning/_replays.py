@@ -45,6 +45,11 @@ def _in_float64(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) else value
 
 
+def _experts_shape(listed: Sequence[Any]) -> tuple[int, ...]:
+    """Of a list of matrices, or of the stack that is its only entry."""
+    return (len(listed), *listed[0].shape)[-3:]
+
+
 class OpReplay:
     """For the ops that `define` makes. The results are their outputs, and then the arguments that they change."""
 
@@ -88,7 +93,7 @@ class OpReplay:
         if "query" in named:
             words.insert(1, f"on {list(named['key'].shape)}")
         elif "gate" in named:
-            words.insert(1, f"on {len(named['gate'])} experts of {list(named['gate'][0].shape)}")
+            words.insert(1, "on {} experts of {} x {}".format(*_experts_shape(named["gate"])))
         elif call.op == "fp8_gemm":
             words.insert(1, f"x {list(named['b'].shape)}")
         flags = "causal", "attn_mask", "spans", "dropout_p", "position_ids", "backward", "fast"
@@ -105,8 +110,9 @@ class OpReplay:
             products = (5 if "grad" in named else 2) / (2 if named["causal"] else 1)
             flops = 2 * products * math.prod(named["query"].shape) * named["key"].shape[2]
         elif "gate" in named:
-            pairs = math.prod(named["ids"].shape) if "ids" in named else named["x"].shape[0] * len(named["gate"])
-            flops = 6 * pairs * math.prod(named["gate"][0].shape)
+            experts, *matrix = _experts_shape(named["gate"])
+            top_k = named["ids"].shape[1] if "ids" in named else experts
+            flops = 6 * named["x"].shape[0] * top_k * math.prod(matrix)
         elif call.op == "fp8_gemm":
             flops = 2 * math.prod(named["a"].shape) * named["b"].shape[-1]
         return cls.nbytes(call) + call.arguments[0].nbytes + flops / _FLOPS_A_BYTE
@@ -135,7 +141,9 @@ class OpReplay:
             slack = SHORT_SUM_ERROR
         plain, exact = self._by_reference(lambda value: value), self._by_reference(_in_float64)
         results = zip([*tensors_of(self._outputs), *self._originals.values()], plain, exact, strict=True)
-        expected = [Expected(self._comparable(plain.to(output.dtype)), exact, slack) for output, plain, exact in results]
+        expected = [
+            Expected(self._comparable(plain.to(output.dtype)), exact, slack) for output, plain, exact in results
+        ]
         return expected[:-1] if self._op in ("attention_with_statistics", "attention_fp8_measured") else expected
 
 

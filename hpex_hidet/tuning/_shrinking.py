@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hpex_hidet._reference.moe import by_expert
+
 _MOST_ELEMENTS = 1 << 19
 _MOST_INDICES = 1 << 17
 _MOST_SCORES = 1 << 22
@@ -78,7 +80,7 @@ def _fewer_groups(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _smaller_experts(arguments: dict[str, Any]) -> dict[str, Any]:
     """Their widths are not compiled in. Each keeps its alignment, and an expert keeps several tiles of tokens."""
-    x, gate, order = arguments["x"], arguments["gate"], 1 if arguments["permuted"] else -1
+    x, gate, order = arguments["x"], by_expert(arguments["gate"]), 1 if arguments["permuted"] else -1
     parts, top_k = 1 if arguments["up"] else 2, arguments["ids"].shape[1] if "ids" in arguments else len(gate)
     sizes = gate[0].shape[::order][0] // parts, x.shape[1]
     inner, hidden = (min(size, _EXPERT_WIDTH + size % 8) for size in sizes)

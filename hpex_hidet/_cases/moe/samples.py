@@ -88,12 +88,12 @@ BAD_CALLS = [
         ("too few ids", 1, lambda x: x[1:], ValueError, r"expert_routing_table must have shape \[3, top_k\], got \[2"),
         ("too few weights", 2, lambda x: x[:, 1:], ValueError, r"router_weights must have shape \[3, 2\]"),
         ("one matrix", 3, lambda x: x[0], ValueError, "gate must have a matrix for each expert"),
-        ("vectors", 3, lambda x: list(x[:, 0]), ValueError, r"gate \(w1\) must hold matrices"),
+        ("vectors", 3, lambda x: list(x[:, 0]), ValueError, "gate must hold matrices"),
         ("a missing expert", 3, _one_changed(lambda _: None), TypeError, "gate must hold tensors, got NoneType"),
         ("no up", 4, lambda _: [], ValueError, "up must have a matrix for each of the 4 experts, got 0"),
         ("a narrow expert", 4, _one_changed(lambda x: x[1:]), ValueError, r"matrix 2 of up .* \[24, 40\], got \[23"),
         ("too few downs", 5, lambda x: x[1:], ValueError, r"down \(w3\) must have a matrix for each of the 4"),
-        ("transposed downs", 5, lambda x: x.mT, ValueError, r"matrix 0 of down .* \[40, 24\], got \[24, 40\]"),
+        ("transposed downs", 5, lambda x: x.mT, ValueError, r"down .* \[4, 40, 24\], got \[4, 24, 40\]"),
         ("mixed dtypes", 5, _one_changed(Tensor.float), TypeError, "matrix 2 of down .* dtype torch.bfloat16"),
     )
 ] + [

@@ -1,13 +1,37 @@
-"""Describes the experts' matrices to the kernels, by their addresses."""
+"""Describes the experts' matrices to the kernels, by their addresses. A list holds matrices, or one stack of them."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
 
+from hpex_hidet._reference.moe import by_expert
 from hpex_hidet._runtime.device import Table
+
+Tensors = Sequence[Tensor]
+
+
+def _addresses(listed: Tensors) -> Iterable[int]:
+    if not isinstance(stack := by_expert(listed), Tensor):
+        return map(Tensor.data_ptr, listed)
+    start, step = stack.data_ptr(), stack.stride(0) * stack.itemsize
+    return range(start, start + len(stack) * step, step) if step else [start] * len(stack)
+
+
+class _MatrixTable(Table):
+    """Takes a stack apart only for the emulator, which asks for the tensors."""
+
+    def __init__(self, *lists: Tensors) -> None:
+        self.integers, self._lists = (), lists
+        self.words = array("q", [*chain.from_iterable(map(_addresses, lists))])
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:  # type: ignore[override]
+        return [*chain.from_iterable(map(by_expert, self._lists))]
 
 
 class Matrices(NamedTuple):
@@ -22,27 +46,20 @@ class Matrices(NamedTuple):
         return functools.reduce(operator.or_, [*self.table.words, *steps]) % 16 == 0
 
 
-def _row_stride(matrices: Sequence[Tensor], dense_axis: int) -> int | None:
-    """The stride of the other axis, if all have the same and this one is dense."""
-    (strides, *others), shape = set(map(Tensor.stride, matrices)), matrices[0].shape
-    return None if others or (strides[dense_axis] != 1 and shape[dense_axis] > 1) else strides[1 - dense_axis]
+def _with_one_stride(lists: Sequence[Tensors], dense_axis: int) -> tuple[Sequence[Tensors], int]:
+    """The lists, or copies in which axis -1 or -2 is dense, and the stride that the other axis then has in all."""
+    strides, *others = {strides[-2:] for strides in set(map(Tensor.stride, chain(*lists)))}
+    length = lists[0][0].shape[dense_axis]
+    if not others and (strides[dense_axis] == 1 or length == 1):
+        return lists, strides[-1 if dense_axis == -2 else -2]
+    return [[one.transpose(dense_axis, -1).contiguous() for one in listed] for listed in lists], length
 
 
-def _with_dense_rows(matrices: Sequence[Tensor], dense_axis: int) -> tuple[Sequence[Tensor], int]:
-    if (stride := _row_stride(matrices, dense_axis)) is not None:
-        return matrices, stride
-    return [(one if dense_axis else one.T).contiguous() for one in matrices], matrices[0].shape[dense_axis]
-
-
-def describe(
-    gate: Sequence[Tensor], up: Sequence[Tensor], down: Sequence[Tensor], permuted: bool, inner: int
-) -> Matrices:
+def describe(gate: Tensors, up: Tensors, down: Tensors, permuted: bool, inner: int) -> Matrices:
     """Transposed views count as the other layout. Matrices without the first gate's layout are copied into it."""
-    dense_axis = 0 if gate[0].stride(0) == 1 != gate[0].stride(1) else 1
-    permuted = permuted == (dense_axis == 1)
-    gating, stride = _with_dense_rows([*gate, *up], dense_axis)
+    dense_axis = -2 if gate[0].stride(-2) == 1 != gate[0].stride(-1) else -1
+    permuted = permuted == (dense_axis == -1)
+    (gate, up), stride = _with_one_stride([gate, up], dense_axis)
+    (down,), down_stride = _with_one_stride([down], dense_axis) if down else ([down], 0)
     up_offset = 0 if up else inner * (stride if permuted else 1)
-    down, down_stride = _with_dense_rows(down, dense_axis) if down else (down, 0)
-    return Matrices(
-        Table((), [*gating, *(() if up else gating), *down]), permuted, (stride, stride, down_stride), up_offset
-    )
+    return Matrices(_MatrixTable(gate, up or gate, down), permuted, (stride, stride, down_stride), up_offset)

@@ -1,4 +1,4 @@
-"""The registered ops. In both, an empty `up` means that each gate is followed by its up projection, in one matrix."""
+"""The registered ops. Their reference says what the lists may hold."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
@@ -33,15 +33,15 @@ def _allocate(
     activation: str,
     first_expert: int,
 ) -> Tensor:
-    validation.check_gating(x, gate, up, permuted, activation)
-    validation.check_down(x, down, len(gate), validation.inner_size(gate, up, permuted), permuted)
+    experts = validation.check_gating(x, gate, up, permuted, activation)
+    validation.check_down(x, down, experts, validation.inner_size(gate, up, permuted), permuted)
     validation.check_routing(x, ids, router_weights)
     return x.new_empty(x.shape)
 
 
 def _allocate_peaks(x: Tensor, gate: Tensors, up: Tensors, permuted: bool, activation: str) -> Tensor:
-    validation.check_gating(x, gate, up, permuted, activation)
-    return x.new_empty(len(gate), dtype=torch.promote_types(x.dtype, torch.float32))
+    experts = validation.check_gating(x, gate, up, permuted, activation)
+    return x.new_empty(experts, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def _run(
@@ -58,8 +58,9 @@ def _run(
     first_expert: int,
 ) -> Launch | None:
     """Without `ids`, it finds the peaks, for which every token goes to every expert."""
-    top_k = len(gate) if ids is None else ids.shape[1]
-    sizes = Sizes(len(x), top_k, len(gate), x.shape[1], validation.inner_size(gate, up, permuted))
+    experts = len(reference.by_expert(gate))
+    top_k = experts if ids is None else ids.shape[1]
+    sizes = Sizes(len(x), top_k, experts, x.shape[1], validation.inner_size(gate, up, permuted))
     if not all(sizes):
         y.zero_()
         return None

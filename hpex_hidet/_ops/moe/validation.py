@@ -8,6 +8,7 @@ from torch import Tensor
 
 from _hpex_kernels.moe.problem import MOST_EXPERTS, Activation
 from hpex_hidet._ops import checks
+from hpex_hidet._reference.moe import by_expert
 
 ACTIVATIONS: tuple[Activation, ...] = typing.get_args(Activation)
 
@@ -23,55 +24,59 @@ def check_dense(x: object, ids: object, router_weights: object) -> None:
     checks.is_tensor("router_weights", router_weights)
 
 
-def as_matrices(name: str, value: object) -> Sequence[Tensor]:
-    """A list's matrices, or views of a stack's."""
+def as_list(name: str, value: object) -> Sequence[Tensor]:
+    """As the ops take it. A stack stays whole, since a view of each of its matrices would take longer than decoding."""
     if isinstance(value, Tensor):
         checks.is_tensor(name, value)
         if value.dim() != 3:
             raise ValueError(f"{name} must have a matrix for each expert, got a tensor of shape {list(value.shape)}")
-        return value.unbind()
+        return [value]
     if not isinstance(value, (list, tuple, torch.nn.ParameterList)):
         raise TypeError(f"{name} must be a list of matrices or a stack of them, got {type(value).__name__}")
     for matrix in value:
         if not isinstance(matrix, Tensor):
             raise TypeError(f"{name} must hold tensors, got {type(matrix).__name__}")
+    if len(value) and value[0].dim() != 2:
+        raise ValueError(f"{name} must hold matrices, got a tensor of shape {list(value[0].shape)}")
     return list(value)
 
 
 def check_count(name: str, matrices: Sequence[Tensor], experts: int) -> None:
-    if len(matrices) != experts:
-        raise ValueError(f"{name} must have a matrix for each of the {experts} experts, got {len(matrices)}")
+    if (count := len(by_expert(matrices))) != experts:
+        raise ValueError(f"{name} must have a matrix for each of the {experts} experts, got {count}")
 
 
 def _check_matrices(name: str, matrices: Sequence[Tensor], experts: int, shape: tuple[int, ...], x: Tensor) -> None:
     check_count(name, matrices, experts)
-    dtype, device = x.dtype, x.device
+    dtype, device, is_stack = x.dtype, x.device, by_expert(matrices) is not matrices
+    shape = (experts, *shape) if is_stack else shape
     for number, matrix in enumerate(matrices):
         if matrix.shape != shape or matrix.dtype is not dtype or matrix.device != device:
-            checks.has_shape(f"matrix {number} of {name}", matrix, shape)
-            checks.has_dtype(f"matrix {number} of {name}", matrix, (dtype,))
-            checks.is_beside(f"matrix {number} of {name}", matrix, x)
+            culprit = name if is_stack else f"matrix {number} of {name}"
+            checks.has_shape(culprit, matrix, shape)
+            checks.has_dtype(culprit, matrix, (dtype,))
+            checks.is_beside(culprit, matrix, x)
 
 
 def inner_size(gate: Sequence[Tensor], up: Sequence[Tensor], permuted: bool) -> int:
-    return gate[0].shape[0 if permuted else 1] // (1 if up else 2)
+    return gate[0].shape[-2 if permuted else -1] // (1 if up else 2)
 
 
-def check_gating(x: Tensor, gate: Sequence[Tensor], up: Sequence[Tensor], permuted: bool, activation: str) -> None:
+def check_gating(x: Tensor, gate: Sequence[Tensor], up: Sequence[Tensor], permuted: bool, activation: str) -> int:
+    """Gives the number of experts."""
     check_activation(activation)
     checks.has_dtype("hidden_states", x)
     if x.dim() != 2:
         raise ValueError(f"hidden_states must have shape [tokens, hidden], got {list(x.shape)}")
-    name = "gate (w1)" if up or not gate else "w12"
-    if not 1 <= len(gate) <= MOST_EXPERTS:
-        raise ValueError(f"{name} must have from 1 to {MOST_EXPERTS} experts, got {len(gate)}")
-    if gate[0].dim() != 2:
-        raise ValueError(f"{name} must hold matrices, got a tensor of shape {list(gate[0].shape)}")
+    name, experts = "gate (w1)" if up or not gate else "w12", len(by_expert(gate))
+    if not 1 <= experts <= MOST_EXPERTS:
+        raise ValueError(f"{name} must have from 1 to {MOST_EXPERTS} experts, got {experts}")
     outputs = inner_size(gate, up, permuted) * (1 if up else 2)
     shape = (outputs, x.shape[1]) if permuted else (x.shape[1], outputs)
-    _check_matrices(name, gate, len(gate), shape, x)
+    _check_matrices(name, gate, experts, shape, x)
     if up:
-        _check_matrices("up (w2)", up, len(gate), shape, x)
+        _check_matrices("up (w2)", up, experts, shape, x)
+    return experts
 
 
 def check_down(x: Tensor, down: Sequence[Tensor], experts: int, inner: int, permuted: bool) -> None:

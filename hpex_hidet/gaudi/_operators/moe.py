@@ -14,17 +14,17 @@ from hpex_hidet._ops.moe.op import mixture_op, peaks_op, with_autocast
 def mixture_of_experts(hidden_states: Tensor, expert_routing_table: Tensor, router_weights: Tensor, *rest: Any) -> Any:
     if isinstance(rest[2], bool):  # `w12` and `w3`
         w12, w3, *options = rest
-        return _mixture(hidden_states, expert_routing_table, router_weights, (w12, [], w3), *options)
+        return _mixture(hidden_states, expert_routing_table, router_weights, {"w12": w12, "w2": [], "w3": w3}, *options)
     w1, w2, w3, *options = rest
-    validation.check_count("up (w2)", w2, len(w1))
-    return _mixture(hidden_states, expert_routing_table, router_weights, (w1, w2, w3), *options)
+    validation.check_count("w2", w2, len(w1))
+    return _mixture(hidden_states, expert_routing_table, router_weights, {"w1": w1, "w2": w2, "w3": w3}, *options)
 
 
 def _mixture(
     x: Tensor,
     ids: Tensor,
     router_weights: Tensor,
-    matrices: Sequence[Sequence[Tensor]],
+    named: dict[str, Sequence[Tensor]],
     permuted_weights: bool,
     activation: str,
     experts_min: int,
@@ -33,13 +33,14 @@ def _mixture(
 ) -> Tensor | tuple[Tensor, Tensor]:
     validation.check_activation(activation, RuntimeError)
     validation.check_dense(x, ids, router_weights)
-    experts = len(matrices[0])
+    lists = [validation.as_list(name, matrices) for name, matrices in named.items()]
+    experts = len(lists[0])
     if not 0 <= experts_min <= checks.MAX_EXTENT or experts_max - experts_min + 1 != experts:
         raise ValueError(
             f"experts_min and experts_max must be the ids of the first and the last of the {experts} experts, counted "
             f"from 0; got {experts_min} and {experts_max}"
         )
-    x, (gate, up, down) = with_autocast(x, *matrices)
+    x, (gate, up, down) = with_autocast(x, *lists)
     y: Tensor = mixture_op(x, ids, router_weights, gate, up, down, permuted_weights, activation, experts_min)
     if measurement_mode is None:
         return y
