@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from helpers import assert_accurate, property_test, recorded
 from hpex_hidet._cases.attention import Shape
 from hpex_hidet._cases.case import Inputs
@@ -318,3 +320,10 @@ def test_gradients_with_atomic_sums():
     for found, expected in zip(results, case.reference(*arguments), strict=True):
         assert_close(found, expected.double(), 2**-6)
     assert_no_spills([launches[-1].build], "sm_80", "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "dtype"), [(FORWARD, "float8_e4m3fn"), (BACKWARD, "bfloat16")], ids=["out", "dq"])
+def test_the_default_programs_for_wide_heads_fit_their_registers(kernel, dtype):
+    problem, target = Problem(dtype, 128, 128, None, True, True, scaled_to="bfloat16"), plans.emulator("sm_80").target
+    assert_no_spills([events.Build(kernel, problem, kernel.space(problem, target)[0], target)], "sm_80")

@@ -68,12 +68,17 @@ def test_every_op_passes_opcheck(make):
     transposed = make.normal(2, 5, 3, 64).transpose(1, 2)
     attention = transposed, c, c, make.normal(5, 5), None, make.integers(1, below=99)
     out, statistics = ops.attention_with_statistics(*attention, True, 0.1, 0.5)
+    scaled = c[0, 0, 0, :1], *[None] * 5, True, 0.1, 0.5, *[2.0] * 6
+    fp8_qkv = [tensor.to(torch.float8_e4m3fn) for tensor in attention[:3]]
+    fp8_attention = *fp8_qkv, *attention[3:], *scaled, torch.bfloat16
     ctc = x[0].transpose(0, 1), make.integers(3, 2, below=9) + 1, *torch.tensor([[5, 4, 5], [2, 1, 0]])
     picks, bags = (torch.tensor(values, device=make.device) for values in ([1, 1], [0, 2, 5]))
     jagged = picks, bags.diff(), make.integers(5, below=9), c[0, 0, :, 0]
     lookup = jagged[2], bags, torch.tensor([0]), torch.tensor([0, 16]), None
     beams, nibbles = (make.normal(2, 4, 2, 5, 8), picks, bags[1:], picks.byte()), make.integers(6, 8, below=999).int()
     experts = [*x[0]], [*c[1]]
+    fp8_copies = torch.float8_e4m3fn, 1.0, True, True, False, torch.float8_e5m2, 2.0, False, False, True
+    history, newest, progress = make.normal(5, 3).abs(), make.integers(5, below=3).int(), make.integers(2, below=3)
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -94,6 +99,9 @@ def test_every_op_passes_opcheck(make):
         (ops.attention_probabilities, (transposed, c, None, None, True, 0.1)),
         (ops.attention_dropout_mask, (attention[-1], 2, 3, 5, 7, 0.5)),
         (ops.attention_backward, (*attention, out, statistics, x, True, 0.1, 0.5, True)),
+        (ops.attention_fp8, fp8_attention),
+        (ops.attention_fp8_measured, (*fp8_attention, True)),
+        (ops.attention_fp8_backward, (*attention, out, statistics, x, *scaled)),
         (ops.ctc_loss, (*ctc, 0, "mean", False, torch.float32)),
         (ops.ctc_loss_backward, (*ctc, c[0, 0, :3, 0], 0, "none", True)),
         (ops.permute_segments, (*jagged, None)),
@@ -111,13 +119,27 @@ def test_every_op_passes_opcheck(make):
         (ops.kv_interleave, (make.normal(8, 2, 5, 8),)),
         (ops.fast_math, (transposed, "exp", torch.float32)),
         (ops.fast_math_backward, (transposed, c, "exp", torch.float32)),
+        (
+            ops.fp8_gemm,
+            (x.to(torch.float8_e5m2), c.mT.to(torch.float8_e5m2), None, None, c[..., :5], None, 2.0, x.dtype),
+        ),
         (ops.int4, (nibbles, c[0, 0, :2], nibbles[:2], False, torch.float32)),
         (ops.moe, (c[0, 0], make.integers(5, 2, below=4), c[0, 1, :, :2], *experts, [*x[1].mT], True, "gelu", 0)),
         (ops.moe_peaks, (c[0, 0], *experts, True, "gelu")),
+        (ops.fp8_cast, (transposed, c[0, 0, 0], None, attention[-1], True, *fp8_copies)),
+        (ops.fp8_cast_back, (x.to(fp8_copies[0]), None, 0.5, torch.float32)),
+        (ops.softmax_fp8, (x.bfloat16(), None, c[0, 0, 0, :1], None, None, 0.5, 2.0, fp8_copies[0])),
+        (ops.fp8_sum, (x.to(fp8_copies[0]), 2, torch.float32)),
+        (ops.update_scales, (make.normal(2, 5), progress, history, newest, 2, 240.0, 57344.0, 0, 1, 1)),
+        (ops.record_amaxes, (history, newest, progress, make.normal(2), 0, 4, 1)),
         (ops.launch_kernel, _taped_launch(x)),
     ]
     for op, arguments in calls:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+        # The check of a schema looks for changed inputs with `allclose`, which torch lacks for FP8.
+        has_fp8 = any(torch.is_tensor(x) and x.is_floating_point() and x.itemsize == 1 for x in arguments)
+        tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        results = torch.library.opcheck(op.default, arguments, test_utils=tests if has_fp8 else ["test_schema", *tests])
+        assert set(results.values()) == {"SUCCESS"}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("hpex_hidet::")}
     assert registered == {op._qualified_op_name for op, _ in calls}
 

@@ -122,6 +122,8 @@ SAMPLES = [
     sample(Shape(1, 2, 1, 40, 40, 64), e4m3, causal=True),
     sample(Shape(2, 4, 2, 150, 150, 64), e4m3, causal=True, on_device=False),
     sample(Shape(2, 6, 2, 1, 700, 64), e4m3, "padding", fp8_out=True, name="decode"),
+    sample(Shape(1, 2, 2, 35, 67, 19, 90), e5m2, "bias", dropout_p=0.3, fp8_out=True),
+    sample(Shape(1, 2, 1, 40, 70, 32), bf16, causal=True),
     training_sample(Shape(2, 4, 2, 150, 150, 64), e4m3, causal=True),
 ]
 

@@ -280,9 +280,8 @@ def _thread_sums(tiles: BackwardTiles) -> int:
 
 
 def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
-    if problem.dtype == "float32" or problem.keeps:  # split operands, or the addresses of `dscores`, take more
-        return _thread_sums(tiles) <= 128
-    if problem.is_scaled and not _is_plain(problem._replace(scaled_to=None)):
+    # Split operands, the addresses of `dscores`, or the scales and amax_ds, take more.
+    if problem.dtype == "float32" or problem.keeps or problem.is_scaled:
         return _thread_sums(tiles) <= 128
     return _thread_sums(tiles) <= (160 if problem.dropout and tiles.head + tiles.value_head > 256 else 192)
 
