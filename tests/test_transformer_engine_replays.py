@@ -84,6 +84,7 @@ def test_checkpointing_changes_no_gradient_and_no_scale(way, options):
     assert state == expected_state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing_attention_and_stochastic_rounding(use_reentrant, monkeypatch):
     monkeypatch.delenv("PT_TE_FORCE_SR_BWD")

@@ -1,6 +1,7 @@
 """Intel's module paths."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import pickle
 
@@ -15,7 +16,7 @@ DEVICE_PATHS = (
 )
 KERNEL_PATHS = (
     "kernels.FusedSDPA kernels kernels.CustomSoftmax kernels.RotaryPosEmbeddingHelper normalization.FusedRMSNorm "
-    "optimizers.FusedAdamW optimizers.distributed movingavrg"
+    "optimizers.FusedAdamW optimizers.distributed movingavrg experimental.transformer_engine.recipe"
 )
 
 
@@ -24,6 +25,15 @@ def test_each_path_gives_our_module_itself(path):
     theirs = importlib.import_module(f"habana_frameworks.torch.{path}")
     assert theirs is importlib.import_module(f"hpex_hidet.{path.removeprefix('hpex.')}")
     assert importlib.util.find_spec(f"habana_frameworks.torch.{path}")
+
+
+def test_the_transformer_engine_has_its_own_packages_name_too():
+    import intel_transformer_engine.recipe
+    from intel_transformer_engine.fp8 import fp8_autocast
+
+    ours = hpex_hidet.experimental.transformer_engine
+    assert intel_transformer_engine is ours and fp8_autocast is ours.fp8_autocast
+    assert importlib.metadata.version("intel-transformer-engine").startswith("1.19")
 
 
 def test_importing_a_module_does_not_hide_its_class():

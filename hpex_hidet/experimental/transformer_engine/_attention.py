@@ -22,7 +22,7 @@ class _Attention(Function):
     """`options` are the mask, dropout's probability, whether it is causal, and the scale."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scaler: Scaler, step: Step, *options: Any) -> Tensor:  # type: ignore[override]
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scaler: Scaler, step: Step, *options: Any) -> Tensor:
         dtype, (scales, inverses) = dtypes_of(step.recipe.fp8_format)[0], step.scales
         casts = [cast(x, Copy(dtype, scales[slot]), amax=step.measures_forward) for slot, x in enumerate((q, k, v))]
         copies = casts[0].first, casts[1].first, casts[2].first
@@ -34,10 +34,10 @@ class _Attention(Function):
         if step.measures_forward:
             scaler.record(step, "FWD", [*(each.amax for each in casts), amax_s])
         ctx.scaler, ctx.step = scaler, step
-        return out
+        return out.to(autocast_dtype(q) or q.dtype)  # in here, so that the gradient is not rounded to bfloat16 first
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         step, format, (scale, inverse) = ctx.step, ctx.step.recipe.fp8_format, ctx.step.scales[:, _GRADIENT]
         copy = Copy(dtypes_of(format)[1], scale, rounds_gradients_stochastically(format))
@@ -92,4 +92,4 @@ class FusedAttention(Fp8Module):
         with self._step(query.device) as step:
             if step is None:
                 return FusedSDPA.apply(query, key, value, *options)
-            return _Attention.apply(query, key, value, self._scaler, step, *options).to(dtype or query.dtype)
+            return _Attention.apply(query, key, value, self._scaler, step, *options)

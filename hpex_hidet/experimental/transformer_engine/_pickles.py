@@ -32,7 +32,7 @@ def safe_load(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def _tensor(dtype: torch.dtype, most_numbers: int, values: object) -> Tensor:
+def _tensor(dtype: torch.dtype, most_numbers: int, values: Any) -> Tensor:
     """A pickle can name one long row many times over."""
     rows = values if isinstance(values, list) and values and isinstance(values[0], list) else [values]
     if sum(map(len, rows)) > most_numbers or not all(type(number) in (int, float) for row in rows for number in row):

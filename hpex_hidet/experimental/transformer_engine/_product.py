@@ -64,7 +64,7 @@ class Product(Function):
     """`x @ weight.T + bias`, for a matrix x."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
         scaler, step, x8, weight8, dtype = call
         keeps_output, keeps_dx, keeps_dw = step.recipe.override_linear_precision
         if any(needs := ctx.needs_input_grad):
@@ -79,7 +79,7 @@ class Product(Function):
         return fp8_gemm(x8.forward, weight8.forward.T, *inverses, bias, out_dtype=dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         (x, weight), step, (x_dtype, weight_dtype, bias_dtype) = ctx.saved_tensors, ctx.step, ctx.dtypes
         format, (_, keeps_dx, keeps_dw) = step.recipe.fp8_format, step.recipe.override_linear_precision
