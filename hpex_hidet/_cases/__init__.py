@@ -4,6 +4,7 @@ from hpex_hidet._cases import (
     attention,
     attention_training,
     ctc,
+    delayed_scaling,
     embedding,
     fast_math,
     fp8_attention,
@@ -37,6 +38,7 @@ _MODULES = (
     fp8_cast,
     fp8_gemm,
     fp8_attention,
+    delayed_scaling,
     optimizers,
 )
 
