@@ -86,6 +86,16 @@ def test_the_trainer_runs_on_our_kernels(stock, in_gaudi_mode):
         assert kernels <= way["launches"].keys()
 
 
+def test_the_trainer_converts_a_model_and_trains_it_in_fp8(stock, in_gaudi_mode):
+    ways = in_gaudi_mode(PROGRAMS / "train_fp8.py")
+    for name, way in ways.items():
+        assert way["losses"] == pytest.approx(stock["losses"], rel=0.02), name
+        assert way["steps"] == [len(stock["losses"])] * (17 if name == "attention" else 15), name
+        assert {"fp8_cast", "fp8_gemm", "update_scales"} <= way["launches"].keys(), name
+    for name in ("checkpointing", "resumed"):
+        assert (ways[name]["losses"], ways[name]["scales"]) == (ways["plain"]["losses"], ways["plain"]["scales"]), name
+
+
 def test_wav2vec2_takes_its_loss_from_our_kernels(stock, in_gaudi_mode):
     findings = in_gaudi_mode(PROGRAMS / "speech.py")
     torch.testing.assert_close(findings["step"], stock["speech"], atol=1e-4, rtol=1e-4)
@@ -103,3 +113,4 @@ def test_other_architectures_match_stock_transformers(stock, scripts, tmp_path):
     logits = {kind: model["logits"] for kind, model in models.items()}
     torch.testing.assert_close(logits, stock["logits"], atol=1e-4, rtol=0)
     assert {kind for kind, model in models.items() if not model["launches"]} <= {"phi", "gpt2", "vit"}
+    assert [models[kind]["launches"]["moe"] for kind in ("mixtral", "qwen2_moe", "qwen3_moe")] == [2, 2, 2]

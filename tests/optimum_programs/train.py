@@ -51,16 +51,17 @@ def smollm2():
     return train(model, tokens, learning_rate=1e-4, adam_epsilon=1e-6, max_steps=3)
 
 
-adapt_transformers()
-findings = {"plain": tiny(flash=False), "flash attention": tiny(save_strategy="steps", save_steps=2)}
-if RANKS == 1:
-    findings |= {
-        "resumed": tiny(resume="checkpoints/checkpoint-2"),
-        "graphs": tiny(use_hpu_graphs_for_training=True),
-        "accumulation": tiny(gradient_accumulation_steps=2),
-        "checkpointing": tiny(gradient_checkpointing=True),
-        "bfloat16": tiny(bf16=True, gradient_checkpointing=True),
-        "SmolLM2": smollm2(),
-    }
-if os.environ.get("RANK", "0") == "0":
-    report(findings)
+if __name__ == "__main__":
+    adapt_transformers()
+    findings = {"plain": tiny(flash=False), "flash attention": tiny(save_strategy="steps", save_steps=2)}
+    if RANKS == 1:
+        findings |= {
+            "resumed": tiny(resume="checkpoints/checkpoint-2"),
+            "graphs": tiny(use_hpu_graphs_for_training=True),
+            "accumulation": tiny(gradient_accumulation_steps=2),
+            "checkpointing": tiny(gradient_checkpointing=True),
+            "bfloat16": tiny(bf16=True, gradient_checkpointing=True),
+            "SmolLM2": smollm2(),
+        }
+    if os.environ.get("RANK", "0") == "0":
+        report(findings)
