@@ -83,7 +83,7 @@ def sample(
     ours = partial(fp8_fused_sdpa, is_amax_s=True, is_amax_o=True)
     label = base.label.replace("bf16", _NAMES[dtype]) + f" dropout {dropout_p}" * bool(dropout_p)
     label += " FP8 output" * fp8_out + " float scales" * (not on_device) + " measured" * (not scales)
-    return Sample(label, *(seeded(_in_bfloat16(one, [*scales])) for one in (ours, plain)), arguments)
+    return Sample(label, seeded(_in_bfloat16(ours, [*scales])), seeded(_in_bfloat16(plain, [*scales])), arguments)
 
 
 class _Context:
@@ -129,8 +129,10 @@ SAMPLES = [
 
 
 def _bad(label: str, error: type[Exception], message: str, *dtypes: torch.dtype, **keywords: Any) -> BadCall:
-    def call(*qkv: Tensor) -> Any:
-        beside = {name: x.to(qkv[0].device) if isinstance(x, Tensor) else x for name, x in keywords.items()}
+    def call(*qkv: Any) -> Any:
+        beside: dict[str, Any] = {
+            name: x.to(qkv[0].device) if isinstance(x, Tensor) else x for name, x in keywords.items()
+        }
         return fp8_fused_sdpa(*qkv, **beside)
 
     def arguments(make: Inputs) -> list[Tensor]:

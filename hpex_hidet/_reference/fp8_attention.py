@@ -62,5 +62,6 @@ def backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s, d_scale_do = _scales(arguments[9:15], arguments[18:])
     q, k, v, grad = (_widened(arguments[i]) for i in (0, 1, 2, 8))
     dequantised, grad = (q * d_scale_q, k * d_scale_k, v * d_scale_v), grad * d_scale_do * q_scale_s * d_scale_s
-    dq, dk, dv, dscores = attention.backward(*dequantised, *arguments[3:8], grad, *arguments[15:18], True)
+    unscaled: list[Any] = [*dequantised, *arguments[3:8], grad, *arguments[15:18], True]
+    dq, dk, dv, dscores = attention.backward(*unscaled)
     return dq, dk, dv, _amax(dscores)
