@@ -86,7 +86,7 @@ def test_batch_axes_must_broadcast():
         product(torch.empty(2, 1, 4, dtype=e4m3), torch.empty(3, 4, 1, dtype=e4m3))
 
 
-@pytest.mark.parametrize("arch", [None, "sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", [pytest.param(None, marks=pytest.mark.slow), "sm_80", "sm_90"])
 def test_every_pair_of_codes_gives_its_exact_product(arch):
     """NaN, infinity and the subnormals among them. Each sum has one term that is not zero."""
     codes = torch.arange(256).byte()
@@ -139,6 +139,7 @@ def check_any_product(make, data, rows, columns):
     assert torch.equal(result, sums * a_scale * b_scale + bias + d)
 
 
+@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "emulator"], indirect=True)
 @property_test(data=st.data(), rows=st.sampled_from([None, 0, 1, 5]), columns=st.sampled_from([None, 1, 33]))
 def test_any_batch_layout_and_broadcast(make, data, rows, columns):
     check_any_product(make, data, rows, columns)
