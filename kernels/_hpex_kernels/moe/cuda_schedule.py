@@ -63,11 +63,11 @@ _FEW_ROWS = (
     CudaSchedule(32, 32, 64, 256, 3, 1, 2, 2),
     CudaSchedule(16, 32, 32, 128, 6, 1, 2, 2),
 )
-# A warp of 64 x 64 sums loads the least for each product, but float32 needs the registers to split its operands.
+# A warp of 64 x 32 sums loads less for each product, but float32 needs the registers to split its operands.
 _WIDE_WARPS = (
-    CudaSchedule(128, 64, 128, 128, 3, 2, 2),
-    CudaSchedule(128, 128, 256, 128, 3, 2, 4),
-    CudaSchedule(64, 128, 256, 128, 3, 1, 4),
+    CudaSchedule(128, 64, 128, 128, 3, 2, 4),
+    CudaSchedule(64, 64, 128, 128, 4, 1, 4),
+    CudaSchedule(128, 32, 64, 128, 4, 2, 2),
 )
 _NARROW_WARPS = (
     CudaSchedule(64, 64, 128, 128, 3, 2, 4),

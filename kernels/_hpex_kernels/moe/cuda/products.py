@@ -10,7 +10,7 @@ from _hpex_kernels.lib.cuda.main_loop import MainLoop
 from _hpex_kernels.lib.cuda.maths import fast_exp, precise_exp
 from _hpex_kernels.lib.cuda.operand import Operand
 from _hpex_kernels.lib.script import script, smaller, unrolled
-from _hpex_kernels.lib.table import Table, pointer_to
+from _hpex_kernels.lib.table import Table
 from _hpex_kernels.lib.tiling import Tiling
 from _hpex_kernels.moe.cuda.routing import part_of_routes, tile_finder
 from _hpex_kernels.moe.cuda_schedule import CudaSchedule
@@ -27,7 +27,8 @@ class _Product:
         self.read_sums = self.loop.reader(self.lanes)
 
     def columns_from(self, left: Expr, address: Expr, stride: Expr) -> Expr:
-        return cast(pointer_to(address), self.values.pointer) + (left * stride if self._permuted else left)
+        # Not `pointer_to`: NVRTC never finishes a program in which such a pointer feeds the pipeline.
+        return cast(address, self.values.pointer) + (left * stride if self._permuted else left)
 
 
 class Gating(_Product):
