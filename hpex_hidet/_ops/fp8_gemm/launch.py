@@ -47,8 +47,15 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
     by_column = [term for term, strides in zip(terms, batch.layouts[2:], strict=True) if strides[1]]
     a_scale, b_scale, bias, addend = (None if term is None else DTYPE_NAMES[term.dtype] for term in terms)
     problem = Problem(
-        *(FP8_NAMES[a.dtype], FP8_NAMES[b.dtype], a_along_depth, b_along_depth),
-        *(a_scale, b_scale, bias, addend, DTYPE_NAMES[out.dtype]),
+        FP8_NAMES[a.dtype],
+        FP8_NAMES[b.dtype],
+        a_along_depth,
+        b_along_depth,
+        a_scale,
+        b_scale,
+        bias,
+        addend,
+        DTYPE_NAMES[out.dtype],
         few_rows=rows <= FEW_ROWS,
         few_tiles=not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors(),
         aligned=layout.aligned(device, out, *by_column),

@@ -58,7 +58,7 @@ class Batch(NamedTuple):
     rows: int
     sizes: Sequence[int]
     """Of three batch axes, the innermost first."""
-    layouts: Sequence[Sequence[int]]
+    layouts: Sequence[tuple[int, ...]]
     """For each tensor, the strides of its rows and columns and then of those axes."""
 
 

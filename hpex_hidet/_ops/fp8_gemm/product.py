@@ -106,7 +106,7 @@ def fp8_gemm(
     """
     terms: Sequence[Tensor | None] = a_scale, b_scale, bias, addend
     if a.dim() != 1 and b.dim() != 1:
-        return gemm_op(a, b, *terms, scale, out_dtype)  # type: ignore[no-any-return]
+        return gemm_op(a, b, *terms, scale, out_dtype)
     shape = _product_shape(a, b)
     _check_terms(terms, a, shape)
     for axis, is_vector in ((-1, b.dim() == 1), (-2, a.dim() == 1)):  # the result lacks that axis, and so do the terms
