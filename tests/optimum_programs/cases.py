@@ -18,6 +18,9 @@ _SMALL = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TEXT = {**_SMALL, "vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _DENSE = {**_TEXT, "intermediate_size": 128}
 _GROUPED = {**_DENSE, "num_key_value_heads": 1, "head_dim": 64}
+# Unless its attention is "eager", optimum-habana's Mixtral drops the causal mask of a batch without padding.
+_MIXTRAL = {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2, "attn_implementation": "eager"}
+_QWEN_MOE = {**_GROUPED, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _T5 = {"vocab_size": 128, "d_model": 128, "d_ff": 128, "num_layers": 2, "num_heads": 2}
 
 TINY = {
@@ -25,6 +28,9 @@ TINY = {
     "mistral": ("CausalLM", _GROUPED, _WORDS),
     "qwen2": ("CausalLM", _GROUPED, _WORDS),
     "qwen3": ("CausalLM", _GROUPED, _WORDS),
+    "mixtral": ("CausalLM", _MIXTRAL, _WORDS),
+    "qwen2_moe": ("CausalLM", {**_QWEN_MOE, "shared_expert_intermediate_size": 64}, _WORDS),
+    "qwen3_moe": ("CausalLM", _QWEN_MOE, _WORDS),
     "gemma2": ("CausalLM", {**_GROUPED, "attn_logit_softcapping": None}, _WORDS),
     "starcoder2": ("CausalLM", _GROUPED, _WORDS),
     "phi": ("CausalLM", _DENSE, _WORDS),
