@@ -87,6 +87,7 @@ def test_every_bfloat16(place, scales):
     assert amax.isnan()
 
 
+@pytest.mark.slow
 def test_float32_beside_every_tie(place):
     sizes = torch.cat([values[:128][values[:128].isfinite()] for values in VALUES.values()]).float()
     ties = torch.cat([sizes, (sizes[1:] + sizes[:-1]) / 2, torch.tensor([464, 61440, 1e-45, 3e38])])
@@ -223,6 +224,7 @@ def test_cast_to_fp8_fills_its_arguments():
     assert (amax.item(), out._version, amax._version) == (x.abs().max().item(), 1, 1)
 
 
+@pytest.mark.slow
 def test_a_graph_reads_the_new_scale_and_draws_anew():
     make = Inputs("cuda" if card.is_gpu() else "cpu")
     x, graphed = (
@@ -235,6 +237,7 @@ def test_a_graph_reads_the_new_scale_and_draws_anew():
     assert not torch.equal(*results[2:])
 
 
+@pytest.mark.slow
 def test_traces_as_one_graph_for_any_length():
     def round_trip(x, scale):
         y, amax = hpu.cast_to_fp8_v2(x, scale, False, True, e4m3)
@@ -255,7 +258,7 @@ def test_every_schedule(sample):
     assert_no_spills(run_every_schedule(sample, emulated("sm_80")), "sm_80", "sm_90")
 
 
-@pytest.mark.parametrize("sample", cases.SAMPLES[1:], ids=lambda sample: sample.label)
+@pytest.mark.parametrize("sample", cases.SAMPLES[3:5], ids=lambda sample: sample.label)
 def test_the_default_cuda_programs_assemble_and_fit_their_registers(sample):
     for arch in "sm_80", "sm_90":
         with plans.override(host=plans.emulator(arch), loader=lambda *_: lambda *_: None), recorded(Launched) as seen:

@@ -18,7 +18,7 @@ from hpex_hidet._runtime.plans import plan
 FP8_NAMES = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 NAMES: dict[torch.dtype, str] = {**checks.DTYPE_NAMES, **FP8_NAMES}
 
-_NO_ROWS = (0,) * 5
+_ONE_ROW = 1, 1, 0, 0, 0
 
 
 class _Wanted(NamedTuple):
@@ -81,7 +81,7 @@ def _check_seed(seed: Any, input: Tensor) -> None:
 
 def _scale_rows(scale: Tensor | None, input: Tensor) -> tuple[ScaleKind, Tensor | None, tuple[int, ...]]:
     if scale is None or scale.numel() == 1:
-        return "one", scale, _NO_ROWS
+        return "one", scale, _ONE_ROW
     rows, width = _matrix_shape(input)[0], scale.shape[-1]
     scale = layout.with_dense_rows(scale)
     readable, strides = layout.as_rows(expanded := scale.expand(*input.shape[:-1], width), rows, width)
@@ -112,7 +112,7 @@ def _launch(
         x, x_rows = layout.as_rows(input, rows, width)
         aligned = layout.aligned(device, x, *vectors)
     else:  # one row, however narrow the last axis is
-        x, rows, width, x_rows = input, 1, input.numel(), (1, 1, 0, 0, 0)
+        x, rows, width, x_rows = input, 1, input.numel(), _ONE_ROW
         aligned = x.data_ptr() % 16 == 0
     aligned = device.target.is_cpu or (aligned and width % GROUP == 0)
     problem = Problem(NAMES[input.dtype], tuple(copies), amax is not None, aligned)

@@ -9,6 +9,7 @@ from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import parallel, share_of
 from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import add, keep_first, maximum, pin, prefetch, reduce_lanes, splat, vec
+from _hpex_kernels.lib.fp8 import FORMATS
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.row_schedule import CpuRows
@@ -24,7 +25,8 @@ def forward(problem: AnyProblem, schedule: CpuRows, target: Target):
     inputs, floats = elements_of(problem.input, lanes), Elements("float32", lanes)
     masks = Elements(mask_dtype(problem) or "float32", lanes)
     outputs, masking = Output(problem.output, lanes, schedule.streams_from), Masking(problem, masks.pointer)
-    exp = exponential(FAST_DEGREE if is_fast(problem) else EXACT_DEGREE.get(problem.output, EXACT_DEGREE["float16"]))
+    precision = "float16" if problem.output in FORMATS else problem.output
+    exp = exponential(FAST_DEGREE if is_fast(problem) else EXACT_DEGREE[precision])
     largest, total = reduce_lanes(maximum, lanes, ways), reduce_lanes(add, lanes, ways)
     spans = Spans(masking, outputs, lanes, ways)
     keeps_in_output = problem.output == "float32" and schedule.streams_from is None
