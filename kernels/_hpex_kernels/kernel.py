@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-ITEM_BYTES: dict[str, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "bool": 1, "float8_e4m3fn": 1, "float8_e5m2": 1}
+ITEM_BYTES: dict[str, int] = {
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "bool": 1,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+}
 LARGER_THAN_CACHE = 16 << 20
 """The bytes from which a CPU kernel's output would not have stayed in the cache, and so is stored past it."""
 
