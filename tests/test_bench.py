@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 import types
 from collections import Counter
 
@@ -187,14 +188,23 @@ def test_the_json_has_its_format_machine_and_quantiles():
     assert (lost["ours"], lost["ratio"]) == ({"p25": 1.9, "median": 2.0, "p75": 2.1, "rounds": 3}, 0.5)
 
 
+FAULTY_PEERS = [
+    ("Optimizers that torch fuses", "FusedSGD.* bf16", "fused=True"),  # leaves most of a tensor unchanged on a CPU
+    ("Embedding forward", ".* bf16", "FBGEMM"),  # has no such kernel for the CPU
+    ("Embedding backward", ".* fp16", "F.embedding_bag, each table"),  # errs by 3% or more
+    ("Embedding backward", ".* fp16", "F.embedding_bag, once"),
+]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in suites.NAMES if name not in suites.ONLY_WHEN_NAMED])
 def test_every_real_case_is_right_and_keeps_all_its_peers(name):
     cases = suites.host_benchmarks() if name == "host" else suites.ALL_CASES[name].benchmarks(CPU)
     results = [case.run(benchmark, CPU, Rules(lambda calls: 1.0, seconds=0)) for benchmark in cases]
     for result in results:
-        if result.label.startswith("FusedSGD") and result.label.endswith("bf16"):
-            result.left_out.pop("fused=True", None)  # on a CPU, torch's leaves most of a bfloat16 tensor unchanged
+        for group, label, peer in FAULTY_PEERS:
+            if result.group == group and re.fullmatch(label, result.label):
+                result.left_out.pop(peer, None)
     assert [
         (result.label, result.failure, result.left_out) for result in results if result.failure or result.left_out
     ] == []
