@@ -38,6 +38,11 @@ def nested(outer, inner):
     return lambda function, x: checkpoint(partial(checkpoint, function, use_reentrant=inner), x, use_reentrant=outer)
 
 
+def offloaded(function, x):
+    with torch.autograd.graph.save_on_cpu():
+        return function(x)
+
+
 WAYS = {
     "reentrant": partial(checkpoint, use_reentrant=True),
     "not reentrant": partial(checkpoint, use_reentrant=False),
@@ -82,6 +87,21 @@ def test_checkpointing_changes_no_gradient_and_no_scale(way, options):
     (results, state), (expected, expected_state) = train(WAYS[way], **options), train(lambda f, x: f(x), **options)
     assert_identical(results, expected)
     assert state == expected_state
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("inner", [WAYS["reentrant"], WAYS["not reentrant"], offloaded], ids=["True", "False", "hooks"])
+def test_a_checkpoint_finds_the_passes_under_other_checkpoints_and_hooks(inner):
+    def run(outer, inner):
+        return lambda function, x: outer(lambda x: inner(function, function(inner(function, x) * 40)).sin(), x)
+
+    def plain(function, x):
+        return function(x)
+
+    results, state = train(run(WAYS["not reentrant"], inner), [1, 0])
+    expected, expected_state = train(run(plain, plain), [1, 0])
+    assert state == expected_state
+    torch.testing.assert_close(results, expected)  # a re-entrant checkpoint adds its gradients in another order
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ A module may run many times before backward, which may then come in any order. S
 checkpoint that it ran in, and is forgotten when autograd drops that.
 """
 
+import inspect
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -28,15 +29,39 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
-def _saved_tensor_hook() -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
+def _pack_hooks() -> list[Any]:
+    """Innermost first. Torch shows only the top of their stack."""
+    autograd, pairs = torch._C._autograd, []
+    try:
+        while pair := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            pairs.append(pair)
+    finally:
+        for pair in reversed(pairs):
+            autograd._push_saved_tensors_default_hooks(*pair)
+    return [pack for pack, _ in pairs]
 
 
-def _non_reentrant_checkpoint() -> object | None:
-    """It is known by its hook, which lives as long as the tensors that it stands in for."""
-    hook = _saved_tensor_hook()
-    return hook if "checkpoint" in getattr(hook, "__qualname__", "") else None
+def _enclosed(hook: Any, name: str) -> Any:
+    """A variable of one of the hooks of torch's `checkpoint`, or else None."""
+    hook = inspect.unwrap(hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint" or name not in hook.__code__.co_freevars:
+        return None
+    return hook.__closure__[hook.__code__.co_freevars.index(name)].cell_contents
+
+
+def _non_reentrant_checkpoints() -> tuple[list[object], object | None]:
+    """Those in their first pass, and the one whose recomputation they lie in.
+
+    Torch's are known by their frames and others by their hooks. Both live as long as the tensors they stand in for.
+    """
+    starting: list[object] = []
+    for hook in _pack_hooks():
+        if reference := _enclosed(hook, "target_frame_ref"):
+            return starting, reference()
+        if "checkpoint" in getattr(hook, "__qualname__", ""):
+            starting.append(_enclosed(hook, "frame") or hook)
+    return starting, None
 
 
 def _reentrant_checkpoints() -> Iterator[FunctionCtx]:
@@ -80,8 +105,7 @@ class FirstPasses(Unwatched):
     def remember(self, step: Step | None, is_training: bool) -> None:
         """If the pass is one that will be repeated."""
         places: list[tuple[Any, object]] = [(self._by_context, context) for context in _reentrant_checkpoints()]
-        if hook := _non_reentrant_checkpoint():
-            places.append((self._by_hook, hook))
+        places += [(self._by_hook, checkpoint) for checkpoint in _non_reentrant_checkpoints()[0]]
         for filed, checkpoint in places:
             filed.setdefault(checkpoint, _Passes(torch._C._autograd._get_sequence_nr())).steps.append(step)
         if regions and step and is_training and not places and not torch.is_grad_enabled():
@@ -91,17 +115,19 @@ class FirstPasses(Unwatched):
         """The first pass of which this one is a repeat, or nothing."""
         if is_in_backward() and (passes := self._of_current_node()):
             first = passes.take()
-        elif regions and self._by_hand and torch.is_grad_enabled() and not _non_reentrant_checkpoint():
+        elif regions and self._by_hand and torch.is_grad_enabled() and not _non_reentrant_checkpoints()[0]:
             first = self._by_hand.popleft()
         else:
             return []
         return [first and replace(first, is_repeat=True)]
 
     def _of_current_node(self) -> _Passes | None:
+        if recomputed := _non_reentrant_checkpoints()[1]:
+            return self._by_hook.get(recomputed)
         if (node := torch._C._current_autograd_node()) is None:
             return None
         by_context = self._by_context.get(node) if isinstance(node, FunctionCtx) else None
-        if by_context or not _saved_tensor_hook():
+        if by_context or not _pack_hooks():
             return by_context
         # Nodes are numbered as they are made, and the one that wants a tensor lies in the checkpoint that has it.
         earlier = [passes for passes in self._by_hook.values() if passes.first_node <= node._sequence_nr()]
