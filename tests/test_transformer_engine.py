@@ -298,6 +298,16 @@ def test_a_copy_goes_on_by_itself(duplicate):
     assert (twin.run_cnt, linear.run_cnt) == (2, 2)
 
 
+def test_a_weight_that_was_cached_in_inference_mode_trains():
+    def train(mode):
+        linear = layer()
+        with mode(), te.fp8_autocast():
+            linear(batch(0), is_first_microbatch=True)
+        return step(linear, batch(1), is_first_microbatch=False)
+
+    assert_identical(train(torch.inference_mode), train(torch.no_grad))
+
+
 def test_a_layer_trains_after_a_first_step_in_inference_mode():
     linear, recipe = layer(), DelayedScaling(amax_history_len=2)
     with torch.inference_mode(), te.fp8_autocast(fp8_recipe=recipe):

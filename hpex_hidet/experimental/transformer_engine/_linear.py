@@ -198,7 +198,8 @@ class Linear(Fp8Module):
         scales = step.scales if step.weight_scales is None else step.weight_scales
         if cached and cached.scales is scales:
             return cached
-        for_backward = (needs_dx or (caches and self.training)) and not self.minimize_memory
+        may_train = self.training and not torch.is_inference_mode_enabled()  # autograd cannot save that mode's tensors
+        for_backward = (needs_dx or (caches and may_train)) and not self.minimize_memory
         operand = Operand.of(weight, WEIGHT, scales, format, for_backward, caches or step.measures_forward)
         if caches and not step.is_repeat:
             self._cached_weight = operand
