@@ -96,7 +96,9 @@ def test_a_first_sample_replays(op, make, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", ALL_CASES)
-def test_the_samples_replay(op, make, tmp_path):
+def test_the_samples_replay(op, backend, make, tmp_path):
+    if (op, backend) == ("delayed_scaling", "cpu"):
+        pytest.skip("its CPU kernels have one schedule, so nothing is tuned")
     assert all([assert_replays(sample, make, tmp_path) for sample in ALL_CASES[op].samples[::4]])  # noqa: C419
 
 

@@ -16,7 +16,7 @@ import torch
 from helpers import recorded
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cli import workloads
-from hpex_hidet._runtime import cache, events
+from hpex_hidet._runtime import cache, card, events
 from hpex_hidet.tuning import _recordings, _store
 from test_cli import COMMAND, command, on_the_cpu  # noqa: F401
 from tuning_helpers import own_results, store  # noqa: F401
@@ -101,7 +101,8 @@ def test_shape_flags_make_the_cases(command, line, wanted):
 @pytest.mark.parametrize("op", ALL_CASES)
 def test_each_op_has_presets(op):
     jobs = workloads.of_benchmarks([op], "new")
-    assert len(jobs) > 1 and all(job.is_wanted("new") for job in jobs)
+    has_choices = op != "delayed_scaling" or card.is_gpu()  # its CPU kernels have one schedule
+    assert len(jobs) > 1 and all(job.is_wanted("new") == has_choices for job in jobs)
 
 
 def test_every_process_of_a_program_is_recorded_however_it_ends(command, tmp_path):
