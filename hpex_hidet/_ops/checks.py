@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ from _hpex_kernels.kernel import Dtype
 
 DTYPE_NAMES: dict[torch.dtype, Dtype] = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 FLOATS = (*DTYPE_NAMES, torch.float64)
+FP8_NAMES: dict[torch.dtype, Literal["float8_e4m3fn", "float8_e5m2"]] = {
+    torch.float8_e4m3fn: "float8_e4m3fn",
+    torch.float8_e5m2: "float8_e5m2",
+}
+FP8 = tuple(FP8_NAMES)
 
 MAX_EXTENT = 2**30
 """The most rows of a tensor, and the most elements of a row. Kernels count them in 32 bits; offsets have 64."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from _hpex_kernels.fp8_sum.schedule import ALIGNMENT, SUM, Problem, piece_for
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.fp8_cast.ops import FP8_NAMES, NAMES, check_dtype
+from hpex_hidet._ops.fp8_cast.ops import NAMES, check_dtype
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_sum as reference
 from hpex_hidet._runtime.device import Device
@@ -17,7 +17,7 @@ from hpex_hidet._runtime.plans import plan
 
 
 def _allocate(input: Tensor, axes: int, dtype: torch.dtype) -> Tensor:
-    checks.has_dtype("self", input, (*FP8_NAMES,))
+    checks.has_dtype("self", input, checks.FP8)
     check_dtype("out_dtype", dtype, (*NAMES,))
     return input.new_empty([1 if axes >> axis & 1 else size for axis, size in enumerate(input.shape)], dtype=dtype)
 

@@ -23,9 +23,9 @@ def cast_to_fp8_v2(
     to the input. `is_amax` asks for the magnitude, which is taken before scaling.
     """
     checks.is_tensor("input", input)
-    if dtype not in fp8_cast.FP8_NAMES:
-        raise TypeError(f"dtype must be {' or '.join(map(str, fp8_cast.FP8_NAMES))}, got {dtype}")
-    if input.dtype in fp8_cast.FP8_NAMES:
+    if dtype not in checks.FP8:
+        raise TypeError(f"dtype must be {' or '.join(map(str, checks.FP8))}, got {dtype}")
+    if input.dtype in checks.FP8:
         if dtype is not input.dtype:
             raise RuntimeError(f"dtype must be that of an FP8 input, {input.dtype}, got {dtype}")
         if is_amax:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.fp8_cast.ops import FP8_NAMES, cast_back_op, cast_op
+from hpex_hidet._ops.fp8_cast.ops import cast_back_op, cast_op
 from hpex_hidet._ops.fp8_cast.scales import Scale, constant, tensor_and_factor
 
-__all__ = ["FP8_NAMES", "Casts", "Copy", "Scale", "cast", "cast_back"]
+__all__ = ["Casts", "Copy", "Scale", "cast", "cast_back"]
 
 _NO_COPY = None, 1.0, False, False, False
 

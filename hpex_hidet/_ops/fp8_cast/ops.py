@@ -10,12 +10,12 @@ from torch import Tensor
 from _hpex_kernels.fp8_cast.schedule import CAST, GROUP, ROW_ALIGNMENT, Copy, Problem, ScaleKind
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.checks import FP8_NAMES
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_cast as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
-FP8_NAMES = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 NAMES: dict[torch.dtype, str] = {**checks.DTYPE_NAMES, **FP8_NAMES}
 
 _ONE_ROW = 1, 1, 0, 0, 0
@@ -60,7 +60,7 @@ def _allocate(
     checks.has_dtype("input", input, (*checks.FLOATS, *FP8_NAMES))
     outputs = []
     for copy in _wanted((scale, second_scale), options):
-        check_dtype("dtype", copy.dtype, (*FP8_NAMES,))
+        check_dtype("dtype", copy.dtype, checks.FP8)
         _check_scale(copy.scale, input)
         if copy.stochastic:
             _check_seed(seed, input)
@@ -139,7 +139,7 @@ def _run(
 
 
 def _allocate_back(input: Tensor, scale: Tensor | None, factor: float, dtype: torch.dtype) -> Tensor:
-    checks.has_dtype("input", input, (*FP8_NAMES,))
+    checks.has_dtype("input", input, checks.FP8)
     check_dtype("out_dtype", dtype, (*checks.DTYPE_NAMES,))
     _check_scale(scale, input)
     return input.new_empty(input.shape, dtype=dtype)

@@ -3,22 +3,19 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from _hpex_kernels.gemm.cuda_schedule import LARGE_TILE
-from _hpex_kernels.gemm.problem import FEW_ROWS, Fp8, Problem
+from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
 from _hpex_kernels.gemm.schedule import GEMM
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops import layout
-from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.checks import DTYPE_NAMES, FP8_NAMES
 from hpex_hidet._ops.fp8_gemm import operands
 from hpex_hidet._ops.op import Launch
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
-
-FP8_NAMES: dict[torch.dtype, Fp8] = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 
 
 def _part(tensor: Tensor, rank: int, index: int) -> Tensor:

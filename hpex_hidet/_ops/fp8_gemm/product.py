@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.fp8_gemm.launch import FP8_NAMES, launch
+from hpex_hidet._ops.fp8_gemm.launch import launch
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_gemm as reference
 from hpex_hidet._runtime.device import Device
@@ -19,7 +19,7 @@ _TERM_NAMES = "A_scale_inv", "B_scale_inv", "bias", "D"
 def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     """As `torch.matmul` gives it."""
     for name, operand in (("A", a), ("B", b)):
-        checks.has_dtype(name, operand, tuple(FP8_NAMES))
+        checks.has_dtype(name, operand, checks.FP8)
         if not operand.dim():
             raise ValueError(f"{name} must have at least one axis, got a scalar tensor")
     checks.is_beside("B", b, a)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.fp8_cast import FP8_NAMES, Copy, cast, cast_back
+from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
 from hpex_hidet.experimental.transformer_engine._arguments import check_int
 from hpex_hidet.experimental.transformer_engine.utils import FP8TensorMeta
 
@@ -37,8 +37,8 @@ def cast_to_fp8(
     That is the row `amax_history_index` of the history, or row 0 if there is no such field.
     """
     checks.is_tensor("inp", inp)
-    if otype not in FP8_NAMES:
-        raise TypeError(f"otype must be {' or '.join(map(str, FP8_NAMES))}, got {otype}")
+    if otype not in checks.FP8:
+        raise TypeError(f"otype must be {' or '.join(map(str, checks.FP8))}, got {otype}")
     scale, inverse = (_slot_of(fp8_meta_tensor, field, 1, fp8_tensor, inp) for field in ("scale", "scale_inv"))
     amaxes = _slot_of(fp8_meta_tensor, "amax_history", 2, fp8_tensor, inp) if measure_amax else None
     casts = cast(inp, Copy(otype, scale, bool(stochastic_rounding)), amax=amaxes is not None)

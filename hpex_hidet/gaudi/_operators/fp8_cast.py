@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks, masked_softmax
 from hpex_hidet._ops.autograd import tracks_gradient
-from hpex_hidet._ops.fp8_cast import FP8_NAMES, Copy, cast, cast_back
+from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
 from hpex_hidet._ops.fp8_cast.scales import Scale, constant, shaped, tensor_and_factor
 from hpex_hidet._ops.fp8_softmax import DTYPES, softmax_op
 from hpex_hidet._ops.fp8_sum import sum_op
@@ -28,7 +28,7 @@ def cast_to_fp8(
     input: Tensor, scale: Tensor | None, stochastic_rounding: bool, out: Tensor, amax: Tensor
 ) -> tuple[Tensor, Tensor]:
     """An empty `amax` is left alone."""
-    checks.has_dtype("out", out, (*FP8_NAMES,))
+    checks.has_dtype("out", out, checks.FP8)
     checks.has_shape("out", out, input.shape)
     checks.has_own_elements("out", out)
     checks.has_dtype("amax", amax, (torch.float32,))
@@ -63,7 +63,7 @@ def _check_softmax(input: Tensor, dim: int, input_scale: Scale, output_scale: Sc
         raise RuntimeError(f"dim must be the last axis, -1 or {input.dim() - 1}, got {dim}")
     if (input_scale is None) != (output_scale is None):
         raise RuntimeError("input_scale and output_scale must be given together, got only one")
-    if input_scale is None and (input.dtype in FP8_NAMES or fused_add is not None):
+    if input_scale is None and (input.dtype in checks.FP8 or fused_add is not None):
         raise RuntimeError("an FP8 input and fused_add each need input_scale and output_scale, got neither")
     if fused_add is not None and fused_add.dim() != input.dim():
         raise RuntimeError(f"fused_add must have as many axes as input, {input.dim()}, got {list(fused_add.shape)}")

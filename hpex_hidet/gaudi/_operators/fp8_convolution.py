@@ -10,8 +10,6 @@ from hpex_hidet._ops.fp8_gemm import fp8_gemm
 
 Pair = Sequence[int]
 
-_FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
-
 
 def _pair(name: str, values: int | Pair, least: int) -> Pair:
     pair = list(values) if isinstance(values, Sequence) else [values]
@@ -23,7 +21,7 @@ def _pair(name: str, values: int | Pair, least: int) -> Pair:
 def _check_operands(input: Tensor, weight: Tensor, groups: int) -> None:
     for name, tensor in (("input", input), ("weight", weight)):
         checks.is_tensor(name, tensor)
-        checks.has_dtype(name, tensor, _FORMATS)
+        checks.has_dtype(name, tensor, checks.FP8)
         checks.needs_no_gradient(name, tensor)
         if tensor.dim() != 4:
             raise ValueError(f"{name} must have 4 axes, got shape {list(tensor.shape)}")
