@@ -6,13 +6,16 @@ draws, and a few representative ones take them all.
 
 import dataclasses
 import itertools
+import math
 import re
 import zlib
+from collections import Counter
 
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, recorded
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import compiler, events, plans
+from hpex_hidet._runtime.emulator.launcher import Emulator
 
 
 def run_schedule(sample, pick, hosts=(None,)):
@@ -51,3 +54,23 @@ def assert_no_spills(builds, *archs):
     for build, arch in itertools.product(builds, archs):
         log = compiler.compiled(dataclasses.replace(build, target=Target("cuda", arch))).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build} for {arch}: {log}"
+        assert "Performance Loss" not in log, f"{build} for {arch}: {log}"  # wgmma serialised, or setmaxnreg ignored
+
+
+def run_hopper_schedules(sample, is_hoppers, orders=range(3), most=None):
+    """Checks the schedules that `is_hoppers` tells from the rest, in each order of threads, and what NVRTC makes of them.
+    Returns the stages' bank conflicts."""
+    counts, conflicts = [1], Counter()
+    for turn in itertools.takewhile(lambda turn: turn < min(max(counts), most or math.inf), itertools.count()):
+
+        def pick(space, turn=turn):
+            own = [schedule for schedule in space if is_hoppers(schedule)]
+            counts.append(len(own))
+            return own[turn % len(own)] if own else space[0]
+
+        hosts = [Emulator("sm_90a", order) for order in orders]
+        builds = [build for build in run_schedule(sample, pick, hosts) if is_hoppers(build.schedule)]
+        assert builds
+        assert_no_spills(builds, "sm_90a")
+        conflicts += hosts[0].bank_conflicts
+    return conflicts

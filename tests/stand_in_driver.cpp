@@ -125,6 +125,21 @@ int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) 
     return *address = calls.count(name) ? calls.at(name) : nullptr, OK;
 }
 
+// The map holds what it was given, for the log to show.
+int cuTensorMapEncodeTiled(uint64_t *map, int item, unsigned rank, uint64_t address, const uint64_t *sizes,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                           int swizzle, int promotion, int fill) {
+    if (!current()) return INVALID_CONTEXT;
+    if ((uintptr_t)map % 64 || address % 16 || rank > 4 || interleave || fill) return INVALID_VALUE;
+    memset(map, 0, 128);
+    map[0] = address, map[1] = item, map[2] = swizzle;
+    for (unsigned axis = 0; axis < rank; axis++) {
+        if (steps[axis] != 1 || !sizes[axis] || (axis && strides[axis - 1] % 16)) return INVALID_VALUE;
+        map[4 + axis] = sizes[axis], map[8 + axis] = axis ? strides[axis - 1] : 0, map[12 + axis] = box[axis];
+    }
+    return logged("encode", address);
+}
+
 // For the tests.
 void declare(const char *name, int count, const int *sizes) { parameter_sizes[name].assign(sizes, sizes + count); }
 void fail_once(const char *call, int status) { failures[call] = status; }

@@ -20,6 +20,8 @@ _AVX2 = ("-O2", "-fopenmp", "-ffp-contract=fast", "-fno-trapping-math", "-march=
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512")
 _CPU_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
 _EMULATOR_FLAGS = ("-O0", "-fsanitize=bounds,alignment", "-fsanitize-undefined-trap-on-error")
+# Each access to memory becomes a call, which the emulator answers. That is slow, so only sm_90a's programs are watched.
+_WATCHED_FLAGS = (*_EMULATOR_FLAGS, "-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0")
 
 # Users write loops over single elements, for g++ to vectorise. It cannot once it has sunk a load into a branch, and
 # a call to memcpy would slow the short loops. Their hashes overflow, and their tensors may be views as other dtypes.
@@ -39,7 +41,9 @@ def flags(target: Target) -> tuple[str, ...]:
     if target.kind == "cuda":
         # A cubin for the exact device runs on any driver of NVRTC's major version, which PTX would not.
         return (f"--gpu-architecture={target.arch}", "--std=c++17", "--ptxas-options=-v", "-w")
-    return _CPU_FLAGS[target.arch] if target.is_cpu else _EMULATOR_FLAGS
+    if target.kind == "emulator":
+        return _WATCHED_FLAGS if target.is_hopper else _EMULATOR_FLAGS
+    return _CPU_FLAGS[target.arch]
 
 
 @functools.cache
@@ -48,7 +52,8 @@ def _sources_digest(family: str, target: Target) -> str:
     kernels, runtime = Path(_hpex_kernels.__file__).parent, Path(__file__).parent
     other_target = "cuda" if target.is_cpu else "cpu"
     files = list(kernels.glob("*.py"))
-    for folder in (kernels / "lib", kernels / family, runtime / "lowering", runtime / "emulator"):
+    emulator = [runtime / "emulator"] if target.kind == "emulator" else []
+    for folder in (kernels / "lib", kernels / family, runtime / "lowering", *emulator):
         files += [
             file for file in folder.rglob("*.*") if not file.relative_to(folder).parts[0].startswith(other_target)
         ]

@@ -9,10 +9,13 @@ import torch
 from cuda.bindings import driver
 
 from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.device import Launch, Memory, Table, block_counter
 from hpex_hidet._runtime.program import Program, Stage
+from hpex_hidet._runtime.tensor_map import TensorMap, map_describer
 
 _C_TYPES = {"pointer": ctypes.c_void_p, "int64": ctypes.c_int64, "float32": ctypes.c_float, "table": None}
+_MAP_BYTES = 128
 
 
 class DriverError(RuntimeError):
@@ -44,6 +47,29 @@ def _by_value(table: Table, program: Program) -> ctypes.Structure:
     return value
 
 
+@functools.cache
+def _map_encoder() -> Any:
+    """The bindings' own would hand the driver a map that is not aligned."""
+    pointer, number = ctypes.c_void_p, ctypes.c_uint
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, pointer, number, number, *[pointer] * 5, *[number] * 4)
+    return prototype(("cuTensorMapEncodeTiled", ctypes.CDLL("libcuda.so.1")))
+
+
+@functools.lru_cache(1024)  # torch's allocator hands a training step the same addresses each time
+def _encoded(tensor_map: TensorMap) -> ctypes.Structure:
+    address, sizes, (item_bytes, *strides), box = tensor_map
+    room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+    encoded = _table_type(_MAP_BYTES // 8).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
+    longs, ints = ctypes.c_uint64 * len(box), ctypes.c_uint32 * len(box)
+    axes = longs(*sizes), longs(*strides), ints(*box), ints(*[1] * len(box))
+    item = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item_bytes}")
+    swizzle = getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.pitch}B")
+    options = 0, swizzle, driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 0  # zeros past the edges
+    if status := _map_encoder()(ctypes.addressof(encoded), item, len(box), address, *axes, *options):
+        raise DriverError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name} for {tensor_map}")
+    return encoded
+
+
 def _torch_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
@@ -58,6 +84,8 @@ class Gpu:
         self._processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         arch = "sm_{}{}".format(*self.capability)
+        if settings.chosen_arch() == f"{arch}a":  # Hopper's own schedules are opt-in
+            arch += "a"
         self.target = Target("cuda", arch, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
 
     def _attribute(self, name: str) -> int:
@@ -111,21 +139,29 @@ class Gpu:
 
         return [self._in_context(sizes, function) for function in self._in_context(self._load_functions, program)]
 
-    def load(self, program: Program) -> Launch:
-        types = [_C_TYPES[kind] for kind in program.parameters]
-        stages = [
-            (stage, function, block_counter(stage), tuple(types[position] for position in stage.arguments))
-            for stage, function in zip(program.stages, self._in_context(self._load_functions, program), strict=True)
-        ]
+    def _stage_launcher(self, program: Program, stage: Stage, function: Any) -> Callable[[Sequence[Any], int], None]:
+        count_blocks, describe_maps = block_counter(stage, self._processors), map_describer(stage)
+        types = *(_C_TYPES[program.parameters[i]] for i in stage.arguments), *[None] * len(stage.tensor_maps)
 
-        def enqueue(arguments: Sequence[float]) -> None:
+        def launch_stage(arguments: Sequence[Any], stream: int) -> None:
+            if blocks := count_blocks(arguments):
+                # The driver places each parameter itself. A packing buffer of ours would race between threads.
+                values = [arguments[position] for position in stage.arguments]
+                if stage.tensor_maps:
+                    values += map(_encoded, describe_maps(arguments))
+                geometry = blocks, 1, 1, stage.threads, 1, 1, stage.shared_bytes
+                _call(driver.cuLaunchKernel, function, *geometry, stream, (tuple(values), types), 0)
+
+        return launch_stage
+
+    def load(self, program: Program) -> Launch:
+        functions = self._in_context(self._load_functions, program)
+        stages = [self._stage_launcher(program, *pair) for pair in zip(program.stages, functions, strict=True)]
+
+        def enqueue(arguments: Sequence[Any]) -> None:
             stream = self._stream(self.index)
-            for stage, function, count_blocks, stage_types in stages:
-                if blocks := count_blocks(arguments):
-                    # The driver places each parameter itself. A packing buffer of ours would race between threads.
-                    parameters = tuple([arguments[position] for position in stage.arguments]), stage_types
-                    geometry = blocks, 1, 1, stage.threads, 1, 1, stage.shared_bytes
-                    _call(driver.cuLaunchKernel, function, *geometry, stream, parameters, 0)
+            for launch_stage in stages:
+                launch_stage(arguments, stream)
 
         def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
             arguments: list[Any] = [*[0 if t is None else t.data_ptr() for t in tensors], *scalars]

@@ -61,9 +61,10 @@ def argument_packer(program: Program) -> Callable[..., bytes]:
     return struct.Struct("".join(codes[kind] for kind in program.parameters)).pack
 
 
-def block_counter(stage: Stage) -> Callable[[Sequence[Any]], int]:
+def block_counter(stage: Stage, processors: int) -> Callable[[Sequence[Any]], int]:
     """A function from the program's arguments to the size of the stage's grid."""
-    count: Callable[[Sequence[Any]], int] = eval(f"lambda a: {stage.blocks}", {"__builtins__": {}})
+    names = {"__builtins__": {}, "processors": processors}
+    count: Callable[[Sequence[Any]], int] = eval(f"lambda a: {stage.blocks}", names)
 
     def checked(arguments: Sequence[Any]) -> int:
         if (blocks := count(arguments)) > MAX_BLOCKS:

@@ -1,6 +1,6 @@
 """A kernel's generated source and its binary, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Parameter = Literal["pointer", "int64", "float32", "table"]
@@ -12,16 +12,18 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Stage:
-    """One entry point of a program. The last three fields concern CUDA only."""
+    """One entry point of a program. All but the first two fields concern CUDA only."""
 
     name: str
     arguments: list[int]
     """The positions, among the program's parameters, of those that this stage takes."""
     blocks: str = "1"
-    """The size of the grid, as a Python expression of `a`, the program's arguments."""
+    """The size of the grid, as a Python expression of `a`, the program's arguments, and of `processors`."""
     threads: int = 1
     shared_bytes: int = 0
     """Dynamic shared memory."""
+    tensor_maps: list[str] = field(default_factory=list)
+    """Such an expression for the fields of each `TensorMap`. The stage takes them after its arguments."""
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,15 @@ def gaudi_flag(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ("1", "y", "yes", "t", "true", "on")
 
 
+def chosen_arch() -> str | None:
+    return choice("HPEX_HIDET_ARCH", ("sm_80", "sm_90", "sm_90a"))
+
+
 def emulated_arch() -> str | None:
     """The architecture whose CUDA programs run on CPU tensors, if the emulator is on."""
     if choice("HPEX_HIDET_BACKEND", ("auto", "emulator")) != "emulator":
         return None
-    return choice("HPEX_HIDET_ARCH", ("sm_80", "sm_90")) or "sm_90"
+    return chosen_arch() or "sm_90"
 
 
 def cache_folder() -> Path:

@@ -26,7 +26,7 @@ class Target:
 
     kind: Literal["cpu", "cuda", "emulator"]
     arch: str
-    """`avx2`, `avx512` or `avx512_bf16` on the CPU, otherwise `sm_80`, `sm_90` and so on."""
+    """`avx2`, `avx512` or `avx512_bf16` on the CPU, otherwise `sm_80`, `sm_90`, `sm_90a` and so on."""
     shared_bytes: int = 0
     """The most shared memory that one block can have."""
 
@@ -34,6 +34,16 @@ class Target:
     def is_cpu(self) -> bool:
         """False for the emulator, which runs the CUDA programs."""
         return self.kind == "cpu"
+
+    @property
+    def generation(self) -> int:
+        """Of a GPU: 80, 90 and so on."""
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether TMA and `wgmma` may be used. A GPU is plain `sm_90` unless the user has asked for them."""
+        return self.arch == "sm_90a"
 
     @property
     def lanes(self) -> int:

@@ -52,7 +52,7 @@ class Probe:
     is_fp8: bool = False
 
     def fits(self, target: Target) -> bool:
-        return not self.is_fp8 or int(target.arch.removeprefix("sm_")) >= 89
+        return not self.is_fp8 or target.generation >= 89
 
     def model(self, target: Target) -> Device:
         """The emulator that should behave as the target does."""

@@ -63,6 +63,7 @@ uint32_t ballot(unsigned mask, bool vote) {
 void load_matrix(int count, bool transposed, uint32_t row_address, uint32_t **registers) {
     struct Lane { int count; bool transposed; const uint16_t *row; uint32_t **registers; };
     Lane mine{count, transposed, lane() < 8 * count ? (uint16_t *)resolve_shared(row_address, 16) : nullptr, registers};
+    if (mine.row) note_access(__builtin_return_address(0), row_address, 16);
     meet("ldmatrix", &mine, [](void **operands) {
         auto lanes = (Lane **)operands;
         for (int matrix = 0; matrix < lanes[0]->count; matrix++)
@@ -74,31 +75,45 @@ void load_matrix(int count, bool transposed, uint32_t row_address, uint32_t **re
     });
 }
 
+// The same layout, the other way.
+void store_matrices(bool transposed, uint32_t row_address, const uint32_t *words) {
+    struct Lane { bool transposed; uint16_t *row; const uint32_t *words; };
+    Lane mine{transposed, (uint16_t *)resolve_shared(row_address, 16), words};
+    note_access(__builtin_return_address(0), row_address, 16), note_write(row_address, 16);
+    meet("stmatrix", &mine, [](void **operands) {
+        auto lanes = (Lane **)operands;
+        for (int matrix = 0; matrix < 4; matrix++)
+            for (int cell = 0; cell < 64; cell++) {
+                int row = cell / 8, column = cell % 8;
+                if (lanes[0]->transposed) std::swap(row, column);
+                lanes[8 * matrix + row]->row[column] = lanes[cell / 2]->words[matrix] >> cell % 2 * 16;
+            }
+    });
+}
+
 static float toward_zero(double value) {
     float nearest = value;
     bool too_far = std::isfinite(nearest) && std::fabs(nearest) > std::fabs(value);
     return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, nearest) - too_far);
 }
 
-// The 8-bit tensor core, as far as it is known: 16 products and the sum so far are each cut to the 14 bits from the
+// The 8-bit tensor core, as far as it is known: some products and the sum so far are each cut to the 14 bits from the
 // largest one's first, and their total is cut to its own first 14.
-static double short_sum(double sum, const double *a, const double *b) {
-    auto cut = [](double x, double largest) {
-        if (largest == 0 || !std::isfinite(largest)) return x;
-        double unit = std::ldexp(1.0, std::ilogb(largest) - 13);
-        return std::trunc(x / unit) * unit;
-    };
-    double largest = std::fabs(sum);
-    for (int k = 0; k < 16; k++) largest = std::fmax(largest, std::fabs(a[k] * b[k]));
-    sum = cut(sum, largest);
-    for (int k = 0; k < 16; k++) sum += cut(a[k] * b[k], largest);
-    return cut(sum, sum);
+static double short_sum(double sum, const double *a, const double *b, int count) {
+    double largest = std::fabs(sum), exact = std::inner_product(a, a + count, b, sum);
+    for (int k = 0; k < count; k++) largest = std::max(largest, std::fabs(a[k] * b[k]));
+    if (largest == 0 || !std::isfinite(exact)) return exact;
+    double units_in_one = std::ldexp(1.0, 13 - std::ilogb(largest));
+    int units = sum * units_in_one;
+    for (int k = 0; k < count; k++) units += int(a[k] * b[k] * units_in_one);
+    int last_place = 1 << std::max(18 - __builtin_clz(std::abs(units) | 1), 0);
+    return units / last_place * last_place / units_in_one;
 }
 
 // PTX leaves the rounding of the sum open. Tensor cores truncate, so that errors add up along a chain of products.
 static float sum_of_products(const Mma &kind, float start, const double *a, const double *b) {
     bool is_fp8 = kind.k == 32;
-    if (is_fp8 && kind.short_fp8_sums) return short_sum(short_sum(start, a, b), a + 16, b + 16);
+    if (is_fp8 && kind.short_fp8_sums) return short_sum(short_sum(start, a, b, 16), a + 16, b + 16, 16);
     double sum = is_fp8 ? 0 : start;  // built from float16 products, it adds the start last, and rounds to nearest
     for (int k = 0; k < kind.k; k++) sum += a[k] * b[k];
     return is_fp8 ? start + toward_zero(sum) : toward_zero(sum);
@@ -138,7 +153,8 @@ void add_to_global(float *target, const float *terms, size_t count) {
 void copy_async(uint32_t target, const void *source, size_t bytes, size_t source_bytes) {
     if (source_bytes > bytes) fail("cp.async reads %zd bytes to fill %zu", source_bytes, bytes);
     if ((uintptr_t)source % bytes) fail("misaligned %zu-byte cp.async", bytes);
-    Copy copy{resolve_shared(target, bytes), {}, bytes};
+    Copy copy{target, resolve_shared(target, bytes), {}, bytes};
+    note_access(__builtin_return_address(0), target, bytes);
     memcpy(copy.data, source, source_bytes);
     memset(copy.target, POISON, bytes);
     me->open_copies.push_back(copy);
@@ -148,6 +164,6 @@ void commit_copies() { me->committed_copies.emplace_back().swap(me->open_copies)
 
 void wait_for_copies(size_t groups_left) {
     for (auto &groups = me->committed_copies; groups.size() > groups_left; groups.pop_front())
-        for (Copy &copy : groups.front()) memcpy(copy.target, copy.data, copy.bytes);
+        for (Copy &copy : groups.front()) memcpy(copy.target, copy.data, copy.bytes), note_write(copy.address, copy.bytes);
 }
 }  // namespace simt

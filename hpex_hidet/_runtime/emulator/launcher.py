@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+import struct
 import threading
-from collections.abc import Sequence
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
 from importlib import resources
 
 import torch
@@ -12,11 +15,13 @@ from torch import Tensor
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cache, compiler, cxx
 from hpex_hidet._runtime.device import Aliased, Launch, Memory, Table, argument_packer, block_counter
-from hpex_hidet._runtime.program import Program
+from hpex_hidet._runtime.program import Program, Stage
+from hpex_hidet._runtime.tensor_map import MAX_RANK, TensorMap, map_describer
 
-SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10}
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "sm_90a": 227 << 10}
 _PROCESSORS = 4  # few enough that small tests make blocks loop, and enough that they split keys
-_SOURCES = ("simt.h", "memory.cpp", "scheduler.cpp", "instructions.cpp")
+_SOURCES = ("simt.h", "memory.cpp", "scheduler.cpp", "watch.cpp", "instructions.cpp")
+_HOPPER_SOURCES = ("barriers.cpp", "bulk.cpp", "wgmma.cpp")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAX_POISONED_BYTES = 1 << 26  # the gaps of a wider view stay untouched, so that they take no memory
 
@@ -31,7 +36,7 @@ class KernelFault(RuntimeError):
 def _runtime() -> ctypes.CDLL:
     key = compiler.cache_key("runtime", "lib", Target("emulator", "any"), "")
     if (program := cache.read(key)) is None:
-        source = "".join((resources.files(__package__) / name).read_text() for name in _SOURCES)
+        source = "".join((resources.files(__package__) / name).read_text() for name in _SOURCES + _HOPPER_SOURCES)
         flags = ("-O2", "-ftree-vectorize", "-mf16c", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE")
         program = Program(source, [], [], *cxx.compile_library(source, flags))
         cache.write(key, program, "the emulator itself")
@@ -39,7 +44,7 @@ def _runtime() -> ctypes.CDLL:
     size, unsigned = ctypes.c_size_t, ctypes.c_uint
     library.simt_allocate.argtypes = ctypes.c_int, size, size, ctypes.c_bool
     library.simt_allocate.restype = ctypes.c_void_p
-    library.simt_launch.argtypes = ctypes.c_void_p, ctypes.c_char_p, unsigned, unsigned, size, unsigned
+    library.simt_launch.argtypes = ctypes.c_void_p, ctypes.c_char_p, unsigned, unsigned, size, unsigned, ctypes.c_void_p
     library.simt_launch.restype = ctypes.c_char_p
     return library
 
@@ -94,12 +99,23 @@ class _GuardedMemory:
         return self.copies[-1].address
 
 
+def _encoded(tensor_map: TensorMap) -> "array[int]":
+    if not tensor_map.is_legal:
+        raise KernelFault(f"the driver would refuse {tensor_map}")
+    address, *axes = tensor_map
+    return array("q", [address, len(tensor_map.box), *(n for part in axes for n in (*part, *[0] * MAX_RANK)[:MAX_RANK])])
+
+
 class Emulator:
     """`order` arranges blocks, warps and lanes: 0 ascending, 1 descending, and any other shuffled with that seed.
-    Even orders put the guard page after each buffer, and odd ones before it."""
+    Even orders put the guard page after each buffer, and odd ones before it.
+
+    For sm_90a it also counts, by stage, the warps' accesses to shared memory and the turns lost to bank conflicts.
+    """
 
     def __init__(self, arch: str, order: int = 0) -> None:
         self.target, self.order = Target("emulator", arch, SHARED_BYTES[arch]), order
+        self.shared_accesses, self.bank_conflicts = Counter[str](), Counter[str]()
 
     @property
     def name(self) -> str:
@@ -108,24 +124,36 @@ class Emulator:
     def processors(self) -> int:
         return _PROCESSORS
 
-    def load(self, program: Program) -> Launch:
-        runtime, pack = _runtime(), argument_packer(program)
-        library = cxx.load_library(program.binary)
-        stages = [(stage, library[f"launch_{stage.name}"], block_counter(stage)) for stage in program.stages]
+    def _stage_runner(self, program: Program, stage: Stage, library: ctypes.CDLL) -> Callable[[Sequence[float]], None]:
+        entry, pack = library[f"launch_{stage.name}"], argument_packer(program)
+        count_blocks, describe_maps = block_counter(stage, _PROCESSORS), map_describer(stage)
 
-        def run_stages(arguments: Sequence[float]) -> None:
-            for stage, entry, count_blocks in stages:
-                if stage.shared_bytes > self.target.shared_bytes:
-                    raise KernelFault(f"{stage.name} asks {self.target} for {stage.shared_bytes} shared bytes")
-                geometry = count_blocks(arguments), stage.threads, stage.shared_bytes
-                if fault := runtime.simt_launch(entry, pack(*arguments), *geometry, self.order):
-                    raise KernelFault(f"{stage.name}: {fault.decode()}")
+        def run_stage(arguments: Sequence[float]) -> None:
+            if stage.shared_bytes > self.target.shared_bytes:
+                raise KernelFault(f"{stage.name} asks {self.target} for {stage.shared_bytes} shared bytes")
+            blocks, counts = count_blocks(arguments), (ctypes.c_uint64 * 2)()
+            maps = [_encoded(tensor_map) for tensor_map in describe_maps(arguments)] if blocks else []
+            slots = pack(*arguments) + struct.pack(f"{len(maps)}Q", *(words.buffer_info()[0] for words in maps))
+            geometry, watched = (blocks, stage.threads, stage.shared_bytes), counts if self.target.is_hopper else None
+            if fault := _runtime().simt_launch(entry, slots, *geometry, self.order, watched):
+                raise KernelFault(f"{stage.name}: {fault.decode()}")
+            self.shared_accesses[stage.name] += counts[0]
+            self.bank_conflicts[stage.name] += counts[1]
+
+        return run_stage
+
+    def load(self, program: Program) -> Launch:
+        runtime = _runtime()
+        library = cxx.load_library(program.binary)
+        stages = [self._stage_runner(program, stage, library) for stage in program.stages]
 
         def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
             with _lock:
                 try:
                     memory = _GuardedMemory(program, guard_start=self.order % 2 == 1)
-                    run_stages([*(memory.address(tensor, i) for i, tensor in enumerate(tensors)), *scalars])
+                    arguments = [*(memory.address(tensor, i) for i, tensor in enumerate(tensors)), *scalars]
+                    for run_stage in stages:
+                        run_stage(arguments)
                     for copy in memory.copies:
                         copy.write_back()
                 finally:

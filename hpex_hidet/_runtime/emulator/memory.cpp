@@ -54,7 +54,7 @@ struct Region {
     }
 };
 
-constexpr uint32_t STATIC_BASE = 1024, DYNAMIC_BASE = 1 << 20;  // addresses in the shared space
+constexpr uint32_t DYNAMIC_BASE = 1024, STATIC_BASE = 1 << 20;  // addresses in the shared space
 static std::map<uint32_t, Region> globals, shared;
 static bool guard_starts;
 

@@ -15,11 +15,13 @@ Index thread_index, block_index, block_size, grid_size;
 constexpr int WARP = 32, MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 1 << 18;
 
-struct Copy { char *target, data[16]; size_t bytes; };
+struct Copy { uint32_t address; char *target, data[16]; size_t bytes; };
 struct Thread {
     void **stack;
+    const char *stack_end;
     int id;
     bool done;
+    unsigned meetings;  // of its warp, at barriers and at the instructions that a warp runs together
     const unsigned *awaited;  // the thread sleeps while this counter equals `seen`
     unsigned seen;
     const char *waiting_at;
@@ -34,6 +36,17 @@ static struct Block {
     int live;
     bool barrier_opened;
 } block;
+
+// What a model keeps for the length of one block.
+struct BlockState {
+    static inline std::vector<BlockState *> all;
+    BlockState() { all.push_back(this); }
+    virtual void reset() = 0;
+    virtual void finish() = 0;
+};
+
+static struct BankCounts { uint64_t accesses, conflicts; } bank_counts;
+static bool is_watching;
 static Thread *me;
 static void **scheduler_stack;
 static void (*kernel)(const uint64_t *);
@@ -41,9 +54,16 @@ static const uint64_t *kernel_arguments;
 
 int lane() { return me->id % WARP; }
 
-static void sleep_through(const Meeting &meeting, unsigned round, const char *place) {
-    me->awaited = &meeting.round, me->seen = round, me->waiting_at = place;
+static bool is_on_my_stack(const char *pointer) { return size_t(me->stack_end - pointer) < STACK_BYTES - PAGE; }
+
+static void sleep_while(const unsigned &counter, unsigned seen, const char *place) {
+    me->awaited = &counter, me->seen = seen, me->waiting_at = place;
     simt_switch(&me->stack, &scheduler_stack);
+}
+
+static void sleep_through(const Meeting &meeting, unsigned round, const char *place) {
+    me->meetings++;
+    sleep_while(meeting.round, round, place);
 }
 
 static void open_barrier_if_full() {
@@ -111,7 +131,11 @@ static bool run_warp(int warp, const std::vector<int> &lanes) {
 static void run_block(int threads, unsigned order, std::mt19937 &random) {
     block = Block{};
     block.threads.resize(block.live = threads);
-    for (int id = 0; id < threads; id++) block.threads[id].id = id, block.threads[id].stack = fresh_stack(id);
+    for (int id = 0; id < threads; id++) {
+        void **stack = fresh_stack(id);
+        block.threads[id] = {stack, (char *)(stack + 8), id};
+    }
+    for (BlockState *state : BlockState::all) state->reset();
     auto warps = arranged((threads + WARP - 1) / WARP, order, random), lanes = arranged(WARP, order, random);
     for (size_t next = 0; block.live;) {
         block.barrier_opened = false;
@@ -123,6 +147,7 @@ static void run_block(int threads, unsigned order, std::mt19937 &random) {
         }
     }
     me = nullptr;
+    for (BlockState *state : BlockState::all) state->finish();
 }
 
 static void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, unsigned order) {
@@ -164,13 +189,15 @@ public:
     }
 };
 
-// Returns the kernel's fault, or null.
+// Returns the kernel's fault, or null. `watched` is null unless the program reports its accesses.
 extern "C" const char *simt_launch(void (*entry)(const uint64_t *), const uint64_t *arguments, unsigned blocks,
-                                   unsigned threads, size_t shared_bytes, unsigned order) {
+                                   unsigned threads, size_t shared_bytes, unsigned order, BankCounts *watched) {
     FaultHandler handler;
+    is_watching = watched, bank_counts = {};
     kernel = entry, kernel_arguments = arguments, me = nullptr, fault[0] = 0;
     if (!sigsetjmp(escape, 1)) run_grid(blocks, threads, shared_bytes, order);
     if (me) snprintf(fault + strlen(fault), 100, " (block %u, thread %d)", block_index.x, me->id);
+    if (watched) *watched = bank_counts;
     shared.clear();
     return fault[0] ? fault : nullptr;
 }

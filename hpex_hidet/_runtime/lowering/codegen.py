@@ -52,6 +52,7 @@ class Printer(Codegen):
         return ""
 
     def print_program(self, order: Sequence[str], stages: Mapping[str, Stage]) -> str:
+        self.first_stage = next(iter(stages.values()))
         functions = [self.print_function(self.ir_module.functions[name], stages.get(name)) for name in order]
         primitives = "\n".join(self.print_primitive(name) for name in sorted(self.used_primitives))
         return "\n\n".join([self.prelude(), primitives, *functions, self.entry_points(stages)])

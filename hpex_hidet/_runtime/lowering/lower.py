@@ -8,8 +8,10 @@ from hidet.ir import expr
 from hidet.ir.dtypes import f32, i64
 from hidet.ir.func import Function
 from hidet.ir.module import IRModule
+from hidet.ir.tools import collect
 
 from _hpex_kernels.kernel import Target
+from _hpex_kernels.lib.launch import PROCESSORS, TensorMap
 from _hpex_kernels.lib.table import Table
 from hpex_hidet._runtime.lowering.printers import PRINTERS
 from hpex_hidet._runtime.program import Parameter, Program, Stage
@@ -56,6 +58,8 @@ def _parameter_names(function: Function) -> list[tuple[str, int]]:
 def _as_python(size: expr.Expr | int, positions: dict[expr.Var, int]) -> str:
     if isinstance(size, int | expr.Constant):
         return str(int(size))
+    if size is PROCESSORS:
+        return "processors"
     if isinstance(size, expr.Var):
         return f"a[{positions[size]}]"
     if isinstance(size, expr.Cast):
@@ -66,20 +70,29 @@ def _as_python(size: expr.Expr | int, positions: dict[expr.Var, int]) -> str:
     return f"({_as_python(size.a, positions)} {_OPERATORS[type(size)]} {_as_python(size.b, positions)})"
 
 
-def _describe(function: Function, name: str, signature: list[tuple[str, int]]) -> Stage:
+def _map_as_python(tensor_map: TensorMap, positions: dict[expr.Var, int]) -> str:
+    axes = ("".join(f"{_as_python(size, positions)}, " for size in part) for part in tensor_map.axes)
+    return "({}, ({}), ({}), ({}))".format(_as_python(tensor_map.start, positions), *axes)
+
+
+def _describe(function: Function, name: str, signature: list[tuple[str, int]], maps: Sequence[TensorMap]) -> Stage:
     arguments = [signature.index(parameter) for parameter in _parameter_names(function)]
-    blocks = _as_python(function.attrs.get("cuda.grid_dim", 1), dict(zip(function.params, arguments, strict=True)))
+    positions = dict(zip(function.params, arguments, strict=True))
+    blocks = _as_python(function.attrs.get("cuda.grid_dim", 1), positions)
     threads, shared_bytes = function.attrs.get("cuda.block_dim", 1), function.attrs.get("cuda.dynamic_smem_bytes", 0)
-    return Stage(name, arguments, blocks, int(threads), int(shared_bytes))
+    return Stage(name, arguments, blocks, int(threads), int(shared_bytes), [_map_as_python(m, positions) for m in maps])
 
 
 def lower(stages: Sequence[Function], target: Target) -> Program:
     functions = _with_callees(stages, {})
     module = transforms.lower_with(IRModule(functions=functions), [make_pass() for make_pass in _PASSES])
     printer = PRINTERS[target.kind](module, target)
-    signature = _parameter_names(stages[0])
-    described = {stage.name: _describe(stage, printer.canonize_funcname(stage.name), signature) for stage in stages}
+    signature, kinds = _parameter_names(stages[0]), [_parameter_kind(parameter) for parameter in stages[0].params]
+    described = {}
+    for stage in stages:
+        maps = [variable for variable in collect(stage.body, expr.Var) if isinstance(variable, TensorMap)]
+        described[stage.name] = _describe(stage, printer.canonize_funcname(stage.name), signature, maps)
+        module.functions[stage.name].params = [*stage.params, *maps]
     source = printer.print_program(list(functions), described)
-    kinds = [_parameter_kind(parameter) for parameter in stages[0].params]
     table_words = stages[0].params[0].type.words if kinds[0] == "table" else 0
     return Program(source, kinds, list(described.values()), table_words=table_words)

@@ -9,6 +9,7 @@ from hidet.ir.stmt import AsmStmt, DeclareScope, DeclareStmt, ForStmt, ForStmtAt
 from hidet.ir.type import TensorType
 from hidet.utils.doc import Doc, NewLine
 
+from _hpex_kernels.lib.launch import TensorMap
 from _hpex_kernels.lib.table import Table
 from _hpex_kernels.lib.tiling import has_short_fp8_sums
 from hpex_hidet._runtime.lowering.codegen import Printer
@@ -18,6 +19,10 @@ from hpex_hidet._runtime.program import Stage
 _TABLE = """template <int N> struct Table {
   int64_t items[N];
   __device__ operator int64_t *() const { return (int64_t *)items; }
+};"""
+_TENSOR_MAP = """struct __align__(128) TensorMap {
+  uint64_t words[16];
+  __device__ operator uint8_t *() const { return (uint8_t *)words; }
 };"""
 
 # All of torch's threads or no team at all: libgomp ends the threads that a smaller team leaves out, and even a team
@@ -45,7 +50,10 @@ class HostPrinter(Printer):
     infinity, nan = "__builtin_inff()", '__builtin_nanf("")'
 
     def unpacked_arguments(self, name: str, stage: Stage) -> list[str]:
-        parameters = zip(self.ir_module.functions[name].params, stage.arguments, strict=True)
+        """A stage's tensor maps follow the arguments of the first stage, which are the program's."""
+        first_map = len(self.first_stage.arguments)
+        positions = [*stage.arguments, *range(first_map, first_map + len(stage.tensor_maps))]
+        parameters = zip(self.ir_module.functions[name].params, positions, strict=True)
         return [f"*({self(parameter.type)} *)&slots[{position}]" for parameter, position in parameters]
 
 
@@ -84,7 +92,9 @@ class CudaPrinter(Printer):
     def prelude(self) -> str:
         sizes = {8: "char", 16: "short", 32: "int", 64: "long long"}
         types = [f"typedef signed {c} int{bits}_t; typedef unsigned {c} uint{bits}_t;" for bits, c in sizes.items()]
-        return "\n".join([*types, _TABLE, "extern __shared__ __align__(128) uint8_t dynamic_shared[];"])
+        # A swizzle repeats every eight lines of 128 bytes, and Hopper's hardware takes them from the address.
+        structs, alignment = ([_TABLE, _TENSOR_MAP], 1024) if self.target.is_hopper else ([_TABLE], 128)
+        return "\n".join([*types, *structs, f"extern __shared__ __align__({alignment}) uint8_t dynamic_shared[];"])
 
     def stage_prefix(self, function: Function, stage: Stage) -> str:
         blocks = f", {function.attrs['cuda.min_blocks']}" if "cuda.min_blocks" in function.attrs else ""
@@ -98,6 +108,8 @@ class CudaPrinter(Printer):
     def print_kernel_parameter(self, parameter: Var) -> str:
         if isinstance(parameter.type, Table):  # without the attribute, each thread would copy it to its stack
             return f"const __grid_constant__ Table<{parameter.type.words}> {self(parameter)}"
+        if isinstance(parameter, TensorMap):
+            return f"const __grid_constant__ TensorMap {self(parameter)}"
         # `__restrict__` lets inputs load through the read-only cache, so no output may alias an argument.
         return str(self.param_declare(parameter))
 

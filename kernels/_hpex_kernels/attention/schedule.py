@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from _hpex_kernels.attention import cpu_schedule, cuda_schedule
+from _hpex_kernels.attention import cpu_schedule, cuda_schedule, hopper_schedule
 from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.kernel import Kernel, Target
 
@@ -21,7 +21,9 @@ class BackwardSchedule(Protocol):
 
 
 def _forward_space(problem: Problem, target: Target) -> Sequence[Any]:
-    return (cpu_schedule if target.is_cpu else cuda_schedule).forward_space(problem, target)
+    if target.is_cpu:
+        return cpu_schedule.forward_space(problem, target)
+    return [*hopper_schedule.forward_space(problem, target), *cuda_schedule.forward_space(problem, target)]
 
 
 def _decode_space(problem: Problem, target: Target) -> Sequence[DecodeSchedule]:

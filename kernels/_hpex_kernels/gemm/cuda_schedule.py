@@ -38,7 +38,7 @@ def space(problem: Problem, target: Target) -> list[Tiling]:
     tilings = _tilings(problem, target)
     is_large = not (problem.few_rows or problem.few_tiles)
     wide = _WIDE_WARPS if is_large and problem.a_along_depth and problem.b_along_depth else ()
-    if int(target.arch.removeprefix("sm_")) < 89:
+    if target.generation < 89:
         tilings = *wide, *tilings
     elif not has_short_fp8_sums(target):  # converting by ourselves saves the addition that ends each instruction
         tilings = *tilings, tilings[0]._replace(widens=True), *wide

@@ -6,6 +6,10 @@ from _hpex_kernels.kernel import Target
 
 STEP_BYTES = 32
 """The depth of one tensor-core instruction, whatever the dtype."""
+WARPGROUP, CONSUMER_WARPS, CONSUMER_ROWS = 128, 4, 64
+"""The threads and warps that run a `wgmma` together, and its rows."""
+SLOT_BARRIER_BYTES = 16
+"""The two mbarriers of each slot of a `Pipe`."""
 
 
 def has_short_fp8_sums(target: Target) -> bool:
@@ -13,8 +17,7 @@ def has_short_fp8_sums(target: Target) -> bool:
 
     From sm_90 until sm_120 the assembler turns it into conversions, two float16 products and a float32 addition.
     """
-    generation = int(target.arch.removeprefix("sm_"))
-    return generation == 89 or generation >= 120
+    return target.generation == 89 or target.generation >= 120
 
 
 class Tiling(NamedTuple):

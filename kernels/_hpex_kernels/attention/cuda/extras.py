@@ -58,13 +58,28 @@ def score_keeper(scores: WarpTile) -> Function:
     return keep
 
 
+def statistics_keeper(scores: WarpTile) -> Function:
+    pairs = Elements("float32", 2)
+
+    @script
+    def keep_rows(kept: ~f32, first_row: i32, rows: i32, tops: ~f32, totals: ~f32):
+        pair = register_tensor(f32, [2])
+        for r in unrolled(scores.lane_rows):
+            row = first_row + scores.row(r)
+            if LANE_COLUMN == 0 and row < rows:
+                pair[0], pair[1] = tops[r], normalizer(totals[r])
+                pairs.store(kept + 2 * cast(row, i64), pair)
+
+    return keep_rows
+
+
 class Extras:
     """What training adds to the forward kernel. It calls `note` before the sweep and `keep_statistics` after it, and
     the sweep calls `amend_scores` after its masks and `amend_weights` after its sums."""
 
     def __init__(self, problem: Problem, tiles: Tiles, scores: WarpTile, warp_row: Index):
         hide_outside, keep, drop = span_hider(scores), score_keeper(scores), dropper(scores, lambda weight: 0.0)
-        spans, pairs = tiles.span_start(problem), Elements("float32", 2)
+        spans, keep_rows = tiles.span_start(problem), statistics_keeper(scores)
         start = spans + tiles.span_bytes(problem)
         kept, seed, kept_rows, keys, threshold, sequence, head, first_query, first_key = _NOTE.at(start)
 
@@ -92,12 +107,7 @@ class Extras:
 
         @script
         def keep_statistics(tops: ~f32, totals: ~f32):
-            pair = register_tensor(f32, [2])
-            for r in unrolled(scores.lane_rows):
-                row = warp_row + scores.row(r)
-                if LANE_COLUMN == 0 and row < kept_rows:
-                    pair[0], pair[1] = tops[r], normalizer(totals[r])
-                    pairs.store(cast(kept, ~f32) + 2 * row, pair)
+            keep_rows(cast(kept, ~f32), warp_row, kept_rows, tops, totals)
 
         self.note, self.keep_statistics = note, keep_statistics
         self.amend_scores, self.amend_weights = amend_scores, amend_weights

@@ -3,12 +3,14 @@
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx
 
+from _hpex_kernels.attention.cuda.hopper import forward as hopper
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda.output import OUTPUT, output_writer
 from _hpex_kernels.attention.cuda.spans import span_reader
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES, Tiles
 from _hpex_kernels.attention.dropout import RUN_KEYS
+from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
@@ -18,7 +20,9 @@ from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
 
-def build(problem: Problem, tiles: Tiles, target: Target):
+def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
+    if isinstance(tiles, HopperTiles):
+        return hopper.build(problem, tiles)
     sweep, slices = Sweep(problem, tiles, target), tiles.slices(problem)
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
     find_work = work_finder(problem)

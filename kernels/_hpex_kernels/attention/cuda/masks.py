@@ -18,7 +18,7 @@ from _hpex_kernels.lib.script import script, smaller, unrolled
 HIDDEN = -math.inf
 
 
-def _edge_hider(scores: WarpTile, causal: bool) -> Function:
+def edge_hider(scores: WarpTile, causal: bool) -> Function:
     """Hides the columns from `keys` on. With `causal`, row i also sees none past column `diagonal + i`."""
 
     @script
@@ -64,7 +64,7 @@ class Mask:
 
 def masker(problem: Problem, scores: WarpTile, mask: Mask) -> Function:
     """Applies all but the spans, which also hide the columns past the last key."""
-    hide_edge, apply_gain = _edge_hider(scores, problem.causal), gain_applier(scores)
+    hide_edge, apply_gain = edge_hider(scores, problem.causal), gain_applier(scores)
     biased, masked = has_bias(problem), bool(problem.mask)
 
     @script

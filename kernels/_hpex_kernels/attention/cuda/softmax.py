@@ -6,7 +6,7 @@ lowest finite value, so that a hidden key weighs 0 even in a row that has seen n
 
 from hidet.ir.expr import Expr, if_then_else
 from hidet.ir.func import Function
-from hidet.lang import f32
+from hidet.lang import f32, i32
 
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cuda.maths import exp2, fast_exp, maximum
@@ -63,9 +63,12 @@ def huge_top_finder(scores: WarpTile) -> Function:
 
 
 class OnlineSoftmax:
-    """The steps for a warp's `scores`, and for its `outputs`, the sums of values that they weigh."""
+    """The steps for a warp's `scores`, and for its `outputs`, the sums of values that they weigh.
 
-    def __init__(self, problem: Problem, scores: WarpTile, outputs: WarpTile):
+    If it `is_lean`, it spends a few operations so that the weights need not all be in registers at once.
+    """
+
+    def __init__(self, problem: Problem, scores: WarpTile, outputs: WarpTile, is_lean: bool = True):
         rows, exp = scores.lane_rows, exponential(problem)
         row_maximum, row_sum = reduce_lanes(maximum, ROW_LANES), reduce_lanes(add, ROW_LANES)
         apply_gain, has_huge_top = gain_applier(scores), huge_top_finder(scores)
@@ -77,16 +80,21 @@ class OnlineSoftmax:
             outputs.clear(sums)
 
         @script
+        def raise_top(tile: scores.type, r: i32, gain: f32, tops: ~f32, totals: ~f32) -> f32:
+            """Takes in a row of the logits `tile * gain`, whose gain must be positive. Returns how its sums fade."""
+            top = tile[r, 0]
+            for c in unrolled(scores.lane_columns - 1):
+                top = maximum(top, tile[r, c + 1])
+            top = maximum(tops[r], row_maximum(top) * gain)
+            fade = exp(tops[r] - top)
+            tops[r] = top
+            totals[r] *= fade
+            return fade
+
+        @script
         def raise_tops(tile: scores.type, gain: f32, sums: outputs.type, tops: ~f32, totals: ~f32):
-            """Takes in the logits `tile * gain`, and fades what came before. The gain must be positive."""
             for r in unrolled(rows):
-                top = tile[r, 0]
-                for c in unrolled(scores.lane_columns - 1):
-                    top = maximum(top, tile[r, c + 1])
-                top = maximum(tops[r], row_maximum(top) * gain)
-                fade = exp(tops[r] - top)
-                tops[r] = top
-                totals[r] *= fade
+                fade = raise_top(tile, r, gain, tops, totals)
                 for c in unrolled(outputs.lane_columns):
                     sums[r, c] *= fade
 
@@ -99,7 +107,7 @@ class OnlineSoftmax:
                 tile[r, c] = exp(fused(tile[r, c], gain, -tops[r]))
                 totals[r] += tile[r, c]
                 # Adds zero. Nothing else awaits the total, so ptxas would sum last and keep every weight in a register.
-                if c % _SUM_PERIOD == _SUM_PERIOD - 1 and c + 1 < scores.lane_columns:
+                if is_lean and c % _SUM_PERIOD == _SUM_PERIOD - 1 and c + 1 < scores.lane_columns:
                     tops[r] = fused(totals[r], 0.0, tops[r])
 
         @script
@@ -108,4 +116,5 @@ class OnlineSoftmax:
             for r in unrolled(rows):
                 totals[r] = row_sum(totals[r])
 
-        self.start, self.raise_tops, self.weigh, self.finish = start, raise_tops, weigh, finish
+        self.start, self.raise_top, self.raise_tops = start, raise_top, raise_tops
+        self.weigh, self.finish = weigh, finish

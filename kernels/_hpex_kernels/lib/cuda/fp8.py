@@ -16,7 +16,7 @@ _TWICE_256 = u32(0x5C005C00)  # in float16
 
 def has_fp8(target: Target) -> bool:
     """Whether the GPU has instructions for the 8-bit floats."""
-    return int(target.arch.removeprefix("sm_")) >= 89
+    return target.generation >= 89
 
 
 def fp8_packer(dtype: str, target: Target) -> Function:

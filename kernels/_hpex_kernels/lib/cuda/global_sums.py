@@ -40,7 +40,7 @@ class Fragments:
     """How a target moves a lane's four sums, which start `lane_pitch` floats a lane in and lie `term_pitch` apart."""
 
     def __init__(self, target: Target):
-        if int(target.arch.removeprefix("sm_")) >= 90:
+        if target.generation >= 90:
             self.lane_pitch, self.term_pitch, self.add, self.store = 4, 1, _add_together, _quads.store
         else:
             self.lane_pitch, self.term_pitch, self.add, self.store = 1, WARP, _add_apart, _store_apart

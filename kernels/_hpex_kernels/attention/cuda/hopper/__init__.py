@@ -1,0 +1,1 @@
+"""Attention on sm_90a."""
