@@ -3,10 +3,12 @@
 import io
 import math
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import strategies as st
 
 from fp8_layers import FIELDS, assert_identical, batch, fresh_state, layer, scaling_state, step  # noqa: F401
@@ -15,6 +17,7 @@ from hpex_hidet.experimental import transformer_engine as te
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling, Format
 
 RECIPE = DelayedScaling(interval=2, amax_history_len=3, amax_compute_algo="max")
+ENTRIES = "fwd", "bwd", "hybrid"
 
 
 def trained(steps=3, recipe=RECIPE, seed=0):
@@ -73,7 +76,7 @@ def test_a_manual_measurement_still_updates_at_once_after_loading():
 def test_the_bytes_are_a_pickle_with_gaudis_keys():
     assert contents_of(layer()) is None
     contents = contents_of(linear := trained())
-    for entry in ("fwd", "bwd", "hybrid"):
+    for entry in ENTRIES:
         for field in FIELDS:
             assert_identical(contents.pop(f"{field}_{entry}"), getattr(linear.fp8_meta[f"scaling_{entry}"], field))
     assert contents.pop("extra_fp8_variables")["run_cnt"] == 3
@@ -166,3 +169,27 @@ def test_any_damaged_byte_is_noticed(share, bits, cuts):
     saved = trained().get_extra_state()
     saved[place := int(share * len(saved))] ^= bits
     assert_refused(saved[: min(place, len(saved) - 17)] if cuts else saved, "")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize(("steps", "earlier_steps", "length"), [(3, 0, 3), (0, 2, 3), (3, 0, 1024), (3, 1, 5000)])
+def test_a_distributed_checkpoint_loads_in_place(steps, earlier_steps, length, tmp_path):
+    recipe = replace(RECIPE, amax_history_len=length)
+    original, resumed = trained(steps, recipe), trained(earlier_steps, recipe, seed=1)
+    dcp.save({"model": original}, checkpoint_id=tmp_path)
+    dcp.load({"model": resumed}, checkpoint_id=tmp_path)
+    assert_go_on_alike(resumed, original, recipe)
+
+
+@pytest.mark.parametrize("make_layer", [layer, te.FusedAttention, type("名" * 2000, (te.FusedAttention,), {})])
+def test_the_size_depends_on_nothing_but_a_history_of_over_1024_steps(make_layer):
+    module, contents = make_layer(), contents_of(trained())
+    size, slots = len(module.get_extra_state()), {key: len(module.fp8_meta[f"scaling_{key}"].scale) for key in ENTRIES}
+    contents["extra_fp8_variables"]["run_cnt"] = 2**62
+    for length in (1, 1024, 2**16):
+        for entry, count in slots.items():
+            contents |= {f"scale_{entry}": torch.ones(count), f"scale_inv_{entry}": torch.ones(count)}
+            contents[f"amax_history_{entry}"] = torch.rand(length, count)
+            contents[f"amax_history_index_{entry}"] = torch.tensor([length - 1])
+        module.set_extra_state(saved_by_torch(contents))
+        assert (len(module.get_extra_state()) == size) == (length <= 1024)

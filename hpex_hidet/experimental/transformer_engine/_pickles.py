@@ -27,6 +27,12 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
+def padded(data: bytes, size: int) -> bytes:
+    """A pickle of the same value and of that size: after naming its protocol, it pushes zeros and drops them."""
+    zeros = bytes(size - len(data) - 6)
+    return data[:2] + pickle.BINBYTES + len(zeros).to_bytes(4, "little") + zeros + pickle.POP + data[2:]
+
+
 def safe_load(data: bytes) -> Any:
     """For what `torch.save` wrote."""
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

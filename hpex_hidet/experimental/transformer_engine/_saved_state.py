@@ -23,6 +23,8 @@ VERSION = 1
 
 _MARK, _TRAILER = b"hpex_fp8", struct.Struct("<8sII")
 _MOST_BYTES = 64 << 20  # several times what the longest history takes
+_LEAST_ROOM = 1024  # in steps; it is NVIDIA's default length of history
+_LONGEST_NAME = 256
 
 
 def _as_dict(snapshot: Snapshot, format: Format, name: str) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def _as_dict(snapshot: Snapshot, format: Format, name: str) -> dict[str, Any]:
             "is_scale_update_required": due != NOT_DUE,
             "is_scale_update_immediate": due == AT_ONCE,
             "first_module": True,
-            "name": name,
+            "name": name[:_LONGEST_NAME],
             "run_id_fwd": steps,
             "run_id_bwd": steps,
             "run_id_fwd_stack": [],
@@ -63,9 +65,15 @@ def _as_dict(snapshot: Snapshot, format: Format, name: str) -> dict[str, Any]:
     }
 
 
+def _pickle_size(snapshot: Snapshot) -> int:
+    """`torch.distributed.checkpoint` loads into the tensor of a new layer, which has yet to see a recipe."""
+    step_bytes = 9 * snapshot.slots.total + 10  # a pickled float takes 9, and each entry's row up to 3
+    return 4096 + max(snapshot.state.length, _LEAST_ROOM) * step_bytes
+
+
 def encode(snapshot: Snapshot, name: str) -> Tensor:
     format = snapshot.format if snapshot.format and snapshot.state.progress[STEPS] else None
-    data = _pickles.dumps(format and _as_dict(snapshot, format, name))
+    data = _pickles.padded(_pickles.dumps(format and _as_dict(snapshot, format, name)), _pickle_size(snapshot))
     data += _TRAILER.pack(_MARK, VERSION, zlib.crc32(data))
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
 
