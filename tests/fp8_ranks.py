@@ -1,14 +1,20 @@
 """Runs under torchrun, on gloo. Each rank also runs the whole problem alone, to compare with."""
 
+import copy
 import itertools
 import math
 import os
+import shutil
+import tempfile
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -95,7 +101,7 @@ def columns_and_then_rows_make_the_whole_layers():
     for enabled, splits in itertools.product((False, True), repeat=2):
         whole = two_layers()
         column = shard(whole[0], "column", tp_group=dist.group.WORLD, sequence_parallel=splits)
-        row = shard(whole[2], "row", tp_size=2, sequence_parallel=splits)
+        row = copy.deepcopy(shard(whole[2], "row", tp_size=2, sequence_parallel=splits))  # its bias loses its mark
         row.set_tensor_parallel_group(dist.group.WORLD)
         own = (lambda tensor: tensor.chunk(2)[RANK]) if splits else (lambda tensor: tensor)
         for number in range(2):
@@ -112,6 +118,36 @@ def columns_and_then_rows_make_the_whole_layers():
             assert_close([part, *actual, db], expected, rtol=1e-4, atol=1e-4)
 
 
+def sharded_from_the_meta_device():
+    with torch.device("meta"):
+        model = nn.Sequential(te.Linear(24, 20), nn.Tanh(), te.Linear(20, 24, bias=False))
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    model.to_empty(device="cpu")
+    for linear in model[::2]:
+        linear.reset_parameters()
+    return model
+
+
+def a_sharded_model_resumes_from_a_distributed_checkpoint():
+    original, resumed, broadcast = (sharded_from_the_meta_device() for _ in range(3))
+    assert original[0].weight.full_tensor().std().item() == pytest.approx(0.023, rel=0.2)
+    recipe, folder = DelayedScaling(amax_history_len=16), of_every_rank(None if RANK else tempfile.mkdtemp())[0]
+    for number in range(2):
+        step(original, batch(number + RANK), recipe)
+    dcp.save(get_model_state_dict(original), checkpoint_id=folder)
+    dcp.load(state := get_model_state_dict(resumed), checkpoint_id=folder)
+    set_model_state_dict(resumed, state)
+    whole = get_model_state_dict(original, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    set_model_state_dict(broadcast, whole, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+    expected = step(original, batch(RANK), recipe)[:2]
+    for model in (resumed, broadcast):
+        assert_identical(step(model, batch(RANK), recipe)[:2], expected)
+        assert scaling_state(model) == scaling_state(original)
+    if RANK == 0:
+        shutil.rmtree(folder)
+
+
 SCENARIOS = [
     ranks_have_the_scales_of_the_whole_batch,
     ranks_agree_in_one_long_region_with_checkpointing,
@@ -119,6 +155,7 @@ SCENARIOS = [
     one_rank_may_evaluate_or_be_its_own_group,
     a_graph_gives_way_to_the_reduction,
     columns_and_then_rows_make_the_whole_layers,
+    a_sharded_model_resumes_from_a_distributed_checkpoint,
 ]
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -124,6 +125,60 @@ def test_parameters_and_where_they_may_come_from():
         assert_identical([passed(x, own.weight, own.bias), assigned(x)], [y, y])
         apart, bias = layer(return_bias=True)(x)
     torch.testing.assert_close(apart + bias, y)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_from_the_meta_device_is_filled_as_a_new_one(bias):
+    tracker = SimpleNamespace(fork=torch.random.fork_rng)
+    options = {"init_method": lambda weight: weight.uniform_(), "get_rng_state_tracker": lambda: tracker}
+    with torch.device("meta"):
+        late = te.Linear(24, 20, bias=bias, return_bias=True, **options)
+    late, random_state = copy.deepcopy(late).to_empty(device="cpu"), torch.get_rng_state()
+    late.reset_parameters()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    new = te.Linear(24, 20, bias=bias, return_bias=True, device="cpu", **options)
+    with te.fp8_autocast():
+        assert_identical(late(batch(0)), new(batch(0)))
+
+
+def test_resetting_forgets_the_scales_and_the_cached_weight():
+    used = layer(seed=1)
+    for number in range(2):
+        step(used, batch(number), DelayedScaling(amax_history_len=2), is_first_microbatch=True)
+    torch.manual_seed(0)
+    used.reset_parameters()
+    torch.manual_seed(0)
+    new = te.Linear(24, 20, device="cpu")
+    assert_identical(step(used, batch(3), is_first_microbatch=False), step(new, batch(3)))
+    assert scaling_state(used) == scaling_state(new)
+    te.Linear(3, 4, skip_weight_param_allocation=True).reset_parameters()
+
+
+def test_a_pass_on_the_meta_device_gives_shapes_and_leaves_the_state():
+    linear, attention, x = layer(device="meta"), te.FusedAttention(), torch.empty(2, 4, 7, 24, device="meta")
+    with te.fp8_autocast():
+        assert (linear(x).shape, attention(x, x, x).shape) == ((2, 4, 7, 20), x.shape)
+    linear.load_state_dict((original := layer()).state_dict(), assign=True)
+    assert_identical(step(linear, batch(0)), step(original, batch(0)))
+    assert attention.run_cnt == 0
+
+
+def test_loading_a_weight_alone_drops_the_cached_one():
+    cached, plain, weights = layer(), layer(), torch.nn.Linear(24, 20).state_dict()
+    for linear, is_first in ((cached, True), (plain, None)):
+        step(linear, batch(0), is_first_microbatch=is_first)
+        linear.load_state_dict(weights, strict=False)
+    assert_identical(step(cached, batch(1), is_first_microbatch=False), step(plain, batch(1)))
+
+
+def test_a_layer_pickles_whatever_its_init_method():
+    named, closure = (
+        pickle.loads(pickle.dumps(layer(init_method=method))) for method in (torch.nn.init.ones_, lambda w: w.fill_(1))
+    )
+    named.reset_parameters()
+    with pytest.raises(RuntimeError, match="could not be pickled"):
+        closure.reset_parameters()
+    assert named.weight.sum() == closure.weight.sum() == 24 * 20
 
 
 @slow
@@ -381,6 +436,39 @@ def test_attention_runs_on_operands_cast_with_their_own_scales():
         assert amax_ds > 0
 
 
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+@pytest.mark.parametrize("measures", [True, False])
+def test_a_gradient_that_is_not_finite_shows_in_every_result(make, value, measures):
+    linear, x = layer(device=make.device), batch(0, device=make.device)
+    with te.fp8_autocast(force_measurement=measures):
+        y = linear(x)
+    (grad := torch.ones_like(y))[3, 5] = value
+    assert all(result.isnan().all() for result in torch.autograd.grad(y, [x, linear.weight], grad))
+
+
+def test_an_infinite_gradient_shows_through_attention():
+    with te.fp8_autocast():
+        out = te.FusedAttention()(*(inputs := heads(0, count=2)), None, True)
+    (grad := torch.ones_like(out))[1, 2, 3, 4] = math.inf
+    assert not any(result.isfinite().all() for result in torch.autograd.grad(out, inputs, grad))
+
+
+def test_a_loss_scaler_skips_an_overflow_and_the_scales_move_on():
+    linear, recipe = layer(bias=False), DelayedScaling(amax_history_len=8, amax_compute_algo="max")
+    optimizer, scaler = torch.optim.SGD(linear.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**16)
+    moved, first = [], linear.weight.clone()
+    for _ in range(3):
+        optimizer.zero_grad()
+        with te.fp8_autocast(fp8_recipe=recipe):
+            loss = linear(batch(0)).half().float().sum()  # float16 ends just short of 2^16
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        moved.append(not torch.equal(linear.weight, first))
+    assert (moved, scaler.get_scale()) == ([False, True, True], 2.0**15)
+    assert linear.fp8_meta["scaling_bwd"].amax_history[:3, 0].tolist() == [0, 2.0**15, 2.0**15]
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -414,6 +502,13 @@ def test_attention_does_not_count_a_pass_that_raises():
     attention, (q, k, v) = te.FusedAttention(), heads(0)
     with te.fp8_autocast(), pytest.raises(ValueError, match="attn_mask must broadcast"):
         attention(q, k, v, torch.ones(3, 3))
+    assert attention.run_cnt == 0
+
+
+def test_a_mask_that_wants_a_gradient_is_refused():
+    attention = te.FusedAttention()
+    with te.fp8_autocast(), pytest.raises(ValueError, match="attention_mask gets no gradient"):
+        attention(*heads(0), batch(0, 19, 19))
     assert attention.run_cnt == 0
 
 

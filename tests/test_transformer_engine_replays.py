@@ -143,6 +143,41 @@ def test_a_recomputation_by_hand_beside_a_layer_that_runs_once():
     assert not te.distributed.is_fp8_activation_recompute_enabled()
 
 
+def assert_no_pass_awaits_a_repeat(linear):
+    count = linear.run_cnt
+    with activation_checkpointing():
+        step(linear, batch(2))
+    assert linear.run_cnt == count + 1
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_checkpoint_without_gradients_leaves_nothing_to_repeat(way, mode):
+    with mode(), te.fp8_autocast():
+        WAYS[way](linear := layer(), batch(0))
+    assert_no_pass_awaits_a_repeat(linear)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_frozen_part_of_a_checkpoint_leaves_nothing_to_repeat(way):
+    frozen = torch.no_grad()(linear := layer(24, 24))
+    with te.fp8_autocast():
+        WAYS[way](lambda x: frozen(x) * x, batch(0)).sum().backward()
+    assert linear.run_cnt == 1
+    assert_no_pass_awaits_a_repeat(linear)
+
+
+def test_a_pass_that_raises_leaves_nothing_to_repeat():
+    attention, q = te.FusedAttention(), batch(0, 2, 4, 19, 32)
+    with activation_checkpointing(), te.fp8_autocast():
+        with torch.no_grad(), pytest.raises(ValueError, match="attn_mask"):
+            attention(q, q, q, torch.ones(3, 3))
+        attention(q, q[:, :2], q[:, :2], None, True)
+    assert attention.run_cnt == 1
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_first_pass_is_forgotten_with_its_graph(use_reentrant):
     linear = layer()

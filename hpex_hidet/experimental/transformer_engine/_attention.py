@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hpex_hidet._ops import capture, checks
@@ -7,8 +8,9 @@ from hpex_hidet._ops.attention import call, fp8_call
 from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._ops.autograd import Function, gradients_for
 from hpex_hidet._ops.fp8_cast import Copy, cast
-from hpex_hidet.experimental.transformer_engine._context import dtypes_of, rounds_gradients_stochastically
-from hpex_hidet.experimental.transformer_engine._module import Fp8Module, refuse_second_derivative
+from hpex_hidet.experimental.transformer_engine._context import dtypes_of
+from hpex_hidet.experimental.transformer_engine._gradients import cast_gradient
+from hpex_hidet.experimental.transformer_engine._module import Fp8Module
 from hpex_hidet.experimental.transformer_engine._scaler import Scaler, Step
 from hpex_hidet.experimental.transformer_engine._state import Slots
 from hpex_hidet.kernels.FusedSDPA import FusedSDPA
@@ -38,13 +40,10 @@ class _Attention(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        step, format, (scale, inverse) = ctx.step, ctx.step.recipe.fp8_format, ctx.step.scales[:, _GRADIENT]
-        copy = Copy(dtypes_of(format)[1], scale, rounds_gradients_stochastically(format))
-        casts = cast(grad, copy, amax=step.measuring.is_on)
-        *gradients, amax_ds = fp8_call.backward(ctx, casts.first, d_scale_do=inverse)
+        grad8, inverse, amax = cast_gradient(grad, step := ctx.step, _GRADIENT)
+        *gradients, amax_ds = fp8_call.backward(ctx, grad8, d_scale_do=inverse)
         if step.measuring.is_on:
-            ctx.scaler.record(step, "BWD", [casts.amax, amax_ds])
+            ctx.scaler.record(step, "BWD", [amax, amax_ds])
         return gradients_for(ctx, *gradients)
 
 
@@ -92,4 +91,6 @@ class FusedAttention(Fp8Module):
         with self._step(query.device) as step:
             if step is None:
                 return FusedSDPA.apply(query, key, value, *options)
+            if (mask := options[0]) is not None and mask.requires_grad and torch.is_grad_enabled():
+                raise ValueError("attention_mask gets no gradient in FP8: detach it, or turn FP8 off for this layer")
             return _Attention.apply(query, key, value, self._scaler, step, *options)

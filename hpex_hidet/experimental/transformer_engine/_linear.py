@@ -1,6 +1,5 @@
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +11,11 @@ from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._runtime import card
 from hpex_hidet.experimental.transformer_engine._arguments import check_callable, check_flag, check_int
+from hpex_hidet.experimental.transformer_engine._initializer import Initializer
 from hpex_hidet.experimental.transformer_engine._module import Fp8Module
 from hpex_hidet.experimental.transformer_engine._parallel import Ranks
 from hpex_hidet.experimental.transformer_engine._product import INPUT, SLOTS, WEIGHT, Call, Operand, Product
 from hpex_hidet.experimental.transformer_engine._scaler import Step
-
-_INITIAL_DEVIATION = 0.023
 
 
 def _share(name: str, features: int, ranks: int) -> int:
@@ -49,6 +47,7 @@ class Linear(Fp8Module):
 
     weight: Tensor
     bias: Tensor
+    _initializer = Initializer()  # for a layer that was pickled without one
 
     def __init__(
         self,
@@ -86,6 +85,7 @@ class Linear(Fp8Module):
         self.out_features = _share("out_features", out_features, self.tp_size if parallel_mode == "column" else 1)
         self.use_bias, self.return_bias, self.minimize_memory = bool(bias), bool(return_bias), bool(minimize_memory)
         self._cached_weight: Operand | None = None
+        self._initializer = Initializer(init_method, get_rng_state_tracker)
 
         self.register_parameter("weight", None)
         self.register_parameter("bias", None)
@@ -93,17 +93,27 @@ class Linear(Fp8Module):
             default = torch.get_default_device()
             place = device if device is not None else default if default.type == "meta" else card.device()
             self.weight = nn.Parameter(torch.empty(self.out_features, self.in_features, dtype=dtype, device=place))
-            with torch.no_grad(), get_rng_state_tracker().fork() if get_rng_state_tracker else nullcontext():
-                init_method(self.weight) if init_method else self.weight.normal_(std=_INITIAL_DEVIATION)
-            self._make_bias()
-
-    def _make_bias(self) -> None:
-        if not self.use_bias:
             del self.bias
-            self.bias = self.weight.new_empty(0)
-            return
-        self.bias = nn.Parameter(self.weight.new_zeros(self.out_features))
-        if self.parallel_mode == "row" and self.sequence_parallel:
+            zeros = self.weight.new_zeros(self.out_features if self.use_bias else 0)
+            self.bias = nn.Parameter(zeros) if self.use_bias else zeros
+            self._fill_parameters()
+
+    def reset_parameters(self) -> None:
+        """Fills the parameters as a new layer does, and starts the scaling state again."""
+        self._fill_parameters()
+        self.set_extra_state(None)
+
+    @torch.no_grad()
+    def _fill_parameters(self) -> None:
+        if self.weight is not None:
+            self._initializer.fill(self.weight)
+        if self.bias is not None:
+            self.bias.zero_()
+        self._mark_bias()
+
+    def _mark_bias(self) -> None:
+        """Each pass does this again, since `to_empty` and `deepcopy` make parameters without their attributes."""
+        if self.parallel_mode == "row" and self.sequence_parallel and isinstance(self.bias, nn.Parameter):
             self.bias.sequence_parallel = True  # type: ignore[attr-defined]  # Megatron sums such gradients over ranks
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
@@ -121,6 +131,10 @@ class Linear(Fp8Module):
         super().load_fp8_meta(fp8_meta)
         self._cached_weight = None
 
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        self._cached_weight = None  # also if the weight came without a scaling state
+
     def forward(
         self,
         inp: Tensor,
@@ -130,7 +144,7 @@ class Linear(Fp8Module):
     ) -> Any:
         """With `is_first_microbatch`, True keeps the weight's FP8 copy and False uses the one that was kept."""
         check_flag("is_first_microbatch", is_first_microbatch, optional=True)
-        weight, given_bias = self._given_or_own("weight", weight), self.bias if bias is None else bias
+        weight = self._given_or_own("weight", weight)
         bias = self._given_or_own("bias", bias) if self.use_bias else bias
         self._check(inp, weight, bias := None if isinstance(bias, Tensor) and not bias.numel() else bias)
 
@@ -144,10 +158,13 @@ class Linear(Fp8Module):
         else:
             out = self._product(inp, weight, early_bias, is_first_microbatch)
         if ranks and is_row:
+            if not torch.compiler.is_compiling():
+                self._mark_bias()
             out = ranks.out_of_rows(out)
             out = out if bias is None or self.return_bias else out + bias.to(out.dtype)
         if self.return_bias:
-            return out, out.new_empty(0) if given_bias is None else given_bias.to(out.dtype)
+            bias = self.bias if bias is None else bias
+            return out, bias.to(out.dtype) if bias is not None and bias.numel() else out.new_empty(0)
         return out
 
     def _given_or_own(self, name: str, given: Tensor | None) -> Tensor:

@@ -66,21 +66,20 @@ class Fp8Module(nn.Module):
     @contextmanager
     def _step(self, device: torch.device) -> Iterator[Step | None]:
         """Gives None if this pass is not in FP8. A pass that raises is not counted."""
-        if found := self._first_passes.find():
+        if device.type == "meta":  # only shapes are wanted, and the state must not follow to where it has no values
+            step = None
+        elif found := self._first_passes.find():
             step = found[0]
         elif is_in_backward():
             step = self._scaler.guess_step(self.training)
         else:
             step = self._scaler.begin(device, self.training) if self._settings.enabled else None
-        self._first_passes.remember(step, self.training)
+        self._first_passes.remember(step)
         try:
             yield step
         except Exception:
             if step and not step.is_repeat:
                 self._scaler.state.progress[STEPS] -= 1
             raise
-
-
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("hpex_hidet has no second derivatives: create_graph=True needs FP8 to be off")
+        if step and self.training:
+            self._first_passes.remember_by_hand(step)

@@ -9,8 +9,8 @@ from torch.nn.functional import linear
 from hpex_hidet._ops.autograd import Function
 from hpex_hidet._ops.fp8_cast import Copy, cast
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
-from hpex_hidet.experimental.transformer_engine._context import dtypes_of, rounds_gradients_stochastically
-from hpex_hidet.experimental.transformer_engine._module import refuse_second_derivative
+from hpex_hidet.experimental.transformer_engine._context import dtypes_of
+from hpex_hidet.experimental.transformer_engine._gradients import cast_gradient
 from hpex_hidet.experimental.transformer_engine._scaler import Scaler, Step
 from hpex_hidet.experimental.transformer_engine._state import Slots
 from hpex_hidet.experimental.transformer_engine.recipe import Format
@@ -80,23 +80,21 @@ class Product(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
         (x, weight), step, (x_dtype, weight_dtype, bias_dtype) = ctx.saved_tensors, ctx.step, ctx.dtypes
         format, (_, keeps_dx, keeps_dw) = step.recipe.fp8_format, step.recipe.override_linear_precision
-        copy = Copy(dtypes_of(format)[1], step.scales[_SCALE, _GRADIENT], rounds_gradients_stochastically(format))
-        casts, grad_inverse = cast(grad, copy, amax=step.measuring.is_on), step.scales[_INVERSE, _GRADIENT]
+        grad8, grad_inverse, amax = cast_gradient(grad, step, _GRADIENT)
         if step.measuring.is_on:
-            ctx.scaler.record(step, "BWD", [casts.amax])
+            ctx.scaler.record(step, "BWD", [amax])
 
         dx = dw = None
         if weight is not None and keeps_dx:
             dx = grad @ weight.to(grad.dtype)
         elif weight is not None:
             weight8, inverse = _for_backward(weight, WEIGHT, ctx.weight_scales, format)
-            dx = fp8_gemm(casts.first, weight8, grad_inverse, inverse, out_dtype=x_dtype)
+            dx = fp8_gemm(grad8, weight8, grad_inverse, inverse, out_dtype=x_dtype)
         if x is not None and keeps_dw:
             dw = grad.T @ x.to(grad.dtype)
         elif x is not None:
             x8, inverse = _for_backward(x, INPUT, step.scales, format)
-            dw = fp8_gemm(casts.first.T, x8, grad_inverse, inverse, out_dtype=weight_dtype)
+            dw = fp8_gemm(grad8.T, x8, grad_inverse, inverse, out_dtype=weight_dtype)
         return dx, dw, grad.sum(0, dtype=bias_dtype) if ctx.needs_input_grad[2] else None, None

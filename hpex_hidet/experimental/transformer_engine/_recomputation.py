@@ -7,7 +7,7 @@ checkpoint that it ran in, and is forgotten when autograd drops that.
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -23,6 +23,7 @@ regions = 0
 """How many `activation_checkpointing()` are open."""
 
 _MOST_BY_HAND = 256  # nothing tells that one of these will never be repeated
+_TORCHS_MODULE = "torch.utils.checkpoint"
 
 
 def is_in_backward() -> bool:
@@ -45,7 +46,7 @@ def _pack_hooks() -> list[Any]:
 def _enclosed(hook: Any, name: str) -> Any:
     """A variable of one of the hooks of torch's `checkpoint`, or else None."""
     hook = inspect.unwrap(hook)
-    if getattr(hook, "__module__", None) != "torch.utils.checkpoint" or name not in hook.__code__.co_freevars:
+    if getattr(hook, "__module__", None) != _TORCHS_MODULE or name not in hook.__code__.co_freevars:
         return None
     return hook.__closure__[hook.__code__.co_freevars.index(name)].cell_contents
 
@@ -64,18 +65,32 @@ def _non_reentrant_checkpoints() -> tuple[list[object], object | None]:
     return starting, None
 
 
-def _reentrant_checkpoints() -> Iterator[FunctionCtx]:
-    """The contexts of the autograd Functions whose `forward` is running. Torch tells only that there is one."""
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
-        return
-    frame: FrameType | None = sys._getframe()
+def _frames() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
     while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _running_functions() -> Iterator[FunctionCtx]:
+    """The contexts of the autograd Functions whose `forward` is running."""
+    for frame in _frames():
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, FunctionCtx):
                 yield first
-        frame = frame.f_back
+
+
+def _reentrant_checkpoints() -> Iterable[FunctionCtx]:
+    """Torch tells only that there is one, by turning forward gradients off."""
+    return () if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() else _running_functions()
+
+
+def _is_in_a_checkpoint() -> bool:
+    """Also in one that will repeat nothing, as gradients were off when it began."""
+    is_torchs = any(frame.f_globals.get("__name__") == _TORCHS_MODULE for frame in _frames())
+    return is_torchs or any(_running_functions()) or bool(_non_reentrant_checkpoints()[0])
 
 
 @dataclass
@@ -102,13 +117,16 @@ class FirstPasses(Unwatched):
     def __reduce__(self) -> tuple[Any, ...]:
         return FirstPasses, ()
 
-    def remember(self, step: Step | None, is_training: bool) -> None:
-        """If the pass is one that will be repeated."""
+    def remember(self, step: Step | None) -> None:
+        """If a checkpoint will repeat the pass."""
         places: list[tuple[Any, object]] = [(self._by_context, context) for context in _reentrant_checkpoints()]
         places += [(self._by_hook, checkpoint) for checkpoint in _non_reentrant_checkpoints()[0]]
         for filed, checkpoint in places:
             filed.setdefault(checkpoint, _Passes(torch._C._autograd._get_sequence_nr())).steps.append(step)
-        if regions and step and is_training and not places and not torch.is_grad_enabled():
+
+    def remember_by_hand(self, step: Step) -> None:
+        """If the pass, which has ended, is one that its caller will repeat."""
+        if regions and not step.is_repeat and not torch.is_grad_enabled() and not _is_in_a_checkpoint():
             self._by_hand.append(step)
 
     def find(self) -> list[Step | None]:

@@ -158,6 +158,8 @@ class Scaler:
     def _append(self, direction: Direction, due: int, amaxes: Tensor) -> None:
         state, twins = self.state, 2 * self.slots.forward
         first, count = (0, twins) if direction == "FWD" else (twins, self.slots.backward)
+        if direction == "BWD":  # a loss scaler overflows on purpose, and with "max" that would freeze the scale
+            amaxes = amaxes.nan_to_num(nan=0.0, posinf=0.0)
         record_op(state.history, state.newest, state.progress, amaxes, first, count, due)
 
     def snapshot(self) -> Snapshot:
