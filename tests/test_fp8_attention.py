@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
+from _hpex_kernels.attention.schedule import BACKWARD, DECODE, FORWARD
 from helpers import assert_accurate, property_test, recorded
 from hpex_hidet._cases.attention import Shape
 from hpex_hidet._cases.case import Inputs
@@ -19,6 +19,7 @@ from hpex_hidet._reference.fp8_cast import to_fp8
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.gaudi import _operators
 from hpex_hidet.kernels import FusedSDPA, fp8_fused_sdpa, fp8_sdpa_bwd_wrapper, fp8_sdpa_fwd_wrapper
+from hpex_hidet.kernels.Fp8FusedSDPA import Fp8FusedSDPA
 from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
 
 _operators.install()
@@ -139,6 +140,23 @@ def test_the_wrappers_train_inside_another_function(q_scale_o):
     exact = reference.forward(*(leaf.double() for leaf in leaves), None, None, None, True, 0.125, 0.0)
     for found, expected in zip(ours, torch.autograd.grad(exact, leaves, grad), strict=True):
         assert_close(found, expected, 2**-6)
+
+
+def test_a_parameter_as_a_scale_does_not_make_the_call_train():
+    qkv, scale = tensors(Inputs("cpu"), Shape(2, 6, 2, 1, 700, 64)), torch.nn.Parameter(torch.tensor([0.125]))
+    visible = torch.ones(2, 1, 1, 700, dtype=torch.bool)
+
+    def call():
+        return attend(*qkv, visible, is_causal=False, d_scale_q=scale, q_scale_o=scale)[0]
+
+    def apply():
+        return Fp8FusedSDPA.apply(*qkv, visible, 0.0, False, None, "None", scale, None, None, None, 4.0)[0]
+
+    compile_whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    for function in call, apply, compile_whole(call), compile_whole(apply):
+        with recorded(events.Launched) as launches:
+            assert not function().requires_grad
+        assert [launch.build.kernel for launch in launches] == [DECODE]
 
 
 def test_gradients_that_cannot_be_given_raise():

@@ -41,6 +41,13 @@ def test_the_defaults_give_bfloat16_from_channels_last(batch, make):
     assert torch.equal(conv2d_fp8(input=x, weight=weight), F.conv2d(x.float(), weight.float()).bfloat16())
 
 
+def test_parameters_are_taken_as_constants(make):
+    x, weight = small_integers(make, 2, 3, 9, 11), torch.nn.Parameter(small_integers(make, 19, 3, 3, 3))
+    bias, one = (torch.nn.Parameter(torch.ones(count, device=make.device)) for count in (19, 1))
+    result = conv2d_fp8(x, weight, bias, out_dtype=torch.float32, scale_input=one, scale_weight=one)
+    assert torch.equal(result, F.conv2d(x.float(), weight.float(), bias)) and not result.requires_grad
+
+
 def test_it_compiles_whole(make):
     x, weight = small_integers(make, 2, 3, 9, 11), small_integers(make, 19, 3, 3, 3)
     compiled = torch.compile(lambda x: conv2d_fp8(x, weight, stride=2, padding=1), backend="aot_eager", fullgraph=True)

@@ -1,10 +1,12 @@
 """`fp8_gemm` and `fp8_gemm_v2`."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from helpers import assert_accurate, far_apart, property_test, recorded
 from hpex_hidet import hpu as device
@@ -48,6 +50,31 @@ def test_scales_may_be_tensors_numbers_or_lists(make):
     assert torch.equal(product(a, b, B_scale_inv=by_column), by_column * expected)
     assert torch.equal(hpu.fp8_gemm_v2.scalar(a, False, b, False, None, fp32, 2.0, 2.0), 4 * expected)
     assert torch.equal(hpu.fp8_gemm_v2.scalar_list(a, False, b, False, None, fp32, [2.0], [2.0]), 4 * expected)
+
+
+@pytest.mark.parametrize("other", [3.0, 3, [3.0], [3.0] * 8], ids=str)
+def test_a_tensor_scale_is_not_read_on_the_host_beside_another_form(other):
+    a, b = operands(Inputs("cpu"))
+    assert torch.equal(product(a, b, 2.0, other), 6 * exactly(a, b))
+    for order in (1, -1):
+        assert torch.equal(product(a, b, *[torch.tensor([2.0]), other][::order]), 6 * exactly(a, b))
+        with FakeTensorMode(allow_non_fake_inputs=True):  # whose tensors have no values to read
+            assert product(a, b, *[torch.empty(1), other][::order]).shape == (5, 8)
+
+
+def test_parameters_are_taken_as_constants():
+    make = Inputs("cpu")
+    (a, b), terms = operands(make), [whole(make, 8, dtype=fp32) for _ in range(4)]
+    a_scale, b_scale, bias, d = map(torch.nn.Parameter, terms)
+    result = hpu.fp8_gemm_v2(a, False, torch.nn.Parameter(b), False, d, fp32, a_scale, b_scale, bias, True)
+    assert torch.equal(result, exactly(a, b) * a_scale * b_scale + bias + d) and not result.requires_grad
+
+
+@pytest.mark.parametrize("shape", [[1], [1, 1, 1]], ids=str)
+def test_one_element_may_have_more_axes_than_the_result(shape):
+    (a, b), two = operands(Inputs("cpu")), torch.full(shape, 2.0)
+    for left, right in itertools.product((a, a[0]), (b, b[:, 0])):
+        assert torch.equal(product(left, right, two, two, two), exactly(left, right) * 4 + 2)
 
 
 def test_b_scale_shape_makes_a_vector_scale_rows(make):

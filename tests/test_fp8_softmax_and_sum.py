@@ -1,8 +1,10 @@
+import itertools
 import math
 
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from helpers import assert_accurate, property_test
 from hpex_hidet._cases.accuracy import compare_codes, outputs_start_as_nan
@@ -43,6 +45,12 @@ def test_softmax_takes_its_scales_in_every_form(make, width):
         y = getattr(hpu.softmax_fp8, overload)(x, 2, *scales, fused_add=mask)
         assert compare_codes(overload, y, expected).passed
         assert (y.float() != expected.float()).float().mean() < 0.01
+
+
+def test_softmax_reads_no_tensor_scale_on_the_host_beside_a_number():
+    with FakeTensorMode():  # whose tensors have no values to read
+        for scales in itertools.product([torch.empty(1), 2.0], repeat=3):
+            assert hpu.softmax_fp8(torch.empty(2, 8, dtype=bf16), -1, *scales).dtype is e4m3
 
 
 def exact_terms(make, *shape):

@@ -13,7 +13,7 @@ from hpex_hidet._cases.attention_peers import Peers
 from hpex_hidet._cases.attention_training import seeded
 from hpex_hidet._cases.case import BadCall, Benchmark, Cases, Inputs, Sample
 from hpex_hidet._ops.attention import fp8_call
-from hpex_hidet._ops.attention.operands import FP8
+from hpex_hidet._ops.checks import FP8
 from hpex_hidet._reference import fp8_attention as reference
 from hpex_hidet._reference.fp8_cast import to_fp8
 from hpex_hidet.kernels import fp8_fused_sdpa

@@ -93,9 +93,8 @@ BAD_CALLS = [
         ("huge scale", 6, lambda _: 1e39, ValueError, "A_scale_inv must fit in float32"),
         ("scale's shape", 7, lambda x: x.expand(3), ValueError, r"B_scale_inv must broadcast to \[3, 24\], got \[3\]"),
         ("bias's shape", 8, lambda x: x.expand(2, 3, 24), ValueError, r"bias must broadcast to \[3, 24\]"),
-        ("gradient", 8, Tensor.requires_grad_, RuntimeError, "bias requires a gradient"),
         ("nothing to add to", 9, lambda _: True, RuntimeError, "D must be a tensor when accumulate is True"),
-        ("B_scale_shape", 10, lambda _: [3, 1], RuntimeError, r"B_scale_shape must hold the 1 elements .* \[3, 1\]"),
+        ("B_scale_shape", 10, lambda _: [3, 1], RuntimeError, r"B_scale_shape must have .* 1, got \[3, 1\]"),
     )
 ]
 

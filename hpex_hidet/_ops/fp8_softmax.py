@@ -11,6 +11,7 @@ from torch import Tensor
 from _hpex_kernels.softmax.schedule import SCALED_FORWARD, ScaledProblem, capacity_for
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.fp8_cast.ops import NAMES, check_dtype
+from hpex_hidet._ops.fp8_scales import check_single
 from hpex_hidet._ops.masked_softmax import broadcast_rows
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_softmax as reference
@@ -33,11 +34,7 @@ def _allocate(input: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
         checks.broadcasts_to("fused_add", mask.shape, input.shape)
         checks.is_beside("fused_add", mask, input)
     for name, scale in zip(_SCALE_NAMES, scales, strict=True):
-        if scale is not None:
-            checks.has_dtype(name, scale, (torch.float32,))
-            checks.is_beside(name, scale, input)
-            if scale.numel() != 1:
-                raise ValueError(f"{name} must have one element, got {list(scale.shape)}")
+        check_single(name, scale, input)
     return input.new_empty(input.shape, dtype=dtype)
 
 

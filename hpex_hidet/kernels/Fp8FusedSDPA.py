@@ -3,8 +3,9 @@ from typing import Any
 from torch import Tensor
 
 from hpex_hidet._ops.attention import fp8_call
-from hpex_hidet._ops.attention.operands import FP8
 from hpex_hidet._ops.autograd import Function, gradients_for
+from hpex_hidet._ops.checks import FP8
+from hpex_hidet._ops.fp8_scales import constant
 
 __all__ = ["Fp8FusedSDPA", "fp8_fused_sdpa", "fp8_sdpa_bwd_wrapper", "fp8_sdpa_fwd_wrapper"]
 
@@ -34,14 +35,16 @@ def fp8_sdpa_fwd_wrapper(
     """The forward half of a Function of your own, whose first arguments are q, k and v before you cast them."""
     prepared = fp8_call.prepare(q, k, v, attn_mask, dropout_p, is_causal, scale, valid_seq_len, seq_padding_type)
     scales = fp8_call.Scales(d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s, q_scale_o)
-    trains, measures = any(ctx.needs_input_grad), bool(is_amax_s or is_amax_o)
+    trains, measures = any(ctx.needs_input_grad[:3]), bool(is_amax_s or is_amax_o)
     out, amax_s, amax_o = fp8_call.forward(ctx, prepared, scales, (q, k, v), trains, measures)
-    ctx.mark_non_differentiable(amax_s, amax_o)
+    ctx.mark_non_differentiable(amax_s, amax_o, *([] if trains else [out]))
     return out, amax_s, amax_o
 
 
 def fp8_sdpa_bwd_wrapper(ctx: Any, dout: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     """The backward half: the gradients of the dequantised q, k and v, and None for each further argument."""
+    if not any(ctx.needs_input_grad[:3]):  # only a scale or the mask asked for one
+        return gradients_for(ctx)
     return gradients_for(ctx, *fp8_call.backward(ctx, dout)[:3])
 
 
@@ -52,7 +55,7 @@ class Fp8FusedSDPA(Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-        if ctx.inputs[0][1] in FP8:
+        if any(ctx.needs_input_grad[:3]) and ctx.inputs[0][1] in FP8:
             raise RuntimeError(
                 "fp8_fused_sdpa has no gradient for FP8 tensors, as autograd would round it to FP8 with no scale; train"
                 " with transformer_engine.FusedAttention, or cast inside a Function that uses fp8_sdpa_fwd_wrapper"
@@ -90,6 +93,8 @@ def fp8_fused_sdpa(
     The probabilities are not rounded to FP8, so `q_scale_s * d_scale_s` only multiplies the output; without
     `d_scale_s` it is 1. `softmax_mode` and `recompute` change nothing.
     """
-    scales = d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s
+    given = d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s
+    # A Parameter would send the call through autograd, where Dynamo refuses a tensor that comes twice.
+    scales = [constant(one) if isinstance(one, Tensor) else one for one in given]
     options = is_amax_s, is_amax_o, valid_seq_len, seq_padding_type, recompute
     return Fp8FusedSDPA.apply(q, k, v, attn_mask, dropout_p, is_causal, scale, softmax_mode, *scales, *options)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops import checks, fp8_cast
-from hpex_hidet._ops.fp8_cast.scales import shaped
+from hpex_hidet._ops.fp8_scales import shaped, unlisted
 
 __all__ = ["cast_to_fp8_v2"]
 
@@ -30,6 +30,7 @@ def cast_to_fp8_v2(
             raise RuntimeError(f"dtype must be that of an FP8 input, {input.dtype}, got {dtype}")
         if is_amax:
             raise RuntimeError("is_amax must be False for an FP8 input")
-    copy = fp8_cast.Copy(dtype, shaped(scale, scale_shape, input), bool(stochastic_rounding))
+    scale = shaped("scale_shape", scale_shape, unlisted("scale", scale, input))
+    copy = fp8_cast.Copy(dtype, scale, bool(stochastic_rounding))
     casts = fp8_cast.cast(input, copy, amax=bool(is_amax))
     return casts.first, casts.amax if is_amax else input.new_empty(0, dtype=torch.float32)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.attention import backward, forward
-from hpex_hidet._ops.attention.operands import FP8, NAMES, SCHEMA, Operands, Scaling, empty_like_heads
+from hpex_hidet._ops.attention.operands import NAMES, SCHEMA, Operands, Scaling, empty_like_heads
+from hpex_hidet._ops.checks import FP8
+from hpex_hidet._ops.fp8_scales import check_single
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_attention as reference
 from hpex_hidet._runtime.device import Device
@@ -25,17 +27,9 @@ def _schema_of(scales: Sequence[str]) -> str:
     return ", ".join([*tensors, "bool causal, float scale, float dropout_p", *numbers])
 
 
-def check_scale(name: str, scale: Tensor, q: Tensor) -> None:
-    checks.has_dtype(name, scale, (torch.float32,))
-    checks.is_beside(name, scale, q)
-    if scale.numel() != 1:
-        raise ValueError(f"{name} must have one element, got shape {list(scale.shape)}")
-
-
 def _check_scales(names: Sequence[str], scales: Sequence[Tensor | None], q: Tensor) -> None:
     for name, scale in zip(names, scales, strict=True):
-        if scale is not None:
-            check_scale(name, scale, q)
+        check_single(name, scale, q)
 
 
 def _allocate(*arguments: Any) -> Tensor:

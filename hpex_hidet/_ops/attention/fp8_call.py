@@ -8,11 +8,10 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.attention import call, fp8, spans
-from hpex_hidet._ops.attention.operands import FP8
 from hpex_hidet._ops.autograd import first_derivative
+from hpex_hidet._ops.checks import FP8
 from hpex_hidet._ops.fp8_cast import cast_back
-
-Scale = Tensor | float | None
+from hpex_hidet._ops.fp8_scales import Scale, check_single, tensor_and_factor
 
 
 class Scales(NamedTuple):
@@ -27,14 +26,10 @@ class Scales(NamedTuple):
 
 
 def _split(name: str, scale: Scale, q: Tensor) -> tuple[Tensor | None, float]:
-    """Into a tensor and a number, of which one at most is needed."""
-    if not isinstance(scale, Tensor):
-        return None, 1.0 if scale is None else checks.real_number(name, scale)
-    checks.is_tensor(name, scale)
-    if scale.dtype is not torch.float32 and scale.dtype in checks.FLOATS:
-        scale = scale.float()
-    fp8.check_scale(name, scale, q)
-    return scale, 1.0
+    """Checked here too, since the ops are not given a `q_scale_s` that has no effect."""
+    tensor, number = tensor_and_factor(name, scale)
+    check_single(name, tensor, q)
+    return tensor, number
 
 
 def _split_all(scales: Scales, q: Tensor) -> tuple[list[Tensor | None], list[float]]:

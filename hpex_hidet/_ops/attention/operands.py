@@ -17,8 +17,7 @@ from hpex_hidet._runtime.device import Device
 
 SCHEMA = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? spans, Tensor? seed"
 
-FP8 = torch.float8_e4m3fn, torch.float8_e5m2
-NAMES: dict[torch.dtype, AnyDtype] = {**DTYPE_NAMES, FP8[0]: "float8_e4m3fn", FP8[1]: "float8_e5m2"}
+NAMES: dict[torch.dtype, AnyDtype] = {**DTYPE_NAMES, **checks.FP8_NAMES}
 _MASK_NAMES: dict[torch.dtype, Any] = {torch.bool: "bool", **DTYPE_NAMES}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.fp8_gemm.launch import launch
+from hpex_hidet._ops.fp8_scales import constant
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_gemm as reference
 from hpex_hidet._runtime.device import Device
@@ -89,6 +90,13 @@ gemm_op = define(
 )
 
 
+def _as_term(term: Tensor | None, rank: int) -> Tensor | None:
+    """One element may have more axes than the result, as a `[1]` scale of a dot product has."""
+    if term is None:
+        return None
+    return constant(term.reshape(()) if term.dim() > rank and term.numel() == 1 else term)
+
+
 def fp8_gemm(
     a: Tensor,
     b: Tensor,
@@ -104,8 +112,10 @@ def fp8_gemm(
 
     The operands follow `torch.matmul` and may be transposed views. The other tensors broadcast against the result.
     """
-    terms: Sequence[Tensor | None] = a_scale, b_scale, bias, addend
-    if a.dim() != 1 and b.dim() != 1:
+    a, b, has_vector = constant(a), constant(b), a.dim() == 1 or b.dim() == 1
+    rank = max(a.dim(), b.dim()) - has_vector
+    terms = [_as_term(term, rank) for term in (a_scale, b_scale, bias, addend)]
+    if not has_vector:
         return gemm_op(a, b, *terms, scale, out_dtype)
     shape = _product_shape(a, b)
     _check_terms(terms, a, shape)

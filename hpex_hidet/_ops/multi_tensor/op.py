@@ -18,7 +18,7 @@ from hpex_hidet._reference import multi_tensor as reference
 from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.device import Device, Table
 
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*checks.FLOATS, *validation.FP8)}
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*checks.FLOATS, *checks.FP8)}
 
 
 class _Rows(NamedTuple):

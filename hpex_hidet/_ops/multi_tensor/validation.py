@@ -8,9 +8,9 @@ from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES, Rule
 from hpex_hidet._ops import checks
+from hpex_hidet._ops.checks import FP8
 from hpex_hidet._ops.multi_tensor.batch import Batch
 
-FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _CELL_DTYPES = torch.float32, torch.bfloat16, torch.float64
 _dtype = attrgetter("dtype")
 

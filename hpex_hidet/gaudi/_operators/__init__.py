@@ -5,6 +5,7 @@ An operator is a function over our own ops, from which it has its gradient, its 
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,7 @@ _EXPERTS = (
 _APART, _FUSED = _EXPERTS.format("Tensor[] w1, Tensor[] w2"), _EXPERTS.format("Tensor[] w12")
 _PRODUCT = "Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype"
 _FP8_GEMM_V2 = (
-    f"({_PRODUCT}, {{0}}? A_scale_inv=None, {{0}}? B_scale_inv=None, Tensor? bias=None, bool accumulate=False,"
+    f"({_PRODUCT}, {{0}}? A_scale_inv=None, {{1}}? B_scale_inv=None, Tensor? bias=None, bool accumulate=False,"
     " int[]? B_scale_shape=None) -> Tensor"
 )
 _TO_FP8 = (
@@ -44,9 +45,22 @@ _TO_FP8 = (
 )
 _FROM_FP8 = "(Tensor input, {} scale, ScalarType out_dtype, int[]? scale_shape=None) -> Tensor"
 _SOFTMAX_FP8 = (
-    "(Tensor input, int dim, {0}? input_scale=None, {0}? output_scale=None, {1}? inv_attn_heads=None,"
+    "(Tensor input, int dim, {0}? input_scale=None, {1}? output_scale=None, {2}? inv_attn_heads=None,"
     " Tensor? fused_add=None) -> Tensor"
 )
+_SCALE_TYPES = {"t": "Tensor", "f": "float", "l": "float[]"}
+
+
+def _overloads(name: str, schema: str, forms: str, **gaudi_suffixes: str) -> dict[str, str]:
+    """One for each mix of the scales' forms, which are keys of `_SCALE_TYPES`. Gaudi has only some of them.
+
+    A call gets the first overload that takes it, and `float` takes a tensor by reading it on the host. So for each
+    scale, the tensor comes first.
+    """
+    scales = len(next(iter(gaudi_suffixes)))
+    mixes = map("".join, itertools.product(forms, repeat=scales))
+    return {name + gaudi_suffixes.get(mix, f"._{mix}"): schema.format(*map(_SCALE_TYPES.get, mix)) for mix in mixes}
+
 
 _SCHEMAS = {
     "attention": {
@@ -85,9 +99,7 @@ _SCHEMAS = {
         "cast_to_fp8_v2": _TO_FP8.format("Tensor? scale=None"),
         "cast_to_fp8_v2.scalar": _TO_FP8.format("float scale"),
         "cast_to_fp8_v2.scalar_list": _TO_FP8.format("float[] scale"),
-        "softmax_fp8": _SOFTMAX_FP8.format("Tensor", "Tensor"),
-        "softmax_fp8.Scalar_scales": _SOFTMAX_FP8.format("float", "Tensor"),
-        "softmax_fp8.Scalar": _SOFTMAX_FP8.format("float", "float"),
+        **_overloads("softmax_fp8", _SOFTMAX_FP8, "tf", ttt="", fft=".Scalar_scales", fff=".Scalar"),
         "sum_fp8": "(Tensor self, int[1]? dim=None, bool keepdim=False, ScalarType? out_dtype=None) -> Tensor",
     },
     "fp8_gemm": {
@@ -95,9 +107,7 @@ _SCHEMAS = {
             f"({_PRODUCT}, Tensor? A_scale_inv, Tensor? B_scale_inv, Tensor? bias, bool accumulate, Tensor(a!) out)"
             " -> Tensor(a!)"
         ),
-        "fp8_gemm_v2": _FP8_GEMM_V2.format("Tensor"),
-        "fp8_gemm_v2.scalar": _FP8_GEMM_V2.format("float"),
-        "fp8_gemm_v2.scalar_list": _FP8_GEMM_V2.format("float[]"),
+        **_overloads("fp8_gemm_v2", _FP8_GEMM_V2, "tfl", tt="", ff=".scalar", ll=".scalar_list"),
     },
     "int4": {"convert_from_int4": _FROM_4_BITS, "convert_from_uint4": _FROM_4_BITS},
     "kv_cache": {

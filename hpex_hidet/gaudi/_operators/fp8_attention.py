@@ -6,10 +6,10 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks, softmax
 from hpex_hidet._ops.attention import call
-from hpex_hidet._ops.attention.fp8 import check_scale
-from hpex_hidet._ops.attention.operands import FP8
+from hpex_hidet._ops.checks import FP8
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
+from hpex_hidet._ops.fp8_scales import check_single
 from hpex_hidet._reference import dropout
 
 
@@ -30,10 +30,8 @@ def _check_tensors(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, P: Tensor, dm:
 
 
 def _scalar(name: str, scale: Tensor | None, q: Tensor) -> Tensor | None:
-    if scale is None:
-        return None
-    check_scale(name, scale, q)
-    return scale.detach().reshape(())
+    check_single(name, scale, q)
+    return None if scale is None else scale.detach().reshape(())
 
 
 def _undoing(d_scale: Tensor | None, q_scale: Tensor | None) -> Tensor | None:

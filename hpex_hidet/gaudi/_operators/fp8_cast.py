@@ -8,7 +8,7 @@ from torch import Tensor
 from hpex_hidet._ops import checks, masked_softmax
 from hpex_hidet._ops.autograd import tracks_gradient
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
-from hpex_hidet._ops.fp8_cast.scales import Scale, constant, shaped, tensor_and_factor
+from hpex_hidet._ops.fp8_scales import Scale, constant, shaped, tensor_and_factor, unlisted
 from hpex_hidet._ops.fp8_softmax import DTYPES, softmax_op
 from hpex_hidet._ops.fp8_sum import sum_op
 from hpex_hidet.kernels.Fp8Ops import cast_to_fp8_v2
@@ -21,7 +21,7 @@ _MOST_AXES = 63  # one bit of an integer each
 def cast_from_fp8(
     input: Tensor, scale: Scale | Sequence[float], out_dtype: torch.dtype, scale_shape: Sequence[int] | None = None
 ) -> Tensor:
-    return cast_back(input, shaped(scale, scale_shape, input), out_dtype)
+    return cast_back(input, shaped("scale_shape", scale_shape, unlisted("scale", scale, input)), out_dtype)
 
 
 def cast_to_fp8(

@@ -22,7 +22,6 @@ def _check_operands(input: Tensor, weight: Tensor, groups: int) -> None:
     for name, tensor in (("input", input), ("weight", weight)):
         checks.is_tensor(name, tensor)
         checks.has_dtype(name, tensor, checks.FP8)
-        checks.needs_no_gradient(name, tensor)
         if tensor.dim() != 4:
             raise ValueError(f"{name} must have 4 axes, got shape {list(tensor.shape)}")
     checks.is_beside("weight", weight, input)
@@ -40,7 +39,6 @@ def _term(name: str, tensor: Tensor | None, count: int, shape: Sequence[int], in
     checks.is_tensor(name, tensor)
     checks.has_dtype(name, tensor, tuple(checks.DTYPE_NAMES))
     checks.is_beside(name, tensor, input)
-    checks.needs_no_gradient(name, tensor)
     if tensor.numel() != count:
         raise ValueError(f"{name} must have {count} element{'s' * (count != 1)}, got shape {list(tensor.shape)}")
     return tensor.reshape(shape)

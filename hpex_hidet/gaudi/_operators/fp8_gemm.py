@@ -1,4 +1,3 @@
-import math
 from collections.abc import Sequence
 
 import torch
@@ -6,29 +5,12 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.fp8_gemm import fp8_gemm as product
-
-Scale = Tensor | float | Sequence[float] | None
+from hpex_hidet._ops.fp8_scales import Scale, shaped, tensor_and_factor, unlisted
 
 
 def _oriented(name: str, operand: Tensor, transposed: bool) -> Tensor:
     checks.is_tensor(name, operand)
-    checks.needs_no_gradient(name, operand)
     return operand.mT if transposed and operand.dim() > 1 else operand
-
-
-def _split_scale(name: str, scale: Scale, place: torch.device) -> tuple[Tensor | None, float]:
-    """A tensor and a number whose product it is. One number needs no upload, so it can be captured in a graph."""
-    if scale is None or isinstance(scale, Tensor):
-        return scale, 1.0
-    numbers = [checks.real_number(name, one) for one in (scale if isinstance(scale, Sequence) else [scale])]
-    return (None, numbers[0]) if len(numbers) == 1 else (torch.tensor(numbers, dtype=torch.float32, device=place), 1.0)
-
-
-def _reshaped(scale: Tensor | None, shape: Sequence[int]) -> Tensor | None:
-    count = 1 if scale is None else scale.numel()
-    if math.prod(shape) != count or any(size < 0 for size in shape):
-        raise RuntimeError(f"B_scale_shape must hold the {count} elements of B_scale_inv, got {list(shape)}")
-    return None if scale is None else scale.reshape(shape)
 
 
 def fp8_gemm_v2(
@@ -38,8 +20,8 @@ def fp8_gemm_v2(
     trans_B: bool,
     D: Tensor | None,
     out_dtype: torch.dtype,
-    A_scale_inv: Scale = None,
-    B_scale_inv: Scale = None,
+    A_scale_inv: Scale | Sequence[float] = None,
+    B_scale_inv: Scale | Sequence[float] = None,
     bias: Tensor | None = None,
     accumulate: bool = False,
     B_scale_shape: Sequence[int] | None = None,
@@ -47,17 +29,16 @@ def fp8_gemm_v2(
     a, b = _oriented("A", A, trans_A), _oriented("B", B, trans_B)
     if accumulate and D is None:
         raise RuntimeError("D must be a tensor when accumulate is True, got None")
-    a_scale, a_number = _split_scale("A_scale_inv", A_scale_inv, a.device)
-    b_scale, b_number = _split_scale("B_scale_inv", B_scale_inv, a.device)
-    terms = {"A_scale_inv": a_scale, "B_scale_inv": b_scale, "bias": bias, "D": D if accumulate else None}
-    for name, term in terms.items():
+    a_given = unlisted("A_scale_inv", A_scale_inv, a)
+    b_given = shaped("B_scale_shape", B_scale_shape, unlisted("B_scale_inv", B_scale_inv, a))
+    a_scale, a_number = tensor_and_factor("A_scale_inv", a_given, checks.FLOATS)
+    b_scale, b_number = tensor_and_factor("B_scale_inv", b_given, checks.FLOATS)
+    addend = D if accumulate else None
+    for name, term in ("bias", bias), ("D", addend):
         if term is not None:
             checks.is_tensor(name, term)
-            checks.needs_no_gradient(name, term)
-    if B_scale_shape is not None and B_scale_inv is not None:
-        terms["B_scale_inv"] = _reshaped(b_scale, B_scale_shape)
     scale = checks.real_number("A_scale_inv times B_scale_inv", a_number * b_number)
-    return product(a, b, *terms.values(), out_dtype=out_dtype, scale=scale)
+    return product(a, b, a_scale, b_scale, bias, addend, out_dtype=out_dtype, scale=scale)
 
 
 def fp8_gemm(
