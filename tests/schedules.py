@@ -58,8 +58,8 @@ def assert_no_spills(builds, *archs):
 
 
 def run_hopper_schedules(sample, is_hoppers, orders=range(3), most=None):
-    """Checks the schedules that `is_hoppers` tells from the rest, in each order of threads, and what NVRTC makes of them.
-    Returns the stages' bank conflicts."""
+    """Checks the schedules that `is_hoppers` picks out, in each order of threads, and what NVRTC makes of them.
+    Returns the bank conflicts of each stage that has any."""
     counts, conflicts = [1], Counter()
     for turn in itertools.takewhile(lambda turn: turn < min(max(counts), most or math.inf), itertools.count()):
 

@@ -23,6 +23,7 @@ from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import compiler, cuda, events, nvrtc, plans
 from hpex_hidet._runtime.device import Table
 from hpex_hidet._runtime.program import CompileError
+from hpex_hidet.functional import scaled_dot_product_attention
 from hpex_hidet.optimizers import FusedSGD
 from stand_in_driver import StandInDriver, current_device, host_tensors_on, made_current, parameter_sizes
 
@@ -85,6 +86,31 @@ def shared_memory_above_48_kib_is_asked_for(driver):
         gpu = open_gpu(index)
         gpu.load(program_for(driver, gpu))(NO_TENSORS, (0.0, 0))
         assert [seen[1:5] for seen in driver.launches()] == [(index, 1, 32, size)]
+
+
+@scenario
+def only_a_hopper_is_opted_in(driver):
+    with mock.patch.dict("os.environ", HPEX_HIDET_ARCH="sm_90a"):
+        assert [open_gpu(index).name for index in range(2)] == ["Stand-in 0 (sm_90a)", "Stand-in 1 (sm_86)"]
+
+
+@scenario
+def tensor_maps_are_encoded_and_passed_by_value(driver):
+    q, k, v = (torch.zeros(3, 700, heads, 128, dtype=torch.bfloat16).transpose(1, 2) for heads in (16, 4, 4))
+    with mock.patch.dict("os.environ", HPEX_HIDET_ARCH="sm_90a"), host_tensors_on(driver, open_gpu()) as programs:
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    (seen,), (program,) = driver.launches(), programs
+    assert (seen.blocks, seen.threads) == (132, 384)
+    assert parameter_sizes(program.binary, seen.name)[-5:] == [4, 128, 128, 128, 128]
+    maps = torch.tensor(seen.arguments[-64:]).view(4, 4, 4).tolist()
+    assert [fields[0][0] for fields in maps] == [tensor.data_ptr() for tensor in (q, k, v, out)]
+    uint16, swizzle_128 = 1, 3
+    assert maps[1] == [
+        [k.data_ptr(), uint16, swizzle_128, 0],
+        [128, 700, 4, 3],
+        [0, 1024, 256, 716800],
+        [64, 128, 1, 1],
+    ]
 
 
 @scenario

@@ -20,8 +20,8 @@ ATTENTION = attention.sample(attention.Shape(2, 4, 2, 150, 150, 64), bf16, causa
 class Saboteur(Emulator):
     """Edits each program's C++ before running it."""
 
-    def __init__(self, pattern, replacement, count, order):
-        super().__init__("sm_90", order)
+    def __init__(self, pattern, replacement, count, order, arch):
+        super().__init__(arch, order)
         self.edit = pattern, replacement, count
 
     def load(self, program):
@@ -34,8 +34,8 @@ class Saboteur(Emulator):
         return super().load(dataclasses.replace(program, binary=binary))
 
 
-def run_with_bug(sample, pattern, replacement="", count=0, order=0):
-    with plans.override(host=Saboteur(pattern, replacement, count, order)):
+def run_with_bug(sample, pattern, replacement="", count=0, order=0, arch="sm_90"):
+    with plans.override(host=Saboteur(pattern, replacement, count, order, arch)):
         assert_accurate(sample, Inputs("cpu"))
 
 
@@ -74,6 +74,37 @@ def test_a_fault_is_reported_and_the_next_launch_works(pattern, replacement, ord
         assert_accurate(NORM, Inputs("cpu"))
 
 
+def slow(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        pytest.param(r"(hidet_stage\(start.*\n).*\n", r"\1", "TMA uses .* no fence.proxy.async", id="proxy fence"),
+        pytest.param(r"simt::wgmma_fence\(\);", "", "since the last wgmma.fence", id="wgmma fence"),
+        slow(r"(hidet_pin\w*\(words\w*\);\n).*\n", r"\1", "since the last wgmma.fence", id="the second wgmma fence"),
+        slow(r"(hidet_prepare_pipes\(\);\n).*\n", r"\1", "mbarrier uses .* no fence", id="the barriers' fence"),
+        slow(r"wgmma_wait\(1\)", "wgmma_wait(2)", "changed under a wgmma", id="wgmma wait"),
+        slow(r"simt::wait_for_stores\(0\);", "", "bulk store", id="store wait"),
+        slow(r"simt::mbarrier_wait\(.*\);", "true;", "arrivals|in flight|changed under", id="mbarrier wait"),
+        slow(r"(mbarrier_update\(\(barrier\), 1, )\(size", r"\1(16 + size", "deadlock", id="expected bytes"),
+        slow(r"set_registers\(160", "set_registers(168", "deadlock", id="too many registers"),
+    ],
+)
+def test_a_mistake_in_a_hopper_kernel_is_reported(pattern, replacement, message):
+    with pytest.raises(KernelFault, match=message):
+        run_with_bug(ATTENTION, pattern, replacement, arch="sm_90a")
+
+
+def test_bank_conflicts_are_counted():
+    """Without its swizzle, the eight rows of each matrix that `stmatrix` writes fall into the same four banks."""
+    host = Saboteur(r"(hidet_store_matrices\()offset", r"\1offset & ~0x70", 0, 0, "sm_90a")
+    with pytest.raises(AssertionError, match="output: error"), plans.override(host=host):
+        assert_accurate(ATTENTION, Inputs("cpu"))
+    assert host.bank_conflicts.total() == 7 * host.shared_accesses.total() > 0
+
+
 def test_an_instruction_without_a_model_is_refused():
     with pytest.raises(NotImplementedError, match=r"tanh\.approx\.f32"):
         ptx_to_cpp("tanh.approx.f32 %0, %1;", ["y", "x"])
@@ -90,4 +121,4 @@ def test_the_environment_turns_it_on():
     output = run_python(code, HPEX_HIDET_BACKEND="Emulator", HPEX_HIDET_ARCH="SM_80").stdout
     assert set(output.splitlines()) == {"emulator sm_80"}
     refused = run_python(code, check=False, HPEX_HIDET_BACKEND="emulator", HPEX_HIDET_ARCH="sm_75")
-    assert "HPEX_HIDET_ARCH must be one of sm_80, sm_90, got 'sm_75'" in refused.stderr
+    assert "HPEX_HIDET_ARCH must be one of sm_80, sm_90, sm_90a, got 'sm_75'" in refused.stderr

@@ -50,14 +50,13 @@ def flags(target: Target) -> tuple[str, ...]:
 def _sources_digest(family: str, target: Target) -> str:
     """Covers every file that can shape the family's programs. `worker.py` pins Hidet's version."""
     kernels, runtime = Path(_hpex_kernels.__file__).parent, Path(__file__).parent
-    other_target = "cuda" if target.is_cpu else "cpu"
+    for_others = ("cuda", "hopper") if target.is_cpu else ("cpu",) if target.is_hopper else ("cpu", "hopper")
     files = list(kernels.glob("*.py"))
     emulator = [runtime / "emulator"] if target.kind == "emulator" else []
     for folder in (kernels / "lib", kernels / family, runtime / "lowering", *emulator):
-        files += [
-            file for file in folder.rglob("*.*") if not file.relative_to(folder).parts[0].startswith(other_target)
-        ]
-    sources = [file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".h", ".cpp")]
+        listed = ((file, file.relative_to(folder).parts) for file in folder.rglob("*.*"))
+        files += [file for file, parts in listed if not any(part.startswith(for_others) for part in parts)]
+    sources = [file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".h")]
     return hashlib.sha256(b"\0".join(sources)).hexdigest()
 
 

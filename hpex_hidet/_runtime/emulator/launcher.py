@@ -34,9 +34,9 @@ class KernelFault(RuntimeError):
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
-    key = compiler.cache_key("runtime", "lib", Target("emulator", "any"), "")
+    source = "".join((resources.files(__package__) / name).read_text() for name in _SOURCES + _HOPPER_SOURCES)
+    key = compiler.cache_key("runtime", "lib", Target("emulator", "any"), source)
     if (program := cache.read(key)) is None:
-        source = "".join((resources.files(__package__) / name).read_text() for name in _SOURCES + _HOPPER_SOURCES)
         flags = ("-O2", "-ftree-vectorize", "-mf16c", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE")
         program = Program(source, [], [], *cxx.compile_library(source, flags))
         cache.write(key, program, "the emulator itself")
@@ -103,7 +103,9 @@ def _encoded(tensor_map: TensorMap) -> "array[int]":
     if not tensor_map.is_legal:
         raise KernelFault(f"the driver would refuse {tensor_map}")
     address, *axes = tensor_map
-    return array("q", [address, len(tensor_map.box), *(n for part in axes for n in (*part, *[0] * MAX_RANK)[:MAX_RANK])])
+    return array(
+        "q", [address, len(tensor_map.box), *(n for part in axes for n in (*part, *[0] * MAX_RANK)[:MAX_RANK])]
+    )
 
 
 class Emulator:

@@ -59,7 +59,11 @@ def _shapes(problem: Problem) -> list[HopperTiles]:
         return [HopperTiles(3, 128), HopperTiles(2, 128, 3), HopperTiles(2, 192), HopperTiles(3, 96, 3)]
     if width <= 128:
         square, long = HopperTiles(2, 128), HopperTiles(2, 160)
-        return [*((square, long) if problem.causal else (long, square)), HopperTiles(2, 176, 2, 1), HopperTiles(2, 96, 3)]
+        return [
+            *((square, long) if problem.causal else (long, square)),
+            HopperTiles(2, 176, 2, 1),
+            HopperTiles(2, 96, 3),
+        ]
     longest = 112 if width <= 192 else 80
     return [HopperTiles(2, longest, 2, 1), HopperTiles(2, longest - 16, 2, 1), HopperTiles(2, 64)]
 

@@ -8,7 +8,7 @@ from hidet.ir.type import BaseType
 from hidet.lang import f32, meta, u32, void
 
 from _hpex_kernels.attention.problem import SCALES, Problem
-from _hpex_kernels.lib.lanewise import from_bits, larger_word, magnitude, to_bits
+from _hpex_kernels.lib.lanewise import magnitude, to_bits
 from _hpex_kernels.lib.script import primitive
 
 AMAX_S, AMAX_O, AMAX_DS = 0, 1, 0
@@ -25,11 +25,6 @@ _raise_bits = primitive(
     " while (seen < b && !__atomic_compare_exchange_n(amax, &seen, b, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); })",
     sm_="*(uint32_t *)a < b ? (void)atomicMax((uint32_t *)a, b) : (void)0",
 )
-
-
-def larger_size(size: Expr, value: Expr) -> Expr:
-    """The larger of a magnitude and the value's. Compared as bits, a NaN beats all else."""
-    return from_bits(larger_word(to_bits(size), to_bits(magnitude(value))))
 
 
 def raise_amax(amax: Expr, value: Expr) -> Expr:

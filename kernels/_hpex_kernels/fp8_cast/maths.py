@@ -9,7 +9,7 @@ from hidet.lang import cast, f32, i32, i64, meta, u8, u32, u64
 
 from _hpex_kernels.fp8_cast.schedule import ROW_ALIGNMENT, Copy
 from _hpex_kernels.kernel import ceil_div
-from _hpex_kernels.lib.lanewise import from_bits, larger_word, magnitude, to_bits, word_if_nan
+from _hpex_kernels.lib.lanewise import from_bits, to_bits, word_if_nan
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import script
 
@@ -41,11 +41,6 @@ class Parameters:
 def padded(rows: Expr) -> Expr:
     """The length of a transposed row."""
     return ceil_div(rows, ROW_ALIGNMENT) * i64(ROW_ALIGNMENT)
-
-
-def larger_size(kept: Expr, value: Expr) -> Expr:
-    """Compared as integers, so that infinity beats every number and NaN beats infinity."""
-    return from_bits(larger_word(to_bits(kept), to_bits(magnitude(value))))
 
 
 def bits_in_bfloat16(value: Expr) -> Expr:

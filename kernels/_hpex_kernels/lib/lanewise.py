@@ -46,6 +46,11 @@ def magnitude(x: Expr) -> Expr:
     return from_bits(to_bits(x) & u32(0x7FFFFFFF))
 
 
+def larger_size(size: Expr, value: Expr) -> Expr:
+    """The larger of a magnitude and the value's. Compared as bits, infinity beats every number and NaN beats that."""
+    return from_bits(larger_word(to_bits(size), to_bits(magnitude(value))))
+
+
 def maximum(kept: Expr, other: Expr) -> Expr:
     """Where either is NaN, the result is `kept`."""
     return if_less(kept, other, other, kept)

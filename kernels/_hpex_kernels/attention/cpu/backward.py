@@ -10,12 +10,13 @@ from hidet.lang import cast, f32, i32, i64, register_tensor, spatial
 from _hpex_kernels.attention.cpu.gradients import INVERSE, MEAN, NOTES, TOP, Gradients
 from _hpex_kernels.attention.cpu.rows import FIELDS, INDEX, position, row_describer
 from _hpex_kernels.attention.cpu_schedule import Blocks
-from _hpex_kernels.attention.maths import AMAX_DS, Parameters, larger_size, raise_amax, scales_of
+from _hpex_kernels.attention.maths import AMAX_DS, Parameters, raise_amax, scales_of
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of, thread_count
 from _hpex_kernels.lib.cpu.vector import add, reduce_lanes, splat, vec
+from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import larger, script, smaller
 

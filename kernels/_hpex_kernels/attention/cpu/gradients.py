@@ -14,13 +14,13 @@ from _hpex_kernels.attention.cpu.dropout import RandomBits, factors
 from _hpex_kernels.attention.cpu.rows import FIELDS, find_keys
 from _hpex_kernels.attention.cpu.scores import RowProducts, Scores
 from _hpex_kernels.attention.cpu_schedule import Blocks
-from _hpex_kernels.attention.maths import larger_size
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.products import Panels, Words
 from _hpex_kernels.lib.cpu.vector import maximum, splat, vec
+from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import script, smaller
 
 TOP, INVERSE, MEAN = 0, 1, 2

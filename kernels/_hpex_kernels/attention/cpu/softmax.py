@@ -2,13 +2,14 @@
 
 from hidet.lang import cast, f32, grid, i32, i64
 
-from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, larger_size, raise_amax
+from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, raise_amax
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import chunks
 from _hpex_kernels.lib.cpu.vector import add, maximum, reduce_lanes, splat, vec
+from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import script
 
 NO_SCORE = f32.min_value

@@ -7,13 +7,14 @@ from hidet.lang.cuda import syncthreads
 from _hpex_kernels.attention.cuda.softmax import normalizer
 from _hpex_kernels.attention.cuda.sweep import Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES
-from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, larger_size, raise_amax
+from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, raise_amax
 from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.reduce import WARP, reduce_lanes
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import storer
 from _hpex_kernels.lib.cuda.warp_tile import LANE, LANE_ROW, stager
+from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import script, unrolled
 
 OUTPUT = Note(i64, i64)

@@ -6,13 +6,14 @@ from hidet.lang import cast, f32, i32, i64, register_tensor, repeat, spatial
 from hidet.lang.cuda import threadIdx
 
 from _hpex_kernels.attention.cuda.softmax import NO_TOP, exponential, normalizer
-from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, larger_size, raise_amax
+from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, raise_amax
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.cuda.maths import maximum
 from _hpex_kernels.lib.cuda.reduce import add, reduce_lanes
+from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import script, unrolled
 
 QUAD = 4

@@ -3,14 +3,14 @@ from hidet.lang import boolean, cast, f32, i32, i64, meta, register_tensor, u16,
 from _hpex_kernels.fp8_cast.cpu.copies import STEP_VECTORS, Caster
 from _hpex_kernels.fp8_cast.cpu.noise import noise_maker
 from _hpex_kernels.fp8_cast.cpu.transposing import BAND_ROWS, tile_writer
-from _hpex_kernels.fp8_cast.maths import Parameters, larger_size, row_scaler, scales_of
+from _hpex_kernels.fp8_cast.maths import Parameters, row_scaler, scales_of
 from _hpex_kernels.fp8_cast.schedule import CpuTiles, Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import chunks, in_registers, parallel, share_of
 from _hpex_kernels.lib.cpu.vector import reduce_lanes, splat, vec
 from _hpex_kernels.lib.cpu.words import words
-from _hpex_kernels.lib.lanewise import to_bits
+from _hpex_kernels.lib.lanewise import larger_size, to_bits
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import primitive, script, smaller
 

@@ -13,11 +13,11 @@ from _hpex_kernels.fp8_cast.cuda.transposing import (
     stage_band,
     tile_writer,
 )
-from _hpex_kernels.fp8_cast.maths import Parameters, larger_size
+from _hpex_kernels.fp8_cast.maths import Parameters
 from _hpex_kernels.fp8_cast.schedule import GROUP, CudaRuns, CudaTiles, Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.reduce import reduce_threads
-from _hpex_kernels.lib.lanewise import to_bits
+from _hpex_kernels.lib.lanewise import larger_size, to_bits
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import primitive, script, smaller, unrolled
 

@@ -14,11 +14,12 @@ from _hpex_kernels.attention.cuda.backward.layout import Layout
 from _hpex_kernels.attention.cuda.backward.step import Step, await_copies
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES
-from _hpex_kernels.attention.maths import AMAX_DS, larger_size, raise_amax
+from _hpex_kernels.attention.maths import AMAX_DS, raise_amax
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.reduce import WARP, lowest_bit, reduce_lanes, vote
 from _hpex_kernels.lib.cuda.warp_tile import LANE
+from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import larger, script
 
 _BLOCK = Note(i32, i32, i32, i32)  # its sequence, head of keys, first key and split

@@ -54,7 +54,13 @@ class TileCopy:
         store_box = f"cp.async.bulk.tensor.{rank}d.{_TO_GLOBAL} {box}, {place};"
 
         def operands(tensor_map: Expr, start: Expr, panel: Expr, column: Expr, outer: list[Expr], *rest: Expr):
-            return [column + panel * panel_columns, *outer, tensor_map, shared_address(start + panel * panel_bytes), *rest]
+            return [
+                column + panel * panel_columns,
+                *outer,
+                tensor_map,
+                shared_address(start + panel * panel_bytes),
+                *rest,
+            ]
 
         @script
         def load(start: i32, tensor_map: ~u8, barrier: u32, column: i32, outer: Outer):

@@ -111,7 +111,12 @@ def product(tile: WarpTile, a: Matrix | Held, b: Matrix, overwrites: bool = Fals
     @script
     def start_product(sums: tile.type, operand: a.type if is_held else i32, b_start: i32):
         for step in meta.range(steps):
-            asm(instructions[step], output_inputs=in_order(sums), inputs=factors(operand, b_start, step), is_volatile=True)
+            asm(
+                instructions[step],
+                output_inputs=in_order(sums),
+                inputs=factors(operand, b_start, step),
+                is_volatile=True,
+            )
 
     return start_product
 
