@@ -34,3 +34,9 @@ def backend(request):
 def make(backend):
     """Makes seeded tensors for `backend`."""
     return Inputs("cuda" if backend == "cuda" else "cpu")
+
+
+@pytest.fixture
+def atomics(monkeypatch):
+    """Attention's default backward pass, although `measure` turns deterministic mode on so that new tensors hold NaN."""
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)

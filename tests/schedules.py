@@ -54,7 +54,8 @@ def assert_no_spills(builds, *archs):
     for build, arch in itertools.product(builds, archs):
         log = compiler.compiled(dataclasses.replace(build, target=Target("cuda", arch))).log
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, f"{build} for {arch}: {log}"
-        assert "Performance Loss" not in log, f"{build} for {arch}: {log}"  # wgmma serialised, or setmaxnreg ignored
+        # ptxas's notes that it has serialised `wgmma`, added a wait for one, or ignored `setmaxnreg`
+        assert "(C75" not in log, f"{build} for {arch}: {log}"
 
 
 def run_hopper_schedules(sample, is_hoppers, orders=range(3), most=None):

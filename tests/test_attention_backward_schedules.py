@@ -25,12 +25,6 @@ from schedules import assert_no_spills, emulated, run_every_schedule, run_schedu
 fp32, bf16, fp16 = DTYPES
 
 
-@pytest.fixture
-def atomics(monkeypatch):
-    """The default backward pass, although `measure` turns deterministic mode on so that new tensors hold NaN."""
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
-
-
 @pytest.fixture(params=["atomics", "deterministic"])
 def mode(request):
     if request.param == "atomics":

@@ -1,13 +1,16 @@
-"""Tile shapes for attention's forward pass on sm_90a."""
+"""Tile shapes for attention on sm_90a."""
 
 from typing import NamedTuple
 
-from _hpex_kernels.attention.cuda_schedule import padded
-from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.tiling import CONSUMER_ROWS, SLOT_BARRIER_BYTES
+from _hpex_kernels.attention.cuda_schedule import BackwardTiles, padded
+from _hpex_kernels.attention.problem import Problem, Sizes
+from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS, SLOT_BARRIER_BYTES
 
+OUTBOX_BYTES = 4096
+"""Of each warp of the backward pass: 16 rows of 64 sums, or of 128 rounded ones."""
 _ITEM_BYTES = 2
+_SWIZZLE_BYTES = 1024  # a tile starts at a multiple of this
 _WIDEST = 256  # the most columns of one `wgmma`
 
 
@@ -73,3 +76,49 @@ def forward_space(problem: Problem, target: Target) -> list[HopperTiles]:
         return []
     default, *others = (tiles for tiles in _shapes(problem) if tiles.forward_bytes(problem) <= target.shared_bytes)
     return [default, *others, default._replace(takes_turns=False), default._replace(persistent=False, query_stages=1)]
+
+
+class HopperSweep(NamedTuple):
+    """The backward pass's key sweep. Two consumers keep 64 keys each, and each finds 64 x 64 sums of a step's dQ."""
+
+    width: int
+    """Of every shared tile of channels, 64 or 128. Wider heads' dK and dV would not fit a consumer's registers."""
+    persistent: bool
+    waves: int = 3
+    """As in `BackwardTiles`."""
+
+    keys, warps, stages = 2 * CONSUMER_ROWS, 2 * CONSUMER_WARPS, 2  # type: ignore[misc]
+
+    @property
+    def rows(self) -> int:
+        return self.keys * CONSUMER_ROWS // self.width
+
+    @property
+    def tiles(self) -> BackwardTiles:
+        """What the stages before and after it work with."""
+        return BackwardTiles(self.rows, self.keys, self.width, self.width, self.stages, waves=self.waves)
+
+    def splits(self, sizes: Sizes, processors: int) -> int:
+        return self.tiles.splits(sizes, processors)
+
+    def scratch_floats(self, problem: Problem, sizes: Sizes, splits: int) -> int:
+        return self.tiles.scratch_floats(problem, sizes, splits)
+
+    def side_bytes(self, problem: Problem) -> int:
+        return ceil_div(self.tiles.query_bytes(problem), _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+
+    def barrier_start(self, problem: Problem) -> int:
+        sides = self.tiles.key_bytes(problem) + self.stages * self.side_bytes(problem)
+        return sides + 2 * self.tiles.score_bytes(problem) + self.warps * OUTBOX_BYTES
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return self.barrier_start(problem) + (1 + self.stages) * SLOT_BARRIER_BYTES
+
+
+def backward_space(problem: Problem, target: Target) -> list[HopperSweep]:
+    """Causal tiles differ in length, which the GPU evens out best by dealing them itself."""
+    channels = max(problem.head, problem.value_head)
+    if not is_served(problem, target) or problem.deterministic or channels > 128:
+        return []
+    default = HopperSweep(64 if channels <= 64 else 128, persistent=not problem.causal)
+    return [default, default._replace(persistent=problem.causal), *(default._replace(waves=waves) for waves in (1, 6))]

@@ -31,7 +31,9 @@ def _decode_space(problem: Problem, target: Target) -> Sequence[DecodeSchedule]:
 
 
 def _backward_space(problem: Problem, target: Target) -> Sequence[BackwardSchedule]:
-    return (cpu_schedule if target.is_cpu else cuda_schedule).backward_space(problem, target)
+    if target.is_cpu:
+        return cpu_schedule.backward_space(problem, target)
+    return [*hopper_schedule.backward_space(problem, target), *cuda_schedule.backward_space(problem, target)]
 
 
 FORWARD = Kernel("attention", _forward_space, "attention.cpu.forward:build", "attention.cuda.forward:build")

@@ -15,7 +15,7 @@ from _hpex_kernels.lib.cuda.warp_tile import ROW_LANES, WarpTile
 from _hpex_kernels.lib.script import primitive, script, unrolled
 
 NO_TOP = f32.min_value
-_HUGE = 2.0**20  # up to here a logit's rounding error is at most 1/16
+HUGE_TOP = 2.0**20  # up to here a logit's rounding error is at most 1/16
 _SUM_PERIOD = 4
 
 fused = primitive("fused", [f32, f32, f32], f32, "fmaf(a, b, c)")
@@ -57,7 +57,7 @@ def huge_top_finder(scores: WarpTile) -> Function:
         extreme = 0.0
         for r in unrolled(scores.lane_rows):
             extreme = maximum(extreme, magnitude(tops[r]))
-        return extreme > _HUGE
+        return extreme > HUGE_TOP
 
     return has_huge_top
 

@@ -14,12 +14,17 @@ from _hpex_kernels.attention.cuda.backward.layout import Layout
 from _hpex_kernels.attention.cuda.backward.prepare import prepare
 from _hpex_kernels.attention.cuda.backward.query_sweep import query_sweep
 from _hpex_kernels.attention.cuda.backward.step import Step
+from _hpex_kernels.attention.cuda.hopper import backward as hopper
 from _hpex_kernels.attention.cuda_schedule import BackwardTiles
+from _hpex_kernels.attention.hopper_schedule import HopperSweep
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target
 
 
-def build(problem: Problem, tiles: BackwardTiles, target: Target):
+def build(problem: Problem, tiles: BackwardTiles | HopperSweep, target: Target):
+    if isinstance(tiles, HopperSweep):
+        layout = Layout(problem, tiles.tiles, target)
+        return [prepare(layout), hopper.key_sweep(layout, tiles), finish_queries(layout), finish_keys(layout)]
     layout = Layout(problem, tiles, target)
     step = Step(layout)
     last_of_dq = query_sweep(step) if problem.deterministic else finish_queries(layout)

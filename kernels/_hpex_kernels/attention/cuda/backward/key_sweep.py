@@ -26,10 +26,6 @@ _BLOCK = Note(i32, i32, i32, i32)  # its sequence, head of keys, first key and s
 _SIDE = Note(i32, i32)  # the head and the tile that a queries' side holds
 
 
-def _first_tile(layout: Layout, first_key: Expr) -> Expr | int:
-    return first_key // layout.tiles.rows if layout.problem.causal else 0
-
-
 def _tile_finder(layout: Layout) -> Function:
     """Moves `head` and `tile` on, `splits` tiles at a time, to the first that exists and may see the block's keys.
     If there is none, `head` ends as `end_head`."""
@@ -49,7 +45,7 @@ def _tile_finder(layout: Layout) -> Function:
         call, skipped = named(arguments), 1
         while skipped > 0:
             while tile[0] >= layout.tiles_a_head(call) and head[0] < end_head:
-                tile[0] -= larger(layout.tiles_a_head(call) - _first_tile(layout, first_key), 0)
+                tile[0] -= larger(layout.tiles_a_head(call) - layout.first_tile(first_key), 0)
                 head[0] += 1
             skipped = 0
             if layout.problem.spans and head[0] < end_head:
@@ -114,7 +110,7 @@ def _sweeper(step: Step, places: _Places) -> Function:
     @script
     def sweep(dk_sums: dk.part.type, dv_sums: dv.part.type, arguments: layout.Parameters):
         call, side = named(arguments), places.first_side
-        more = fetch_next(side, kv_head * call.group, _first_tile(layout, first_key) + places.split, *arguments)
+        more = fetch_next(side, kv_head * call.group, layout.first_tile(first_key) + places.split, *arguments)
         if more:
             step.fetch_keys(key_side, sequence, kv_head, first_key, *arguments)
         if problem.is_scaled:

@@ -17,7 +17,7 @@ from _hpex_kernels.lib.cuda.tile_copy import Loader, storer
 from _hpex_kernels.lib.script import script
 
 TOP, RECIPROCAL, DELTA = range(3)
-"""The floats of a row's note. A tile's notes are those of its rows, and then their spans."""
+"""A tile's notes are each of these floats for all of its rows, and then their spans."""
 
 
 def fetcher(tile: SharedTile, channels: int, threads: int, aligned: bool) -> Function:
@@ -72,6 +72,13 @@ class Layout:
     def dv_factor(self, call: Call) -> Expr:
         """The weights leave `boost` out, which could overflow float16."""
         return (call.boost if self.problem.dropout else f32(1.0)) * call.scales.of_dv
+
+    def note_index(self, field: int, row: Expr | int) -> Expr:
+        return field * self.tiles.rows + row
+
+    def first_tile(self, first_key: Expr) -> Expr | int:
+        """Of a head's tiles of queries, the first that sees the key."""
+        return first_key // self.tiles.rows if self.problem.causal else 0
 
     def tiles_a_head(self, call: Call) -> Expr:
         return ceil_div(call.queries, self.tiles.rows)

@@ -12,10 +12,9 @@ from _hpex_kernels.attention.cuda.softmax import has_bias
 from _hpex_kernels.attention.cuda.spans import span_reader
 from _hpex_kernels.attention.cuda_schedule import ROW_NOTE_BYTES
 from _hpex_kernels.attention.maths import Parameters, scales_of
-from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.reduce import WARP
-from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
+from _hpex_kernels.lib.cuda.shared_tile import THREAD
 from _hpex_kernels.lib.cuda.tile_copy import commit_copies, wait_for_copies
 from _hpex_kernels.lib.cuda.warp_tile import RowProduct, WarpTile
 from _hpex_kernels.lib.script import script, unrolled
@@ -24,19 +23,19 @@ _NOTE_FLOATS = ROW_NOTE_BYTES // 4
 _quads = Elements("float32", 4)
 
 
-def _note_writer(problem: Problem, grads: SharedTile) -> Function:
+def _note_writer(layout: Layout) -> Function:
     """The deltas are the diagonal of dO O^T. On the tensor core they are rounded just as dO V^T will be, so that the
     two cancel exactly in a row that sees one key."""
-    square = WarpTile(16, 16)
+    problem, grads, square = layout.problem, layout.grads, WarpTile(16, 16)
     product = RowProduct(square, grads, grads, held=False)
     missing_top = math.inf if has_bias(problem) else 0.0  # a row past the last scores 0, plus the last one's bias
     scaled = Parameters(problem)
 
     @script
-    def write_note(note: ~f32, statistics: ~f32, exists: bool, delta: f32):
-        note[TOP] = statistics[0] if exists else missing_top
-        note[RECIPROCAL] = statistics[1] if exists else 0.0
-        note[DELTA] = delta
+    def write_note(notes: ~f32, row: i32, statistics: ~f32, exists: bool, delta: f32):
+        notes[layout.note_index(TOP, row)] = statistics[0] if exists else missing_top
+        notes[layout.note_index(RECIPROCAL, row)] = statistics[1] if exists else 0.0
+        notes[layout.note_index(DELTA, row)] = delta
 
     @script
     def write_notes(notes: ~f32, statistics: ~f32, rows: i32, pointers: scaled.Pointers, numbers: scaled.Numbers):
@@ -47,7 +46,7 @@ def _note_writer(problem: Problem, grads: SharedTile) -> Function:
         for r, later in unrolled(2, 2):
             if square.row(r) == square.column(2 * r + later):
                 row = first_row + square.row(r)
-                note = [notes + row * _NOTE_FLOATS, statistics + 2 * row, row < rows]
+                note = [notes, row, statistics + 2 * row, row < rows]
                 write_note(*note, scales_of(pointers, numbers).stored_delta(sums[r, 2 * r + later]))
 
     return write_notes
@@ -68,7 +67,7 @@ def _clearer(floats: int, threads: int) -> Function:
 def prepare(layout: Layout) -> Function:
     problem, tiles, threads = layout.problem, layout.tiles, layout.tiles.rows // 16 * WARP
     fetch = fetcher(layout.grads, problem.value_head, threads, problem.aligned)
-    write_notes, read_spans = _note_writer(problem, layout.grads), span_reader(tiles.rows)
+    write_notes, read_spans = _note_writer(layout), span_reader(tiles.rows)
     clear = _clearer(layout.dq.sums.floats, threads)
 
     @script

@@ -50,7 +50,7 @@ class Step:
 
     def _note(self, query_side: Expr, r: Expr, field: int) -> Expr:
         row = self.layout.scores.first_row + self._scores.row(r)
-        return shared_at(query_side + self._notes_offset + row * ROW_NOTE_BYTES, f32)[field]
+        return shared_at(query_side + self._notes_offset, f32)[self.layout.note_index(field, row)]
 
     def _query_fetcher(self) -> Function:
         layout, problem, tiles = self.layout, self.layout.problem, self.layout.tiles

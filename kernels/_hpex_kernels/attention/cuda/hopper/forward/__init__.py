@@ -1,16 +1,16 @@
 """Attention for many queries on sm_90a. The producer streams keys and values past each consumer's 64 queries."""
 
-from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, u8, u16, u32
 from hidet.lang.cuda import syncthreads
 
-from _hpex_kernels.attention.cuda.hopper.consumer import consumer_loop
-from _hpex_kernels.attention.cuda.hopper.layout import Layout
-from _hpex_kernels.attention.cuda.hopper.work import Dealer, SizeTypes, Work
+from _hpex_kernels.attention.cuda.hopper.forward.consumer import consumer_loop
+from _hpex_kernels.attention.cuda.hopper.forward.layout import Layout
+from _hpex_kernels.attention.cuda.hopper.forward.work import Dealer, SizeTypes, Work
+from _hpex_kernels.attention.cuda.hopper.maps import heads_copy, heads_map
 from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.lib.cuda.hopper.copies import TileCopy, prefetch_map
+from _hpex_kernels.lib.cuda.hopper.copies import prefetch_map
 from _hpex_kernels.lib.cuda.hopper.pipe import Pipe
 from _hpex_kernels.lib.cuda.hopper.roles import Roles, is_elected, proxy_fence, warp_number
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
@@ -20,7 +20,7 @@ from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS
 
 
 def _step_loader(pipe: Pipe, tile: SharedTile) -> Function:
-    copy = TileCopy(tile, 4)
+    copy = heads_copy(tile)
 
     @script
     def load_step(tensor_map: ~u8, first_turn: u32, step: i32, fields: ~i32):
@@ -33,7 +33,7 @@ def _step_loader(pipe: Pipe, tile: SharedTile) -> Function:
 
 def _producer_loop(tiles: HopperTiles, layout: Layout, dealer: Dealer) -> Function:
     load_keys, load_values = _step_loader(layout.key_pipe, layout.keys), _step_loader(layout.value_pipe, layout.values)
-    pipe, copy = layout.query_pipe, TileCopy(layout.queries, 4)
+    pipe, copy = layout.query_pipe, heads_copy(layout.queries)
 
     @script
     def load_queries(q_map: ~u8, turn: u32, fields: ~i32):
@@ -59,10 +59,6 @@ def _producer_loop(tiles: HopperTiles, layout: Layout, dealer: Dealer) -> Functi
             turn += cast(steps, u32)
 
     return produce
-
-
-def _map_of(tile: SharedTile, tensor: Expr, sizes: list[Expr], strides: list[Expr]) -> Expr:
-    return TileCopy(tile, 4).map_of(tensor, sizes[::-1], strides[::-1])
 
 
 def build(problem: Problem, tiles: HopperTiles):
@@ -98,10 +94,10 @@ def build(problem: Problem, tiles: HopperTiles):
         attrs.cuda.block_dim = roles.threads
         attrs.cuda.min_blocks = 1
         attrs.cuda.dynamic_smem_bytes = tiles.forward_bytes(problem)
-        q_map = _map_of(layout.queries, q, [batch, kv_heads * group, queries, problem.head], q_strides)
-        k_map = _map_of(layout.keys, k, [batch, kv_heads, keys, problem.head], k_strides)
-        v_map = _map_of(layout.values, v, [batch, kv_heads, keys, problem.value_head], v_strides)
-        out_map = _map_of(layout.outputs, out, [batch, kv_heads * group, queries, problem.value_head], out_strides)
+        q_map = heads_map(layout.queries, q, q_strides, [batch, kv_heads * group, queries], problem.head)
+        k_map = heads_map(layout.keys, k, k_strides, [batch, kv_heads, keys], problem.head)
+        v_map = heads_map(layout.values, v, v_strides, [batch, kv_heads, keys], problem.value_head)
+        out_map = heads_map(layout.outputs, out, out_strides, [batch, kv_heads * group, queries], problem.value_head)
         if THREAD == 0:
             prefetch_map(q_map)
             prefetch_map(k_map)

@@ -8,13 +8,14 @@ from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, i64, register_tensor, u8, u32
 
 from _hpex_kernels.attention.cuda.extras import statistics_keeper
-from _hpex_kernels.attention.cuda.hopper.layout import Layout
-from _hpex_kernels.attention.cuda.hopper.work import Dealer, SizeTypes, Work
+from _hpex_kernels.attention.cuda.hopper.forward.layout import Layout
+from _hpex_kernels.attention.cuda.hopper.forward.work import Dealer, SizeTypes, Work
+from _hpex_kernels.attention.cuda.hopper.maps import heads_copy
 from _hpex_kernels.attention.cuda.masks import edge_hider
 from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax, gain_applier, normalizer
 from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.lib.cuda.hopper.copies import TileCopy, await_stores, commit_stores
+from _hpex_kernels.lib.cuda.hopper.copies import await_stores, commit_stores
 from _hpex_kernels.lib.cuda.hopper.products import (
     WARP_ROWS,
     Held,
@@ -91,7 +92,7 @@ class _Steps:
 
 
 def _output_writer(problem: Problem, layout: Layout, outputs: WarpTile) -> Function:
-    rounded, copy = Held(outputs, problem.dtype), TileCopy(layout.outputs, 4)
+    rounded, copy = Held(outputs, problem.dtype), heads_copy(layout.outputs)
     stage = word_stager(rounded, layout.outputs)
 
     @script

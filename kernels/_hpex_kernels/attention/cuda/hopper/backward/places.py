@@ -1,0 +1,47 @@
+"""The key sweep's shared memory: the keys' side, the queries' sides, dS twice, each warp's outbox, and the barriers."""
+
+from hidet.ir.expr import Expr
+from hidet.lang import cast, f32, i32
+
+from _hpex_kernels.attention.cuda.backward.layout import Layout
+from _hpex_kernels.attention.hopper_schedule import OUTBOX_BYTES, HopperSweep
+from _hpex_kernels.lib.cuda.hopper.pipe import Pipe
+from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
+from _hpex_kernels.lib.script import script
+
+
+class Places:
+    """A consumer may write a step's dS while the other still reads the last step's, but no further ahead."""
+
+    def __init__(self, layout: Layout, sweep: HopperSweep):
+        self._layout, barriers = layout, sweep.barrier_start(layout.problem)
+        self.slopes = SharedTile(layout.problem.dtype, sweep.keys, sweep.rows)
+        self.key_pipe = keys = Pipe(0, 2 * layout.keys.bytes, 1, barriers, sweep.warps)
+        side_bytes = sweep.side_bytes(layout.problem)
+        self.query_pipe = queries = Pipe(keys.end, side_bytes, sweep.stages, keys.barriers_end, sweep.warps)
+        self.keys, self.values = 0, layout.keys.bytes
+
+        @script
+        def prepare_pipes():
+            keys.prepare()
+            queries.prepare()
+
+        self.prepare_pipes = prepare_pipes
+
+    def queries(self, turn: Expr) -> Expr:
+        return self.query_pipe.place(turn)
+
+    def grads(self, turn: Expr) -> Expr:
+        return self.queries(turn) + self._layout.queries.bytes
+
+    def notes(self, turn: Expr) -> Expr:
+        return self.grads(turn) + self._layout.grads.bytes
+
+    def note(self, turn: Expr, field: int, query: Expr) -> Expr:
+        return shared_at(self.notes(turn), f32)[self._layout.note_index(field, query)]
+
+    def slopes_start(self, turn: Expr) -> Expr:
+        return self.query_pipe.end + cast(turn % 2, i32) * self.slopes.bytes
+
+    def outbox(self, warp: Expr) -> Expr:
+        return self.query_pipe.end + 2 * self.slopes.bytes + warp * OUTBOX_BYTES
