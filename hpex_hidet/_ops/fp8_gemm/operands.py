@@ -34,6 +34,8 @@ def _with_readable_rows(device: Device, matrices: Tensor) -> Tensor:
 
 def readable(device: Device, operand: Tensor, depth_axis: int) -> tuple[Tensor, bool]:
     """The operand or a padded copy, and whether its dense axis is the depth."""
+    if device.target.is_hopper and not operand.numel():  # a dense depth would get a tensor map, which cannot be empty
+        return operand, False
     other_axis = -3 - depth_axis
     along_depth = operand.stride(other_axis) != 1 or operand.shape[other_axis] == 1
     if (depth_axis if along_depth else other_axis) == -1:

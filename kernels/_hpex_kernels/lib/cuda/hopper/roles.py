@@ -65,8 +65,11 @@ class Roles:
     in a kernel with `min_blocks` of 1, or ptxas ignores them."""
 
     def __init__(self, consumers: int, registers: tuple[int, int] | None = None):
-        few, many = registers or _REGISTERS[consumers]
         self.threads = WARPGROUP * (1 + consumers)
+        if consumers == 1 and not registers:  # an even share is plenty
+            self.become_producer = self.become_consumer = fenced("")
+            return
+        few, many = registers or _REGISTERS[consumers]
         self.become_producer = fenced(f"setmaxnreg.dec.sync.aligned.u32 {few};")
         self.become_consumer = fenced(f"setmaxnreg.inc.sync.aligned.u32 {many};")
 

@@ -1,65 +1,32 @@
 """The product on CUDA. A block takes one tile of one matrix, and finishes it in pieces of 16 bytes of output."""
 
-from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, u8
 from hidet.lang.cuda import blockIdx
 
+from _hpex_kernels.gemm.cuda import hopper
+from _hpex_kernels.gemm.cuda.order import tile_finder
+from _hpex_kernels.gemm.cuda.terms import terms_of
 from _hpex_kernels.gemm.parameters import BatchSizes, Layout, matrix_offset
 from _hpex_kernels.gemm.problem import Problem
-from _hpex_kernels.kernel import Dtype, Target, access_lanes, ceil_div
+from _hpex_kernels.kernel import Target, access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.main_loop import MainLoop
 from _hpex_kernels.lib.cuda.operand import Operand
-from _hpex_kernels.lib.script import script, smaller, unrolled
+from _hpex_kernels.lib.hopper_tiling import HopperTiling
+from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.lib.tiling import Tiling
 
-_BAND_ROWS = 2048
 
-
-def _tile_finder(tiling: Tiling) -> Function:
-    """Blocks go down a band of rows and then across, so those that run together cover a square and share it in L2."""
-    band = _BAND_ROWS // tiling.rows
-
-    @script
-    def find_tile(down: ~i32, across: ~i32, index: i32, tiles_down: i32, tiles_across: i32):
-        top = index // tiles_across // band * band
-        height, within = smaller(band, tiles_down - top), index - top * tiles_across
-        down[0], across[0] = top + within % height, within // height
-
-    return find_tile
-
-
-class _Term:
-    """`apply(values, matrix, row, column, layout)` multiplies by a term of the epilogue or adds it, if it is there."""
-
-    def __init__(self, dtype: Dtype | None, lanes: int, multiplies: bool):
-        several, single = Elements(dtype or "float32", lanes), Elements(dtype or "float32", 1)
-        self.pointer, is_there = several.pointer, dtype is not None
-
-        @script
-        def apply(values: ~f32, matrix: self.pointer, row: i32, column: i32, layout: Layout):
-            if is_there:
-                terms = register_tensor(f32, [lanes])
-                if layout[1] == 0:
-                    single.load(terms, matrix + row * layout[0])
-                    for i in unrolled(lanes):
-                        terms[i] = terms[0]
-                else:
-                    several.load(terms, matrix + row * layout[0] + column)
-                for i in unrolled(lanes):
-                    values[i] = values[i] * terms[i] if multiplies else values[i] + terms[i]
-
-        self.apply = apply
-
-
-def gemm(problem: Problem, tiling: Tiling, target: Target):
+def gemm(problem: Problem, tiling: Tiling | HopperTiling, target: Target):
+    if isinstance(tiling, HopperTiling):
+        return hopper.gemm(problem, tiling)
     loop = MainLoop(
         Operand(problem.a, problem.a_along_depth), Operand(problem.b, problem.b_along_depth), tiling, target
     )
     lanes = access_lanes(problem.output) if problem.aligned else 1
-    outputs, read_sums, find_tile = Elements(problem.output, lanes), loop.reader(lanes), _tile_finder(tiling)
-    a_scales, b_scales = _Term(problem.a_scale, lanes, True), _Term(problem.b_scale, lanes, True)
-    biases, addends = _Term(problem.bias, lanes, False), _Term(problem.addend, lanes, False)
+    outputs, read_sums = Elements(problem.output, lanes), loop.reader(lanes)
+    find_tile = tile_finder(tiling.rows, tiling.columns)
+    a_scales, b_scales, biases, addends = terms_of(problem, lanes)
 
     @script
     def fp8_gemm(
@@ -88,10 +55,8 @@ def gemm(problem: Problem, tiling: Tiling, target: Target):
         attrs.cuda.block_dim = tiling.threads
         attrs.cuda.dynamic_smem_bytes = tiling.shared_bytes()
         height, width = cast(rows, i32), cast(columns, i32)
-        tiles_down, tiles_across = ceil_div(height, tiling.rows), ceil_div(width, tiling.columns)
-        batch, down, across = blockIdx.x // (tiles_down * tiles_across), 0, 0
-        find_tile(~down, ~across, blockIdx.x % (tiles_down * tiles_across), tiles_down, tiles_across)
-        top, left = down * tiling.rows, across * tiling.columns
+        batch, top, left = 0, 0, 0
+        find_tile(~batch, ~top, ~left, blockIdx.x, height, width)
 
         a_tile = a + matrix_offset(batch, batch_sizes, a_layout) + top * a_layout[0]
         b_tile = b + matrix_offset(batch, batch_sizes, b_layout) + left * b_layout[1]
