@@ -15,7 +15,7 @@ from hpex_hidet._ops.moe import matrices, validation
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import moe as reference
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import plan
+from hpex_hidet._runtime.plans import Plan, plan
 
 Tensors = Sequence[Tensor]
 
@@ -74,6 +74,7 @@ def _run(
         problem = for_cuda(problem, sizes, is_aligned and sizes.inner * x.itemsize % 16 == 0)
     flops = sizes.tokens * top_k * sizes.hidden * sizes.inner
     workers = min(max(flops // _FLOPS_PER_WORKER, 1), device.processors())
+    chosen: Plan[Any]
     if ids is None or router_weights is None:
         chosen = plan(PEAKS, problem, device, sizes)
         scratch: Scratch = chosen.schedule.peaks_scratch(problem, sizes, workers)

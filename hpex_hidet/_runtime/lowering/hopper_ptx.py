@@ -11,6 +11,7 @@ def _calls(opcode: str, call: str) -> None:
 
 
 _calls(r"selp\.u32", "{0} = {3} ? {1} : {2}")
+_calls(r"rcp\.approx\.ftz\.f32", "{0} = 1.0f / {1}")
 _calls(r"elect\.sync", "{0} = simt::ballot({1}, true) && simt::lane() == 0")
 _calls(r"setmaxnreg\.inc\.sync\.aligned\.u32", "simt::set_registers({0}, true)")
 _calls(r"setmaxnreg\.dec\.sync\.aligned\.u32", "simt::set_registers({0}, false)")

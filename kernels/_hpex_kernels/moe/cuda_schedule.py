@@ -15,6 +15,18 @@ def routing_blocks(problem: Problem, pairs: Any) -> Any:
     return 1 if problem.few_rows else ceil_div(pairs, _PAIRS_A_BLOCK + pairs // _MOST_ROUTING_BLOCKS)
 
 
+def most_tiles(tile_rows: int, pairs: Any, experts: Any, smaller: Callable[[Any, Any], Any] = min) -> Any:
+    """However the pairs fall: each expert that has any may end in a tile of one. Kernels bring their `smaller`."""
+    return (pairs + smaller(pairs, experts) * (tile_rows - 1)) // tile_rows
+
+
+def mixture_scratch(problem: Problem, sizes: Sizes, tile_rows: int) -> Scratch:
+    pairs, item_bytes = sizes.tokens * sizes.top_k, ITEM_BYTES[problem.dtype]
+    counts = routing_blocks(problem, pairs) * sizes.experts
+    words = TILE_WORDS * most_tiles(tile_rows, pairs, sizes.experts) + 2 * pairs + counts
+    return Scratch(4 * words, pairs * sizes.inner * item_bytes, pairs * sizes.hidden * item_bytes)
+
+
 class CudaSchedule(NamedTuple):
     """Two tilings, which differ only in their columns."""
 
@@ -37,18 +49,11 @@ class CudaSchedule(NamedTuple):
         warps = self.warps_down, self.warps_across, self.warps_deep
         return Tiling(self.rows, self.down_columns, self.depth_bytes, self.stages, *warps)
 
-    def most_tiles(self, pairs: Any, experts: Any, smaller: Callable[[Any, Any], Any] = min) -> Any:
-        """However the pairs fall: each expert that has any may end in a tile of one. Kernels bring their `smaller`."""
-        return (pairs + smaller(pairs, experts) * (self.rows - 1)) // self.rows
-
     def tiles_of_all_tokens(self, tokens: Any, inner: Any) -> Any:
         return ceil_div(tokens, self.rows) * ceil_div(inner, self.gated_columns)
 
     def scratch(self, problem: Problem, sizes: Sizes, workers: int) -> Scratch:
-        pairs, item_bytes = sizes.tokens * sizes.top_k, ITEM_BYTES[problem.dtype]
-        counts = routing_blocks(problem, pairs) * sizes.experts
-        words = TILE_WORDS * self.most_tiles(pairs, sizes.experts) + 2 * pairs + counts
-        return Scratch(4 * words, pairs * sizes.inner * item_bytes, pairs * sizes.hidden * item_bytes)
+        return mixture_scratch(problem, sizes, self.rows)
 
     def peaks_scratch(self, problem: Problem, sizes: Sizes, workers: int) -> Scratch:
         return Scratch(0, 0, 4 * sizes.experts * self.tiles_of_all_tokens(sizes.tokens, sizes.inner))

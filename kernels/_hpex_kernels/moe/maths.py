@@ -1,7 +1,10 @@
 """The gate, on a thread's scalars or on the CPU's vectors."""
 
 import math
+import operator
+from collections.abc import Callable
 
+from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.ir.type import DataType
 from hidet.lang import meta
@@ -16,7 +19,9 @@ _TAIL_STEP = 0.3275911 / math.sqrt(2)
 _TAIL_TERMS = [term / 2 for term in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)]
 
 
-def gate_function(activation: Activation, real: DataType, exp: Function) -> Function:
+def gate_function(
+    activation: Activation, real: DataType, exp: Function, divide: Callable[..., Expr] = operator.truediv
+) -> Function:
     """`gated(gate, up)` is `activation(gate) * up`. `exp` is given only arguments that are at most 0, or NaN."""
     leading, *terms = _TAIL_TERMS
 
@@ -27,11 +32,11 @@ def gate_function(activation: Activation, real: DataType, exp: Function) -> Func
     @script
     def silu(x: real) -> real:
         small = exp(-magnitude(x))
-        return x * if_less(x, 0.0, small, 1.0) / (small + 1.0)
+        return divide(x * if_less(x, 0.0, small, 1.0), small + 1.0)
 
     @script
     def gelu(x: real) -> real:
-        t = 1.0 / (magnitude(x) * _TAIL_STEP + 1.0)
+        t = divide(1.0, magnitude(x) * _TAIL_STEP + 1.0)
         tail = t * leading
         for term in meta.each(terms):
             tail = (tail + term) * t

@@ -1,7 +1,7 @@
-"""Each target's schedule has `scratch(problem, sizes, workers)` and `peaks_scratch(problem, sizes, workers)`."""
+"""`MIXTURE`'s schedules have `scratch(problem, sizes, workers)`, and `PEAKS`'s have such a `peaks_scratch`."""
 
 from _hpex_kernels.kernel import Kernel, Target
-from _hpex_kernels.moe import cpu_schedule, cuda_schedule
+from _hpex_kernels.moe import cpu_schedule, cuda_schedule, hopper_schedule
 from _hpex_kernels.moe.problem import MOST_EXPERTS, Problem, Sizes
 
 Schedule = cpu_schedule.CpuSchedule | cuda_schedule.CudaSchedule
@@ -22,5 +22,9 @@ def _space(problem: Problem, target: Target) -> list[Schedule]:
     return [*(cpu_schedule if target.is_cpu else cuda_schedule).space(problem, target)]
 
 
-MIXTURE = Kernel("moe", _space, "moe.cpu:mixture", "moe.cuda:mixture")
+def _mixture_space(problem: Problem, target: Target) -> list[Schedule | hopper_schedule.HopperSchedule]:
+    return [*hopper_schedule.space(problem, target), *_space(problem, target)]
+
+
+MIXTURE = Kernel("moe", _mixture_space, "moe.cpu:mixture", "moe.cuda:mixture")
 PEAKS = Kernel("moe_peaks", _space, "moe.cpu:peaks", "moe.cuda:peaks")

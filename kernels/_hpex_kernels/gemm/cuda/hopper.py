@@ -10,6 +10,7 @@ from _hpex_kernels.gemm.parameters import BatchSizes, Layout, matrix_offset
 from _hpex_kernels.gemm.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
 from _hpex_kernels.lib.cuda.hopper.copies import await_stores, prefetch_map
+from _hpex_kernels.lib.cuda.hopper.feeders import feeder
 from _hpex_kernels.lib.cuda.hopper.main_loop import MainLoop
 from _hpex_kernels.lib.cuda.hopper.products import WARP_ROWS, pinner
 from _hpex_kernels.lib.cuda.hopper.roles import Roles, is_elected, proxy_fence, warp_number
@@ -59,7 +60,7 @@ def gemm(problem: Problem, tiling: HopperTiling):
     writer, find_tile = TileWriter(problem.output, loop.sums, tiling), tile_finder(tiling.rows, tiling.columns)
     a_scales, b_scales, biases, addends = terms = terms_of(problem, _PAIR)
     scale_by_a, scale_by_b, add_bias, add_addend = (_term_applier(term, loop.sums) for term in terms)
-    roles = Roles(tiling.consumers)
+    feed, roles = feeder(loop), Roles(tiling.consumers)
 
     @script
     def fp8_gemm(
@@ -108,7 +109,7 @@ def gemm(problem: Problem, tiling: HopperTiling):
                     find_tile(~batch, ~top, ~left, index, height, width)
                     a_distance = matrix_offset(batch, batch_sizes, a_layout)
                     b_distance = matrix_offset(batch, batch_sizes, b_layout)
-                    turn = loop.feed(turn, depth, a_map, a_distance, top, b_map, b_distance, left)
+                    turn = feed(turn, depth, a_map, a_distance, top, b_map, b_distance, left)
                     index += gridDim.x
         else:
             roles.become_consumer()

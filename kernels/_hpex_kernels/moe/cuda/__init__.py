@@ -5,18 +5,20 @@ from hidet.lang import attrs, cast, i32, i64, u8
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.script import script
 from _hpex_kernels.lib.table import Table
+from _hpex_kernels.moe.cuda import hopper
 from _hpex_kernels.moe.cuda.combine import combiner
 from _hpex_kernels.moe.cuda.measure import peaks
 from _hpex_kernels.moe.cuda.products import down_stage, gating_stage
 from _hpex_kernels.moe.cuda.routing import Router
 from _hpex_kernels.moe.cuda_schedule import CudaSchedule, routing_blocks
+from _hpex_kernels.moe.hopper_schedule import HopperSchedule
 from _hpex_kernels.moe.problem import Problem
 
 __all__ = ["mixture", "peaks"]
 
 
-def mixture(problem: Problem, schedule: CudaSchedule, target: Target):
-    router = Router(problem, schedule)
+def mixture(problem: Problem, schedule: CudaSchedule | HopperSchedule, target: Target):
+    router = Router(problem, schedule.rows)
 
     @script
     def route(
@@ -54,5 +56,8 @@ def mixture(problem: Problem, schedule: CudaSchedule, target: Target):
         router.place(routes, ids, tokens * top_k, experts, first_expert, cast(top_k, i32))
 
     routing = [route] if problem.few_rows else [route, place_pairs]
-    products = [stage(problem, schedule, target) for stage in (gating_stage, down_stage)]
-    return [*routing, *products, combiner(problem, schedule)]
+    if isinstance(schedule, HopperSchedule):
+        products = [stage(problem, schedule) for stage in (hopper.gating_stage, hopper.down_stage)]
+    else:
+        products = [stage(problem, schedule, target) for stage in (gating_stage, down_stage)]
+    return [*routing, *products, combiner(problem, schedule.rows)]

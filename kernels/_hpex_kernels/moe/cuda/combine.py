@@ -8,14 +8,13 @@ from _hpex_kernels.kernel import access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.moe.cuda.routing import NO_SLOT, part_of_routes
-from _hpex_kernels.moe.cuda_schedule import CudaSchedule
 from _hpex_kernels.moe.problem import Problem
 
 _THREADS = 128
 _PAIRS_AT_ONCE = 4  # so that their loads are in flight together
 
 
-def combiner(problem: Problem, schedule: CudaSchedule) -> Function:
+def combiner(problem: Problem, tile_rows: int) -> Function:
     lanes = access_lanes(problem.dtype) if problem.aligned else 1
     values, weights = Elements(problem.dtype, lanes), Elements(problem.router, 1)
 
@@ -48,7 +47,7 @@ def combiner(problem: Problem, schedule: CudaSchedule) -> Function:
     ):
         attrs.cuda.grid_dim = tokens * ceil_div(hidden, _THREADS * lanes)
         attrs.cuda.block_dim = _THREADS
-        slots = part_of_routes("slots", schedule, routes, tokens * top_k, experts)
+        slots = part_of_routes("slots", tile_rows, routes, tokens * top_k, experts)
         across, sums = cast(ceil_div(hidden, _THREADS * lanes), i32), register_tensor(f32, [lanes])
         for in_block in spatial(_THREADS).on(threadIdx.x):
             token, column = blockIdx.x // across, (blockIdx.x % across * _THREADS + in_block) * lanes

@@ -3,6 +3,7 @@
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
+from hidet.lang.cuda import blockIdx
 
 from _hpex_kernels.kernel import Target, access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
@@ -13,7 +14,7 @@ from _hpex_kernels.lib.script import script, smaller, unrolled
 from _hpex_kernels.lib.table import Table
 from _hpex_kernels.lib.tiling import Tiling
 from _hpex_kernels.moe.cuda.routing import part_of_routes, tile_finder
-from _hpex_kernels.moe.cuda_schedule import CudaSchedule
+from _hpex_kernels.moe.cuda_schedule import CudaSchedule, most_tiles
 from _hpex_kernels.moe.maths import gate_function
 from _hpex_kernels.moe.problem import Problem
 
@@ -69,7 +70,7 @@ class Gating(_Product):
 
 def gating_stage(problem: Problem, schedule: CudaSchedule, target: Target) -> Function:
     tiling, product = schedule.gating, Gating(problem, schedule, target, gathers=True)
-    find_tile, lanes, pointer = tile_finder(tiling), product.lanes, product.values.pointer
+    find_tile, lanes, pointer = tile_finder(tiling.rows, tiling.columns), product.lanes, product.values.pointer
 
     @script
     def project_up(
@@ -86,14 +87,16 @@ def gating_stage(problem: Problem, schedule: CudaSchedule, target: Target) -> Fu
         gate_stride: i64,
         up_offset: i64,
     ):
-        attrs.cuda.grid_dim = schedule.most_tiles(tokens * top_k, experts, smaller) * ceil_div(inner, tiling.columns)
+        attrs.cuda.grid_dim = most_tiles(tiling.rows, tokens * top_k, experts, smaller) * ceil_div(
+            inner, tiling.columns
+        )
         attrs.cuda.block_dim = tiling.threads
         attrs.cuda.dynamic_smem_bytes = tiling.shared_bytes(2)
         tile, values = register_tensor(i32, [4]), register_tensor(f32, [lanes])
-        find_tile(tile, routes, inner)
+        find_tile(tile, routes, blockIdx.x, inner)
         expert, top, rows, left = tile[0], tile[1], tile[2], tile[3]
         if rows > 0:
-            sources = part_of_routes("sources", schedule, routes, tokens * top_k, experts) + top
+            sources = part_of_routes("sources", tiling.rows, routes, tokens * top_k, experts) + top
             gate, up = table[expert], table[cast(experts, i32) + expert]
             product.multiply(x, x_stride, rows, sources, gate, up, gate_stride, up_offset, left, inner, hidden)
             for row, piece in product.loop.pieces(lanes):
@@ -106,7 +109,7 @@ def gating_stage(problem: Problem, schedule: CudaSchedule, target: Target) -> Fu
 
 def down_stage(problem: Problem, schedule: CudaSchedule, target: Target) -> Function:
     tiling, product = schedule.down, _Product(problem, schedule.down, target, 1, gathers=False)
-    find_tile, lanes, pointer = tile_finder(tiling), product.lanes, product.values.pointer
+    find_tile, lanes, pointer = tile_finder(tiling.rows, tiling.columns), product.lanes, product.values.pointer
 
     @script
     def project_down(
@@ -121,11 +124,13 @@ def down_stage(problem: Problem, schedule: CudaSchedule, target: Target) -> Func
         inner: i64,
         down_stride: i64,
     ):
-        attrs.cuda.grid_dim = schedule.most_tiles(tokens * top_k, experts, smaller) * ceil_div(hidden, tiling.columns)
+        attrs.cuda.grid_dim = most_tiles(tiling.rows, tokens * top_k, experts, smaller) * ceil_div(
+            hidden, tiling.columns
+        )
         attrs.cuda.block_dim = tiling.threads
         attrs.cuda.dynamic_smem_bytes = tiling.shared_bytes()
         tile, values = register_tensor(i32, [4]), register_tensor(f32, [lanes])
-        find_tile(tile, routes, hidden)
+        find_tile(tile, routes, blockIdx.x, hidden)
         expert, top, rows, left = tile[0], tile[1], tile[2], tile[3]
         if rows > 0:
             down = product.columns_from(left, table[2 * cast(experts, i32) + expert], down_stride)

@@ -11,8 +11,7 @@ from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 from _hpex_kernels.kernel import ceil_div, next_power_of_two
 from _hpex_kernels.lib.cuda.elements import WORDS
 from _hpex_kernels.lib.script import larger, primitive, script, smaller
-from _hpex_kernels.lib.tiling import Tiling
-from _hpex_kernels.moe.cuda_schedule import TILE_WORDS, CudaSchedule, routing_blocks
+from _hpex_kernels.moe.cuda_schedule import TILE_WORDS, most_tiles, routing_blocks
 from _hpex_kernels.moe.problem import Problem
 
 NO_SLOT = -1
@@ -22,7 +21,7 @@ _BAND_TILES = 8
 _take_next = primitive("take_next", [~i32], i32, "atomicAdd(a, 1)")
 
 
-def part_of_routes(name: str, schedule: CudaSchedule, routes: Expr, pairs: Expr, experts: Expr) -> Expr:
+def part_of_routes(name: str, tile_rows: int, routes: Expr, pairs: Expr, experts: Expr) -> Expr:
     """The `routes` scratch holds these, in this order:
 
     bands     for each tile: the expert, first slot, slots and first tile of its band. Spare tiles have 0 slots
@@ -30,21 +29,21 @@ def part_of_routes(name: str, schedule: CudaSchedule, routes: Expr, pairs: Expr,
     slots     each pair's slot
     counts    for each routing block, the pairs of each expert in its run
     """
-    sources = routes + TILE_WORDS * schedule.most_tiles(pairs, experts, smaller)
+    sources = routes + TILE_WORDS * most_tiles(tile_rows, pairs, experts, smaller)
     return {"sources": sources, "slots": sources + pairs, "counts": sources + 2 * pairs}[name]
 
 
-def tile_finder(tiling: Tiling) -> Function:
-    """`find(tile, routes, width)` gives the block its expert, first slot, slots left and first column."""
+def tile_finder(rows: int, columns: int) -> Function:
+    """`find(tile, routes, index, width)` gives a tile's expert, first slot, slots left and first column."""
 
     @script
-    def find_tile(tile: ~i32, routes: ~i32, width: i64):
-        across, band = cast(ceil_div(width, tiling.columns), i32), register_tensor(i32, [TILE_WORDS])
-        cast(band, ~WORDS[TILE_WORDS])[0] = cast(routes, ~WORDS[TILE_WORDS])[blockIdx.x // across]
+    def find_tile(tile: ~i32, routes: ~i32, index: i32, width: i64):
+        across, band = cast(ceil_div(width, columns), i32), register_tensor(i32, [TILE_WORDS])
+        cast(band, ~WORDS[TILE_WORDS])[0] = cast(routes, ~WORDS[TILE_WORDS])[index // across]
         expert, first_slot, slots, first_tile = band[0], band[1], band[2], band[3]
-        height, within = larger(ceil_div(slots, tiling.rows), i32(1)), blockIdx.x - first_tile * across
-        top = within % height * tiling.rows
-        tile[0], tile[1], tile[2], tile[3] = expert, first_slot + top, slots - top, within // height * tiling.columns
+        height, within = larger(ceil_div(slots, rows), i32(1)), index - first_tile * across
+        top = within % height * rows
+        tile[0], tile[1], tile[2], tile[3] = expert, first_slot + top, slots - top, within // height * columns
 
     return find_tile
 
@@ -52,9 +51,9 @@ def tile_finder(tiling: Tiling) -> Function:
 class Router:
     """`count` and then, once every block has done so, `place`. Both take `(routes, ids, pairs, experts, first)`."""
 
-    def __init__(self, problem: Problem, schedule: CudaSchedule):
+    def __init__(self, problem: Problem, tile_rows: int):
         self.threads = threads = next_power_of_two(problem.most_experts)
-        tile_rows, distances = schedule.rows, [1 << level for level in range(threads.bit_length() - 1)]
+        distances = [1 << level for level in range(threads.bit_length() - 1)]
 
         def my_pairs(pairs: Expr):
             """`for pair in my_pairs(pairs)`, of which some are past the end."""
@@ -69,7 +68,7 @@ class Router:
 
         @script
         def count(routes: ~i32, ids: ~i64, pairs: i64, experts: i64, first: i64):
-            found, counts = shared_tensor(i32, [threads]), part_of_routes("counts", schedule, routes, pairs, experts)
+            found, counts = shared_tensor(i32, [threads]), part_of_routes("counts", tile_rows, routes, pairs, experts)
             found[threadIdx.x] = 0
             syncthreads()
             for pair in my_pairs(pairs):
@@ -107,9 +106,9 @@ class Router:
         def place(routes: ~i32, ids: ~i64, pairs: i64, experts: i64, first: i64, top_k: i32):
             first_slots, first_tiles = shared_tensor(i32, [threads + 1]), shared_tensor(i32, [threads + 1])
             next_slots, total, in_earlier_blocks = shared_tensor(i32, [threads]), 0, 0
-            sources = part_of_routes("sources", schedule, routes, pairs, experts)
-            slots = part_of_routes("slots", schedule, routes, pairs, experts)
-            counts = part_of_routes("counts", schedule, routes, pairs, experts)
+            sources = part_of_routes("sources", tile_rows, routes, pairs, experts)
+            slots = part_of_routes("slots", tile_rows, routes, pairs, experts)
+            counts = part_of_routes("counts", tile_rows, routes, pairs, experts)
             if threadIdx.x < experts:
                 for block in repeat(cast(routing_blocks(problem, pairs), i32), attrs="u8").on(0):
                     found = counts[block * experts + threadIdx.x]
@@ -126,7 +125,7 @@ class Router:
                     sources[slot] = pair // top_k
                 if pair < pairs:
                     slots[pair] = slot
-                if pair < schedule.most_tiles(pairs, experts, smaller):  # which is at most `pairs`
+                if pair < most_tiles(tile_rows, pairs, experts, smaller):  # which is at most `pairs`
                     describe_band(routes + TILE_WORDS * pair, pair, first_slots, first_tiles)
 
         self.count, self.place = count, place

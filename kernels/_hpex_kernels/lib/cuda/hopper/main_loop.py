@@ -33,12 +33,16 @@ _SUM_REGISTERS = 192  # of a consumer's thread
 
 
 class Source:
-    """An operand's way into a stage. Its lines, which are A's rows or B's columns, each have the product's depth."""
+    """An operand's way into a stage. Its lines, which are A's rows or B's columns, each have the product's depth.
 
-    def __init__(self, operand: Operand, lines: int):
-        self._order = 1 if operand.along_depth else -1
-        self.tile = SharedTile(operand.dtype, *(lines, LINE_BYTES // ITEM_BYTES[operand.dtype])[:: self._order])
-        self.matrix, self._copy = Matrix(self.tile, transposed=not operand.along_depth), MatrixCopy(self.tile)
+    `load` brings one of so many equal `parts` of the lines. In the stage, they lie one after another.
+    """
+
+    def __init__(self, operand: Operand, lines: int, parts: int = 1):
+        self.operand, self._order = operand, 1 if operand.along_depth else -1
+        terms = LINE_BYTES // ITEM_BYTES[operand.dtype]
+        self.tile, part = (SharedTile(operand.dtype, *(n, terms)[:: self._order]) for n in (lines, lines // parts))
+        self.matrix, self._copy = Matrix(self.tile, transposed=not operand.along_depth), MatrixCopy(part)
 
         @script
         def load(start: i32, tensor_map: ~u8, barrier: u32, distance: i64, line: i32, term: i32):
@@ -54,20 +58,16 @@ class Source:
 
 
 class MainLoop:
-    """Each side takes the pipe's turn and returns the next tile's. The depth is at least 1.
+    """Consumers call `multiply(sums, turn, depth, warp)`, which returns the next tile's turn. The depth is at least 1.
 
-        producer's thread    `feed(turn, depth, a_map, a_distance, top, b_map, b_distance, left)`
-        consumers            `multiply(sums, turn, depth, warp)`
-
-    A is dense along the depth, and so is an FP8 B. A stage is A's tile and then B's, which another producer may fill
-    with the help of more `writers`.
+    A is dense along the depth, and so is an FP8 B. A stage is A's tile and then B's, which one of the `feeders` fills.
     """
 
-    def __init__(self, a: Operand, b: Operand, tiling: HopperTiling, writers: int = 1):
+    def __init__(self, a: Operand, b: Operand, tiling: HopperTiling, writers: int = 1, b_parts: int = 1):
         self._tiling, self.stage_terms = tiling, LINE_BYTES // ITEM_BYTES[a.dtype]
-        self.a, self.b = Source(a, tiling.rows), Source(b, tiling.columns)
+        self.a, self.b = Source(a, tiling.rows), Source(b, tiling.columns, b_parts)
         self.pipe = Pipe(0, tiling.stage_bytes, tiling.stages, tiling.barrier_start, tiling.warps, writers)
-        self.sums, self.feed = WarpTile(WARP_ROWS, tiling.columns), self._feeder()
+        self.sums = WarpTile(WARP_ROWS, tiling.columns)
         self.multiply = self._fp8_multiplier() if a.dtype in FORMATS else self._multiplier()
 
     def blocks(self, tiles: Expr) -> Expr:
@@ -83,22 +83,6 @@ class MainLoop:
 
     def _own_rows(self, turn: Expr, warp: Expr) -> Expr:
         return self.a.matrix.part(self.pipe.place(turn), warp // CONSUMER_WARPS * CONSUMER_ROWS)
-
-    def _feeder(self) -> Function:
-        pipe = self.pipe
-
-        @script
-        def feed(
-            turn: u32, depth: i64, a_map: ~u8, a_distance: i64, top: i32, b_map: ~u8, b_distance: i64, left: i32
-        ) -> u32:
-            for step in self.steps(depth):
-                pipe.claim(turn, self._tiling.stage_bytes)
-                self.a.load(pipe.place(turn), a_map, pipe.filled(turn), a_distance, top, step * self.stage_terms)
-                self.b.load(self.b_place(turn), b_map, pipe.filled(turn), b_distance, left, step * self.stage_terms)
-                turn += u32(1)
-            return turn
-
-        return feed
 
     def _multiplier(self) -> Function:
         """A stage's products start before the last one's have ended, so the tensor cores never run dry."""

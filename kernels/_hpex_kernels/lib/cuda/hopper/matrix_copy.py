@@ -2,7 +2,7 @@
 
 Beyond its columns and rows the map has two axes that count bytes from an anchor, in steps of 2^4 and of 2^34. The copy
 engine adds up an address modulo 2^64, so they reach what lies before the anchor too. The PTX manual does not promise
-that, but Triton's ragged descriptors rest on it as well.
+that, but Triton's ragged descriptors (`triton.tools.ragged_tma`) rest on it as well, with larger sizes and strides.
 """
 
 from hidet.ir.expr import Expr
