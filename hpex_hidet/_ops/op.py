@@ -1,109 +1,137 @@
 """Registers ops with torch."""
 
-import warnings
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from hpex_hidet._ops import fallback, shortcuts
 from hpex_hidet._ops.autograd import tracks_gradient
-from hpex_hidet._runtime import events, plans, recording, settings
-from hpex_hidet._runtime.device import Memory
-from hpex_hidet._runtime.plans import Plan
+from hpex_hidet._ops.bypass import Guard, is_direct, is_watched
+from hpex_hidet._ops.shortcuts import Launch, Shortcut, geometry, jagged_geometry
+from hpex_hidet._runtime import events, plans, recording
+from hpex_hidet._runtime.device import Device
+
+__all__ = ["Launch", "Op", "define", "definitions", "differentiate_with", "implement", "register"]
 
 _LIBRARY = torch.library.Library("hpex_hidet", "DEF")
 _PLAIN_KEYS = torch.DispatchKey.CPU, torch.DispatchKey.CUDA
-_warned: set[events.FellBack] = set()
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
+_MOST_GUARDS = 4
+_get_threads, _is_grad_enabled = torch.get_num_threads, torch.is_grad_enabled
+_is_deterministic = torch._C._get_deterministic_algorithms
 
-
-class Launch(NamedTuple):
-    """What `run` may return, in place of making it, when one launch is all that the op does.
-
-    If it takes only the op's own tensors, its one output and `scratch`, a later call with the same shapes, strides and
-    other arguments skips `allocate` and `run`, which take longer than a small kernel. So it does for a list of outputs,
-    which can have none of the optional fields.
-    """
-
-    plan: Plan[Any]
-    tensors: Sequence[Memory]
-    scalars: Sequence[float]
-    scratch: Tensor | None = None
-    recheck: Callable[..., None] | None = None
-    """Given the op's tensors before each such later call, to check the values that `run` did."""
-    on_fault: Callable[..., None] | None = None
-    """Given the op's tensors whenever the kernel has set `scratch`, which is then one flag, to raise the error."""
-
-    def start(self) -> None:
-        self.plan.launch(self.tensors, self.scalars)
-
-
-class Definition(NamedTuple):
-    allocate: Callable[..., Any]
-    run: Callable[..., Launch | None]
-    reference: Callable[..., Any]
-
-
-definitions: dict[str, Definition] = {}
+definitions: dict[str, "Op"] = {}
 """By the op's name, for the tuner to make a recorded call again."""
+
+
+class Op:
+    """Calling it is the same as calling `registered`, the op in torch's dispatcher. `define` describes its parts."""
+
+    registered: Callable[..., Any]
+
+    def __init__(
+        self,
+        schema: str,
+        allocate: Callable[..., Any],
+        run: Callable[..., Launch | Shortcut | None],
+        reference: Callable[..., Any],
+        jagged: Collection[str],
+    ) -> None:
+        self.name, self.allocate, self._run, self.reference = schema.partition("(")[0], allocate, run, reference
+        parameters = torch._C.parse_schema(schema).arguments
+        self._tensor_count = sum(str(parameter.type) in ("Tensor", "Optional[Tensor]") for parameter in parameters)
+        self._jagged = [position for position, parameter in enumerate(parameters) if parameter.name in jagged]
+        self._fixed_tensors = [position for position in range(self._tensor_count) if position not in self._jagged]
+        self._settings = slice(self._tensor_count, len(parameters) - (len(parameters) - 1 in self._jagged))
+        self._has_had_shortcut = False  # many ops never do, and need not look for one
+
+    def __repr__(self) -> str:
+        return str(self.registered)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if is_dynamo_compiling() or not self._has_had_shortcut or is_watched():
+            return self.registered(*arguments)
+        try:
+            # With a guard, this tells as much as `_key` does. The first shape only keeps the list of guards short.
+            modes = _get_threads(), _is_deterministic(), _is_grad_enabled()
+            outline = self, modes, arguments[0].shape, arguments[self._settings], *map(type, arguments)
+            guards = plans.shortcuts.get(outline, ())
+        except (AttributeError, RuntimeError, TypeError):  # not a dense tensor, or a symbolic size
+            return self.registered(*arguments)
+        for guard in guards:
+            if guard.accepts(arguments):
+                return guard.shortcut(*arguments)
+        if not is_direct(arguments) or not (shortcut := plans.shortcuts.get(self._key(arguments))):
+            return self.registered(*arguments)
+        if Guard.can_accept(arguments):
+            plans.keep(outline, (Guard(arguments, self._jagged, shortcut), *guards)[:_MOST_GUARDS])
+        return shortcut(*arguments)
+
+    def _key(self, arguments: tuple[Any, ...]) -> Hashable:
+        fixed = [geometry(arguments[position]) for position in self._fixed_tensors]
+        jagged = [jagged_geometry(arguments[position]) for position in self._jagged]
+        return self, _get_threads(), _is_deterministic(), arguments[self._settings], *fixed, *jagged
+
+    def implementation(self, *arguments: Any) -> Any:
+        key = self._key(arguments) if self._has_had_shortcut else None
+        if shortcut := plans.shortcuts.get(key):
+            return shortcut(*arguments)
+        outputs, device = self.allocate(*arguments), self._device_for(arguments)
+        if isinstance(device, str):
+            fallback.report(events.FellBack(self.name, device))
+            fallback.copy_results(outputs, self.reference(*arguments))
+        elif recording.listeners:  # they must see every call, so no shortcut is kept
+            with recording.coming_from(recording.OpCall(self.name, arguments)):
+                self.fill(device, outputs, *arguments)
+        elif shortcut := self._shortcut_from(self.fill(device, outputs, *arguments), arguments, outputs):
+            self._has_had_shortcut = True
+            plans.keep(key or self._key(arguments), shortcut)
+        return outputs
+
+    def fill(self, device: Device, outputs: Any, *arguments: Any) -> Launch | Shortcut | None:
+        done = self._run(device, outputs, *arguments)
+        if isinstance(done, Launch):
+            done.start()
+        return done
+
+    def _device_for(self, arguments: tuple[Any, ...]) -> Device | str:
+        """Or the reason why there is none."""
+        tensors, others = arguments[: self._tensor_count], arguments[self._tensor_count :]
+        dtypes = *(tensor.dtype for tensor in tensors if tensor is not None), *others
+        if any(dtype is torch.float64 for dtype in dtypes):
+            return "there are no float64 kernels"
+        return plans.device_for(arguments[0].device)
+
+    def _shortcut_from(self, done: Launch | Shortcut | None, arguments: Sequence[Any], outputs: Any) -> Shortcut | None:
+        return shortcuts.repeating(done, arguments, self._tensor_count, outputs) if isinstance(done, Launch) else done
 
 
 def define(
     schema: str,
     allocate: Callable[..., Any],
-    run: Callable[..., Launch | None],
+    run: Callable[..., Launch | Shortcut | None],
     reference: Callable[..., Any],
     dynamic_fake: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
+    jagged: Collection[str] = (),
+) -> Op:
     """Registers an op whose tensors come first in its schema, and returns it.
 
     `allocate(*arguments)` checks them and returns the empty output or outputs, so it is also the op's fake.
     `run(device, outputs, *arguments)` fills them. `reference(*arguments)` stands in where there is no kernel.
     An output whose size depends on the data is allocated empty and resized by `run`. Its op needs a `dynamic_fake`.
     Lists of tensors come after the single ones, and `allocate` must hold them to the first one's dtype and device.
+
+    `run` may return a `Launch`, or a `Shortcut` of its own once it has done the work. Later calls with the same
+    geometries and other arguments then skip `allocate` and `run`. `jagged` names vectors that may have any length in
+    those calls, and perhaps a last argument that is such a length. The op's own shortcut must read and check them.
     """
-    name, _, rest = schema.partition("(")
-    parameters = rest.partition("->")[0]
-    list_count = parameters.count("Tensor[]")
-    tensor_count = parameters.count("Tensor") - list_count
-    definitions[name] = Definition(allocate, run, reference)
-
-    def implementation(*arguments: Any) -> Any:
-        tensors = arguments[:tensor_count]
-        key = name, arguments[tensor_count:], torch.get_num_threads(), *map(_geometry, tensors)
-        if shortcut := plans.shortcuts.get(key):
-            return shortcut(tensors)
-        return long_way(*arguments, key=key)
-
-    def long_way(*arguments: Any, key: Hashable = None) -> Any:
-        tensors = arguments[:tensor_count]
-        outputs, device = allocate(*arguments), plans.device_for(arguments[0].device)
-        dtypes = *(tensor.dtype for tensor in tensors if tensor is not None), *arguments[tensor_count:]
-        if any(dtype is torch.float64 for dtype in dtypes):
-            device = "there are no float64 kernels"
-        if isinstance(device, str):
-            report(events.FellBack(name, device))
-            copy_results(outputs, reference(*arguments))
-            return outputs
-        if recording.listeners:
-            with recording.coming_from(recording.OpCall(name, arguments)):
-                launch = run(device, outputs, *arguments)
-        else:
-            launch = run(device, outputs, *arguments)
-        if launch:
-            launch.start()
-            if launch.on_fault and launch.scratch:
-                launch.on_fault(*tensors)
-            if key and (shortcut := _shortcut(launch, tensors, outputs)):
-                plans.keep(key, launch.plan, shortcut, partial(_call_with, implementation, arguments[tensor_count:]))
-        return outputs
-
-    if dynamic_fake:  # a shortcut would fix the output's size
-        return register(schema, long_way, dynamic_fake, tags=(torch.Tag.dynamic_output_shape,))
-    return register(schema, long_way if list_count else implementation, fake=allocate)
+    op = Op(schema, allocate, run, reference, jagged)
+    tags = (torch.Tag.dynamic_output_shape,) if dynamic_fake else ()
+    op.registered = register(schema, op.implementation, dynamic_fake or allocate, tags)
+    definitions[op.name] = op
+    return op
 
 
 def register(
@@ -128,6 +156,7 @@ def differentiate_with(apply: Callable[..., Any], op: Any, library: torch.librar
 
     So it keeps its gradient wherever it ends up: under `vmap`, or in a traced or exported graph.
     """
+    op = op.registered if isinstance(op, Op) else op
     implementation, is_plain = _implementations[op], dict[int, bool]()
 
     def autograd_kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
@@ -141,78 +170,3 @@ def differentiate_with(apply: Callable[..., Any], op: Any, library: torch.librar
             return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
-
-
-def _geometry(tensor: Tensor | None) -> tuple[Hashable, ...]:
-    if tensor is None:
-        return ()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
-
-
-def _allocator(tensor: Tensor) -> Callable[[], Tensor]:
-    return partial(torch.empty_strided, tuple(tensor.shape), tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-
-
-def _call_with(implementation: Callable[..., Any], others: Sequence[Any], tensors: Sequence[Tensor | None]) -> Any:
-    return implementation(*tensors, *others)
-
-
-def _shortcut(launch: Launch, tensors: Sequence[Tensor | None], output: Any) -> Callable[..., Any] | None:
-    outputs = output if isinstance(output, list) else [output]
-    known = [id(tensor) for tensor in (*tensors, *outputs, launch.scratch, None)]
-    # Where one tensor came twice, there is no telling which argument the launch meant.
-    if not all(tensor is None or known.count(id(tensor)) == 1 for tensor in launch.tensors):
-        return None
-    pick = itemgetter(*(known.index(id(tensor)) for tensor in launch.tensors))
-    if isinstance(output, list):
-        return partial(_launch_for_list, launch.plan, launch.scalars, pick, [*map(_allocator, output)])
-    plan, scalars, new_output = launch.plan, launch.scalars, _allocator(output)
-    new_scratch = None if launch.scratch is None else _allocator(launch.scratch)
-
-    is_like_first = _geometry(output)[:4] == _geometry(tensors[0])[:4]
-
-    def shortcut(tensors: Sequence[Any]) -> Tensor:
-        output = torch.empty_like(tensors[0]) if is_like_first else new_output()  # fewer arguments parse sooner
-        plan.launch(pick((*tensors, output, new_scratch and new_scratch(), None)), scalars)
-        return output
-
-    def watched(on_fault: Callable[..., None], tensors: Sequence[Any]) -> Tensor:
-        output, is_bad = new_output(), new_scratch and new_scratch()
-        plan.launch(pick((*tensors, output, is_bad, None)), scalars)
-        if is_bad:
-            on_fault(*tensors)
-        return output
-
-    call = partial(watched, launch.on_fault) if launch.on_fault else shortcut
-    return partial(_rechecked, launch.recheck, call) if launch.recheck else call
-
-
-def _launch_for_list(
-    plan: Plan[Any], scalars: Sequence[float], pick: Any, allocators: Sequence[Any], tensors: Sequence[Any]
-) -> list[Tensor]:
-    outputs = [allocate() for allocate in allocators]
-    plan.launch(pick((*tensors, *outputs, None, None)), scalars)
-    return outputs
-
-
-def _rechecked(recheck: Callable[..., None], shortcut: Callable[..., Tensor], tensors: Sequence[Any]) -> Tensor:
-    recheck(*tensors)
-    return shortcut(tensors)
-
-
-def report(fallback: events.FellBack) -> None:
-    if settings.strict():
-        raise RuntimeError(f"{fallback.op} would run in plain PyTorch, as {fallback.reason}; HPEX_HIDET_STRICT is set")
-    events.publish(fallback)
-    if fallback not in _warned:
-        _warned.add(fallback)
-        warnings.warn(f"hpex_hidet runs {fallback.op} in plain PyTorch, as {fallback.reason}", stacklevel=1)
-
-
-def copy_results(outputs: Any, results: Any) -> None:
-    if outputs is None:  # the reference has changed its arguments in place
-        return
-    if isinstance(outputs, Tensor):
-        outputs, results = [outputs], [results]
-    for output, result in zip(outputs, results, strict=True):
-        (output if output.numel() else output.resize_(result.shape)).copy_(result)

@@ -1,6 +1,5 @@
 """Launches CPU kernels, on torch's own OpenMP threads."""
 
-import ctypes
 import functools
 import platform
 import re
@@ -42,7 +41,7 @@ class Cpu:
 
     def load(self, program: Program) -> Launch:
         entry, pack = cxx.load_library(program.binary).launch, argument_packer(program)
-        entry.restype, entry.argtypes = None, (ctypes.c_int, ctypes.c_char_p)
+        entry.restype = None  # ctypes passes an int and bytes rightly by itself, and sooner than with `argtypes`
 
         def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
             entry(torch.get_num_threads(), pack(*[0 if t is None else t.data_ptr() for t in tensors], *scalars))

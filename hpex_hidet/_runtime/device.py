@@ -1,5 +1,6 @@
 """What each launcher offers."""
 
+import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Sequence
@@ -33,7 +34,14 @@ class Aliased:
         self.tensor, self.data_ptr = tensor, tensor.data_ptr
 
 
-Memory = Tensor | Table | Aliased | None
+class Fault(ctypes.c_int32):
+    """A flag that a CPU kernel sets on bad data, so that good data costs the host no checks."""
+
+    def data_ptr(self) -> int:
+        return ctypes.addressof(self)
+
+
+Memory = Tensor | Table | Aliased | Fault | None
 Launch = Callable[[Sequence[Memory], Sequence[float]], None]
 """Runs a loaded program on its tensors (None for a null pointer) and then its scalars."""
 

@@ -28,7 +28,7 @@ _devices: dict[torch.device, Device | str] = {}
 _plans: dict[tuple[Any, Any, Device], "Plan[Any]"] = {}
 _tuned_plans: dict[Hashable, "Plan[Any]"] = {}
 """For problems with stored results, whose plans depend on more."""
-shortcuts: dict[Hashable, Callable[..., Any]] = {}
+shortcuts: dict[Hashable, Any] = {}
 """Whatever holds a plan, put here by `keep`. It is emptied whenever a plan would be chosen differently."""
 
 
@@ -94,22 +94,11 @@ def plan(
     return found
 
 
-def keep(key: Hashable, held: Plan[Any], shortcut: Callable[[Any], Any], long_way: Callable[[Any], Any]) -> None:
-    """Stores a shortcut that launches `held`. The key must cover the sizes and torch's number of threads."""
-    if recording.listeners:
-        return
+def keep(key: Hashable, shortcut: object) -> None:
+    """The key must cover what a schedule is chosen from: the sizes, torch's threads and deterministic mode."""
     if len(shortcuts) >= _MOST_SHORTCUTS:
         shortcuts.clear()
-    was_deterministic = _is_deterministic()
-
-    def while_mode_lasts(arguments: Any) -> Any:
-        if _is_deterministic() is was_deterministic:
-            return shortcut(arguments)
-        shortcuts.clear()
-        return long_way(arguments)
-
-    is_tuned = tuned.has_results(held.build.kernel, held.build.problem, held.device)
-    shortcuts[key] = while_mode_lasts if is_tuned else shortcut
+    shortcuts[key] = shortcut
 
 
 def _open(place: torch.device) -> Device | str:

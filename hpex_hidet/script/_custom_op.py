@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import op
 from hpex_hidet._ops.autograd import Function, first_derivative
+from hpex_hidet._ops.fallback import report
 from hpex_hidet.script._body import Space
 from hpex_hidet.script._definition import Definition, as_tuple
 from hpex_hidet.script._kernel import Kernel
@@ -82,7 +83,7 @@ class _Operator:
         definition = self.definition
         arguments = definition.completed(arguments)
         if definition.reference and (fallback := definition.fallback(arguments)):
-            op.report(fallback)
+            report(fallback)
             return definition.reference(*arguments)  # which autograd differentiates by itself
         return _Differentiable.apply(self, *arguments)
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, op
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.fallback import copy_results, report
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.script import _checking
 from hpex_hidet.script._kernel import Kernel
@@ -132,8 +133,8 @@ class Definition:
     def run(self, *arguments: Any) -> Any:
         outputs = as_tuple(result := self.allocate(*arguments))
         if self.reference and (fallback := self.fallback(arguments)):
-            op.report(fallback)
-            op.copy_results(outputs, as_tuple(self.reference(*arguments)))
+            report(fallback)
+            copy_results(outputs, as_tuple(self.reference(*arguments)))
             return result
         launcher = self.kernel._launcher(*self._kernel_arguments(arguments, outputs))
         written = {_storage(launcher.call.tensors[name]) for name in launcher.outputs}

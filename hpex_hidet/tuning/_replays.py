@@ -118,8 +118,9 @@ class OpReplay:
         return cls.nbytes(call) + call.arguments[0].nbytes + flops / _FLOPS_A_BYTE
 
     def start(self) -> None:
-        if launch := self._definition.run(plans.device_for(self._place), self._outputs, *self._arguments.values()):
-            launch.start()
+        device = plans.device_for(self._place)
+        assert not isinstance(device, str)
+        self._definition.fill(device, self._outputs, *self._arguments.values())
 
     def results(self) -> list[Tensor]:
         for output in tensors_of(self._outputs):

@@ -1,6 +1,5 @@
 """Turns a call of either CTC op into a launch."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,26 +11,21 @@ from hpex_hidet._ops import layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.ctc import validation
 from hpex_hidet._ops.op import Launch
-from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.device import Device, Fault
 from hpex_hidet._runtime.plans import Plan, plan
 
 _LABELS_PER_WORKER = 1 << 13  # over all frames; fewer are swept sooner than another thread can be woken
 _SMALL_TABLE = 1 << 19  # frames times labels; a larger one is worth reading the lengths for
 
 
-class _Fault(ctypes.c_int32):
-    def data_ptr(self) -> int:
-        return ctypes.addressof(self)
-
-
 class _RaisingPlan(Plan[Any]):
-    """A CPU kernel reports bad data, so that good data costs the host no checks."""
+    """For the CPU's kernels, which take a `Fault` after their tensors."""
 
     def __init__(self, plan: Plan[Any]) -> None:
         vars(self).update(vars(plan))
 
     def launch(self, tensors: Sequence[Any], scalars: Sequence[float]) -> None:
-        fault: Any = _Fault()
+        fault = Fault()
         super().launch((*tensors, fault), scalars)
         if fault.value:
             validation.check_values(*tensors[:4])

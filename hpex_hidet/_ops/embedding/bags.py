@@ -32,6 +32,11 @@ def alignment_of(device: Device, tables: Tables, *tensors: Tensor) -> int:
     return math.gcd(tables.alignment, *skews)
 
 
+def index_counts(tables: Tables, batch: int) -> range:
+    """How many indices there may be. Each bag that is a single index needs that, and an entry of its own."""
+    return range((tables.last_single + 1) * batch, MAX_EXTENT - tables.singles * batch + 1)
+
+
 class Arguments(NamedTuple):
     indices: Tensor
     offsets: Tensor
@@ -63,12 +68,13 @@ class Arguments(NamedTuple):
     def read(self, target: Target, size: int, shape: Sequence[int]) -> "Bags":
         """`size` is that of the weights, and `shape` that of the output."""
         tables, (batch, columns) = describe(*self[2:], size, target, self.indices.device), shape
-        positions = self.indices.shape[0]
+        positions, counts = self.indices.shape[0], index_counts(tables, batch)
         if columns != tables.columns:
             raise ValueError(f"total_D must be the last of D_offsets, {tables.columns}, got {columns}")
-        if positions < (needed := (tables.last_single + 1) * batch):
-            raise ValueError(f"indices must have at least {needed} entries for this kernel_mode, got {positions}")
-        if (count := max(positions + tables.singles * batch, self.offsets.shape[0])) > MAX_EXTENT:
+        if positions < counts.start:
+            raise ValueError(f"indices must have at least {counts.start} entries for this kernel_mode, got {positions}")
+        if positions not in counts or self.offsets.shape[0] > MAX_EXTENT:
+            count = max(positions + tables.singles * batch, self.offsets.shape[0])
             raise ValueError(f"indices and offsets may have at most 2**30 entries, got {count}")
         if batch * columns > 1 << KEY_SHIFT:
             raise ValueError(f"the batch size times total_D may be at most 2**{KEY_SHIFT}, got {batch * columns}")

@@ -11,11 +11,13 @@ from hpex_hidet._ops import checks
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.embedding.backward import SHARED_SCHEMA, backward_op, products_op
-from hpex_hidet._ops.embedding.bags import Arguments, alignment_of, is_vector
+from hpex_hidet._ops.embedding.bags import Arguments, Bags, alignment_of, index_counts, is_vector
 from hpex_hidet._ops.embedding.pool import pool
+from hpex_hidet._ops.embedding.tables import describe
 from hpex_hidet._ops.op import define, differentiate_with
+from hpex_hidet._ops.shortcuts import Shortcut, allocator
 from hpex_hidet._reference import embedding as reference
-from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.device import Device, Fault
 
 _ANY_TARGET = Target("cpu", "avx2")  # the checks are the same for all
 
@@ -29,19 +31,42 @@ def _allocate(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -
     return host_weights.new_empty((batch, total_D), dtype=dtype)
 
 
-def _run(device: Device, output: Tensor, host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> None:
+def _run(
+    device: Device, output: Tensor, host_weights: Tensor, indice_weights: Tensor | None, *rest: Any
+) -> Shortcut | None:
     *arguments, _, mean, dtype = rest
-    bags = Arguments(*arguments).read(device.target, host_weights.shape[0], output.shape)
+    size, target, place = host_weights.shape[0], device.target, host_weights.device
+    bags = Arguments(*arguments).read(target, size, output.shape)
     if not bags.batch:
-        return
-    tables, weights, uses = bags.tables, host_weights.contiguous(), bags.problem(indice_weights is not None, mean)
+        return None
+    tables, batch, new_output, is_cpu = bags.tables, bags.batch, allocator(output), target.is_cpu
+    weights, uses = host_weights.contiguous(), bags.problem(indice_weights is not None, mean)
     dtypes = DTYPE_NAMES[weights.dtype], DTYPE_NAMES[dtype]
     problem = PoolProblem(uses, *dtypes, False, tables.panels, alignment_of(device, tables, weights))
-    fault = output.new_zeros((), dtype=torch.int32) if device.target.is_cpu else None
-    pool(device, problem, weights, output, fault, bags.tensors(indice_weights), bags.scalars, tables.widest)
-    if fault is not None and fault.item():
-        bags.check_values()
-        raise RuntimeError("indices or offsets changed during the lookup")
+    counts = index_counts(tables, batch)
+
+    def look_up(output: Tensor, weights: Tensor, indice_weights: Tensor | None, bags: Bags) -> Tensor:
+        fault = Fault() if is_cpu else None
+        pool(device, problem, weights, output, fault, bags.tensors(indice_weights), bags.scalars, tables.widest)
+        if fault:
+            bags.check_values()
+            raise RuntimeError("indices or offsets changed during the lookup")
+        return output
+
+    def shortcut(
+        weights: Tensor, indice_weights: Tensor | None, indices: Tensor, offsets: Tensor, *rest: Any
+    ) -> Tensor:
+        count = indices.numel()
+        is_sound = count in counts and (indice_weights is None or indice_weights.numel() == count)
+        if is_sound and describe(rest[0], rest[1], rest[2], size, target, place) is tables:
+            bags = Bags(tables, indices.contiguous(), offsets.contiguous(), batch)
+            return look_up(new_output(), weights, indice_weights, bags)
+        arguments = weights, indice_weights, indices, offsets, *rest
+        _run(device, output := _allocate(*arguments), *arguments)
+        return output
+
+    look_up(output, weights, indice_weights, bags)
+    return shortcut if weights is host_weights else None
 
 
 def _fall_back(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor:
@@ -60,6 +85,7 @@ forward_op = define(
     _allocate,
     _run,
     _fall_back,
+    jagged=["indice_weights", "indices"],
 )
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.embedding.schedule import POOL, TILES_IN_LARGE_TILE, PoolProblem
-from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.device import Device, Fault
 from hpex_hidet._runtime.plans import plan
 
 
@@ -15,7 +15,7 @@ def pool(
     problem: PoolProblem,
     source: Tensor,
     target: Tensor,
-    fault: Tensor | None,
+    fault: Fault | None,
     tensors: Sequence[Tensor | None],
     scalars: Sequence[int],
     widest: int,

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, Schedule, problem_for
-from hpex_hidet._ops import checks
+from hpex_hidet._ops import checks, fallback
 from hpex_hidet._ops.multi_tensor import validation
 from hpex_hidet._ops.multi_tensor.batch import ARGUMENTS, Batch, unflatten
-from hpex_hidet._ops.op import register, report
+from hpex_hidet._ops.op import register
 from hpex_hidet._reference import multi_tensor as reference
 from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.device import Device, Table
@@ -154,7 +154,7 @@ def _implementation(*arguments: Any) -> Tensor:
     batches = unflatten(*arguments)
     found, works = _allocate(batches, torch.float32), prepare(batches, bool(recording.listeners))
     if isinstance(works, str):
-        report(events.FellBack(batches[0].rule, works))
+        fallback.report(events.FellBack(batches[0].rule, works))
         return torch.cat([reference.apply(*batch) for batch in batches]).to(_widest_dtype(batches))
     first = 0
     for work in works:

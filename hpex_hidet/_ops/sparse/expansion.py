@@ -1,15 +1,14 @@
 """From a permutation of segments to one of their items."""
 
-from functools import partial
-
 from torch import Tensor
 
 from _hpex_kernels.sparse.schedule import EXPAND, Expansion
 from hpex_hidet._ops import checks
-from hpex_hidet._ops.op import Launch, define
-from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector, scratch
+from hpex_hidet._ops.op import define
+from hpex_hidet._ops.shortcuts import Shortcut
+from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector
 from hpex_hidet._reference import sparse as reference
-from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.device import Device, Fault
 from hpex_hidet._runtime.plans import plan
 
 
@@ -26,13 +25,25 @@ def _allocate(permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, ou
 
 def _run(
     device: Device, result: Tensor, permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, output_size: int
-) -> Launch:
-    tensors, is_bad = (permute, input_offsets, output_offsets), scratch(result, 1)
-    problem = Expansion(*(INDEX_NAMES[tensor.dtype] for tensor in tensors))
-    chosen = plan(EXPAND, problem, device, (permute.numel(), output_size))
-    sizes = input_offsets.numel() - 1, permute.numel(), output_size
-    explain = partial(reference.check_expansion, output_size=output_size) if device.target.is_cpu else None
-    return Launch(chosen, (*map(Tensor.contiguous, tensors), result, is_bad), sizes, is_bad, on_fault=explain)
+) -> Shortcut:
+    problem = Expansion(*(INDEX_NAMES[tensor.dtype] for tensor in (permute, input_offsets, output_offsets)))
+    rows, picks, is_cpu = input_offsets.numel() - 1, permute.numel(), device.target.is_cpu
+    is_dense = permute.is_contiguous() and input_offsets.is_contiguous() and output_offsets.is_contiguous()
+
+    def expand(permute: Tensor, starts: Tensor, offsets: Tensor, size: int, result: Tensor | None = None) -> Tensor:
+        if not 0 <= size <= checks.MAX_EXTENT:
+            _allocate(permute, starts, offsets, size)  # which raises
+        if not is_dense:
+            permute, starts, offsets = permute.contiguous(), starts.contiguous(), offsets.contiguous()
+        result, fault = starts.new_empty(size) if result is None else result, Fault() if is_cpu else None
+        chosen = plan(EXPAND, problem, device, (picks, size))
+        chosen.launch((permute, starts, offsets, result, fault), (rows, picks, size))
+        if fault:
+            reference.check_expansion(permute, starts, offsets, size)
+        return result
+
+    expand(permute, input_offsets, output_offsets, output_size, result)
+    return expand
 
 
 op = define(
@@ -40,4 +51,5 @@ op = define(
     _allocate,
     _run,
     reference.expand_permute,
+    jagged=["output_size"],
 )

@@ -1,60 +1,25 @@
 """Picking segments of a jagged tensor. `lengths` is `[segments]`, or `[segments, batch]` with a row for each."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from _hpex_kernels.sparse.schedule import OFFSETS, SEGMENTS, SEGMENTS_BACKWARD, Gradient, Offsets, Segments
+from _hpex_kernels.sparse.schedule import SEGMENTS, SEGMENTS_BACKWARD, Gradient, Segments
 from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.checks import DTYPE_NAMES, MAX_EXTENT
 from hpex_hidet._ops.op import define, differentiate_with
+from hpex_hidet._ops.shortcuts import Shortcut
 from hpex_hidet._ops.sparse import features
-from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scan_workers, scratches
+from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scratches
+from hpex_hidet._ops.sparse.prefix_sums import Scan, checked_size
 from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 Results = tuple[Tensor, Tensor, Tensor]
 """The lengths, the indices and the weights, which are empty if none were given."""
-
-
-class _Sums(NamedTuple):
-    starts: Tensor
-    """Of the input's segments, and then their end."""
-    offsets: Tensor
-    """The same for the result."""
-    shifts: Tensor
-    """How much further on each segment of the result lies in the input."""
-    totals: Tensor
-    """The two ends. Bad data makes one of them too large for any tensor."""
-
-
-def _prefix_sums(device: Device, permute: Tensor, lengths: Tensor, picked_lengths: Tensor | None) -> _Sums:
-    """`picked_lengths` can be filled on the way, if each segment has one length."""
-    rows, picks = lengths.shape[0], permute.numel()
-    if not lengths.numel():
-        lengths = lengths.new_zeros(rows)
-    width = lengths.numel() // rows if rows else 1
-    problem = Offsets(INDEX_NAMES[permute.dtype], INDEX_NAMES[lengths.dtype])
-    chosen = plan(OFFSETS, problem, device, (rows * width, picks))
-    workers = scan_workers(chosen, rows * width), scan_workers(chosen, picks)
-    starts, offsets, shifts, partials, totals = scratches(lengths, rows + 1, picks + 1, picks, max(workers), 2)
-    chosen.launch(
-        (permute, lengths.contiguous(), picked_lengths, starts, offsets, shifts, partials, totals),
-        (rows, width, picks, picked_lengths is not None, *workers),
-    )
-    return _Sums(starts, offsets, shifts, totals)
-
-
-def _checked_size(sums: _Sums, permute: Tensor, lengths: Tensor, count: int, output_size: int | None) -> int:
-    """Waits for the device."""
-    input_size, size = sums.totals.tolist()
-    if input_size != count or output_size not in (None, size) or size > checks.MAX_EXTENT:
-        reference.check_segments(permute, lengths, count, output_size)
-        raise ValueError("permute may pick at most 2**30 indices in all")
-    return size
 
 
 def _check_layout(permute: Tensor, lengths: Tensor, values: Tensor) -> None:
@@ -66,6 +31,10 @@ def _check_layout(permute: Tensor, lengths: Tensor, values: Tensor) -> None:
     fits("permute", permute.numel())
     fits("lengths", lengths.numel())
     fits("lengths", lengths.shape[0], "rows")
+
+
+def _new_values(indices: Tensor, weights: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
+    return indices.new_empty(size), indices.new_empty(0) if weights is None else weights.new_empty(size)
 
 
 def _allocate(
@@ -81,8 +50,7 @@ def _allocate(
     fits("indices", indices.numel())
     fits("the permuted lengths", picks * shape[-1] if len(shape) == 2 else 0)
     fits("the result, by permuted_lengths_sum,", size)
-    new_weights = indices.new_empty(0) if weights is None else weights.new_empty(size)
-    return lengths.new_empty(shape), indices.new_empty(size), new_weights
+    return lengths.new_empty(shape), *_new_values(indices, weights, size)
 
 
 def _fake(
@@ -90,6 +58,60 @@ def _fake(
 ) -> Results:
     size = torch.library.get_ctx().new_dynamic_size() if output_size is None else output_size
     return _allocate(permute, lengths, indices, weights, size)  # type: ignore[arg-type]
+
+
+class _Permutation:
+    """Serves the calls whose `permute` and `lengths` have these shapes, however many indices they bring."""
+
+    def __init__(
+        self, device: Device, permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None, picked: Tensor
+    ) -> None:
+        self._device, self._is_cpu, self._scan = device, device.target.is_cpu, Scan(device, permute, lengths)
+        self._problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
+        self._picks, self._shape, self._length_words = permute.numel(), tuple(picked.shape), picked.nbytes // 4
+        self._is_flat, self._gather = lengths.dim() == 1, None
+        if not self._is_flat and picked.numel():
+            gather = features.gather(device, picked, lengths.contiguous(), permute)
+            self._gather = gather.plan, gather.scalars
+
+    def __call__(
+        self,
+        permute: Tensor,
+        lengths: Tensor,
+        indices: Tensor,
+        weights: Tensor | None,
+        output_size: int | None,
+        results: Results | None = None,
+    ) -> Results:
+        if output_size is None and permute.is_cuda:
+            capture.refuse("A permutation without permuted_lengths_sum", "its result's size depends on the data")
+        count, size = indices.numel(), output_size
+        if (
+            count > MAX_EXTENT
+            or not 0 <= (size or 0) <= MAX_EXTENT
+            or (weights is not None and weights.numel() != count)
+        ):
+            _allocate(permute, lengths, indices, weights, output_size)  # which raises
+        sums, permute, lengths = self._scan.borrow_sums(lengths), permute.contiguous(), lengths.contiguous()
+        new_lengths = results[0] if results else lengths.new_empty(self._shape)
+        self._scan.fill(sums, permute, lengths, new_lengths if self._is_flat else None)
+        if size is None or self._is_cpu:
+            size = checked_size(sums, permute, lengths, count, output_size)
+        if self._gather:
+            self._gather[0].launch((permute, lengths, new_lengths), self._gather[1])
+
+        new_indices, new_weights = _resized(results, weights, size) if results else _new_values(indices, weights, size)
+        values = indices.contiguous(), None if weights is None else weights.contiguous()
+        plan(SEGMENTS, self._problem, self._device, (self._picks, size)).launch(
+            (*values, new_indices, new_weights, new_lengths, sums.offsets, sums.shifts, sums.totals),
+            (self._picks, count, size, self._length_words),
+        )
+        self._scan.give_back(sums)
+        return new_lengths, new_indices, new_weights
+
+
+def _resized(results: Results, weights: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
+    return results[1].resize_(size), results[2] if weights is None else results[2].resize_(size)
 
 
 def _run(
@@ -100,28 +122,10 @@ def _run(
     indices: Tensor,
     weights: Tensor | None,
     output_size: int | None,
-) -> None:
-    new_lengths, new_indices, new_weights = results
-    if output_size is None and permute.is_cuda:
-        capture.refuse("A permutation without permuted_lengths_sum", "its result's size depends on the data")
-    permute, count, is_flat = permute.contiguous(), indices.numel(), lengths.dim() == 1
-    sums = _prefix_sums(device, permute, lengths, new_lengths if is_flat else None)
-    size = output_size
-    if size is None or device.target.is_cpu:
-        size = _checked_size(sums, permute, lengths, count, output_size)
-    if output_size is None:
-        new_indices.resize_(size)
-        if weights is not None:
-            new_weights.resize_(size)
-    if not is_flat and new_lengths.numel():
-        features.gather(device, new_lengths, lengths.contiguous(), permute).start()
-
-    problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
-    values = indices.contiguous(), None if weights is None else weights.contiguous()
-    plan(SEGMENTS, problem, device, (permute.numel(), size)).launch(
-        (*values, new_indices, new_weights, new_lengths, sums.offsets, sums.shifts, sums.totals),
-        (permute.numel(), count, size, new_lengths.nbytes // 4),
-    )
+) -> Shortcut:
+    permutation = _Permutation(device, permute, lengths, indices, weights, results[0])
+    permutation(permute, lengths, indices, weights, output_size, results)
+    return permutation
 
 
 def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> Tensor:
@@ -134,9 +138,10 @@ def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: in
 
 def _run_backward(device: Device, result: Tensor, grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> None:
     permute, rows, picks = permute.contiguous(), lengths.shape[0], permute.numel()
-    sums = _prefix_sums(device, permute, lengths, None)
+    scan = Scan(device, permute, lengths)
+    scan.fill(sums := scan.new_sums(lengths), permute, lengths.contiguous(), None)
     if device.target.is_cpu:
-        _checked_size(sums, permute, lengths, count, grad.numel())
+        checked_size(sums, permute, lengths, count, grad.numel())
     problem = Gradient(INDEX_NAMES[permute.dtype], DTYPE_NAMES[grad.dtype])
     links = scratches(grad, rows, picks)
     plan(SEGMENTS_BACKWARD, problem, device, (rows, count)).launch(
@@ -152,6 +157,7 @@ forward_op = define(
     _run,
     reference.permute_segments,
     dynamic_fake=_fake,
+    jagged=["indices", "weights", "output_size"],
 )
 backward_op = define(
     "permute_segments_backward(Tensor grad, Tensor permute, Tensor lengths, SymInt count) -> Tensor",

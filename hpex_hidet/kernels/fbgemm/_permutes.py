@@ -77,8 +77,9 @@ def expand_into_jagged_permute(
 
     `result[output_offsets[i] + j] = input_offsets[permute[i]] + j`, for each item j of segment i.
     """
-    for name, tensor in (("permute", permute), ("input_offsets", input_offsets), ("output_offsets", output_offsets)):
-        checks.is_tensor(name, tensor)
+    checks.is_tensor("permute", permute)
+    checks.is_tensor("input_offsets", input_offsets)
+    checks.is_tensor("output_offsets", output_offsets)
     return expansion.op(permute, input_offsets, output_offsets, _count("output_size", output_size))
 
 

@@ -1,0 +1,78 @@
+"""Where each segment of a jagged tensor lies, before and after a permutation."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from _hpex_kernels.sparse.schedule import OFFSETS, Offsets
+from hpex_hidet._ops import checks
+from hpex_hidet._ops.sparse.common import INDEX_NAMES, scan_workers, scratches
+from hpex_hidet._reference import sparse as reference
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import plan
+
+_MOST_SPARE_WORDS = 1 << 16  # beside more, the time to allocate them is not felt
+
+
+class Sums(NamedTuple):
+    starts: Tensor
+    """Of the input's segments, and then their end."""
+    offsets: Tensor
+    """The same for the result."""
+    shifts: Tensor
+    """How much further on each segment of the result lies in the input."""
+    partials: Tensor
+    """The kernel's scratch, one for each worker."""
+    totals: Tensor
+    """The two ends. Bad data makes one of them too large for any tensor."""
+
+
+@functools.lru_cache(maxsize=16)
+def _spare_sums(counts: tuple[int, ...]) -> list[Sums]:
+    """On the host. A call takes its own out of the list, so no other thread has them meanwhile."""
+    return []
+
+
+class Scan:
+    """For any `permute` and `lengths` of these shapes and dtypes."""
+
+    def __init__(self, device: Device, permute: Tensor, lengths: Tensor) -> None:
+        rows, picks, self._is_empty = lengths.shape[0], permute.numel(), not lengths.numel()
+        width = 1 if self._is_empty else lengths.numel() // rows
+        problem = Offsets(INDEX_NAMES[permute.dtype], INDEX_NAMES[lengths.dtype])
+        self._plan = plan(OFFSETS, problem, device, (rows * width, picks))
+        self._workers = scan_workers(self._plan, rows * width), scan_workers(self._plan, picks)
+        self._sizes, self._counts = (rows, width, picks), (rows + 1, picks + 1, picks, max(self._workers), 2)
+        self._keeps_spares = device.target.is_cpu and sum(self._counts) <= _MOST_SPARE_WORDS
+
+    def new_sums(self, beside: Tensor) -> Sums:
+        return Sums(*scratches(beside, *self._counts))
+
+    def borrow_sums(self, beside: Tensor) -> Sums:
+        if self._keeps_spares:
+            try:
+                return _spare_sums(self._counts).pop()
+            except IndexError:
+                pass
+        return self.new_sums(beside)
+
+    def give_back(self, sums: Sums) -> None:
+        if self._keeps_spares:
+            _spare_sums(self._counts).append(sums)
+
+    def fill(self, sums: Sums, permute: Tensor, lengths: Tensor, picked_lengths: Tensor | None) -> None:
+        """The tensors are contiguous. `picked_lengths` can be filled on the way, if each segment has one length."""
+        if self._is_empty:
+            lengths = lengths.new_zeros(lengths.shape[0])
+        scalars = *self._sizes, picked_lengths is not None, *self._workers
+        self._plan.launch((permute, lengths, picked_lengths, *sums), scalars)
+
+
+def checked_size(sums: Sums, permute: Tensor, lengths: Tensor, count: int, output_size: int | None) -> int:
+    """Waits for the device."""
+    input_size, size = sums.totals.tolist()
+    if input_size != count or output_size not in (None, size) or size > checks.MAX_EXTENT:
+        reference.check_segments(permute, lengths, count, output_size)
+        raise ValueError("permute may pick at most 2**30 indices in all")
+    return size
