@@ -38,5 +38,5 @@ def make(backend):
 
 @pytest.fixture
 def atomics(monkeypatch):
-    """Attention's default backward pass, although `measure` turns deterministic mode on so that new tensors hold NaN."""
+    """Attention's default backward pass, although `measure` turns deterministic mode on for new tensors of NaN."""
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)

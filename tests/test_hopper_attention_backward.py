@@ -12,12 +12,11 @@ from hpex_hidet._cases.attention import Shape, plain
 from hpex_hidet._cases.attention_training import QKV, sample
 from hpex_hidet._cases.case import DTYPES, Sample
 from hpex_hidet._runtime import plans
-from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.kernels import FusedSDPA
 from schedules import run_hopper_schedules
+from test_hopper_attention import HOPPER, scaled
 
 fp32, bf16, fp16 = DTYPES
-HOPPER = Target("cuda", "sm_90a", SHARED_BYTES["sm_90a"])
 pytestmark = pytest.mark.usefixtures("atomics")
 
 CAUSAL = sample(Shape(1, 2, 1, 200, 390, 128), bf16, causal=True)  # no query sees the last two tiles of keys
@@ -65,18 +64,12 @@ def views(make):
     return q, k, make.normal(2, 130, 2, 64, dtype=fp16).transpose(1, 2)
 
 
-def scaled(size, scale, keys):
-    def arguments(make):
-        q, k = (make.normal(1, 1, tokens, 64, dtype=fp16, scale=size) for tokens in (40, keys))
-        return q, k, make.normal(1, 1, keys, 64, dtype=fp16), None, 0.0, False, scale
-
-    return arguments
-
-
 def all_logits_low(make):
-    """A key past the last scores 0, and its weight would overflow."""
-    q, k, v = (make.normal(1, 1, 20, 64, dtype=fp16, scale=0.1) for _ in "qkv")
-    return q + 4, k - 4, v
+    """A key past the last scores 0, and its weight would overflow. The offset is mostly in q, as one that the keys
+    share cancels in dq, which no kernel with a 16-bit dS can follow."""
+    q, k, v = (make.normal(1, 1, 20, 64, dtype=fp16) for _ in "qkv")
+    q[..., 0], k[..., 0] = 1024, -1
+    return q, k, v
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from _hpex_kernels.attention.cuda_schedule import BackwardTiles, padded
+from _hpex_kernels.attention.cuda_backward_schedule import BackwardTiles
+from _hpex_kernels.attention.cuda_schedule import padded
 from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS, SLOT_BARRIER_BYTES
@@ -87,16 +88,11 @@ class HopperSweep(NamedTuple):
     waves: int = 3
     """As in `BackwardTiles`."""
 
-    keys, warps, stages = 2 * CONSUMER_ROWS, 2 * CONSUMER_WARPS, 2  # type: ignore[misc]
-
-    @property
-    def rows(self) -> int:
-        return self.keys * CONSUMER_ROWS // self.width
-
     @property
     def tiles(self) -> BackwardTiles:
-        """What the stages before and after it work with."""
-        return BackwardTiles(self.rows, self.keys, self.width, self.width, self.stages, waves=self.waves)
+        keys, warps = 2 * CONSUMER_ROWS, 2 * CONSUMER_WARPS
+        rows = keys * CONSUMER_ROWS // self.width
+        return BackwardTiles(rows, keys, self.width, self.width, stages=2, warps=warps, waves=self.waves)
 
     def splits(self, sizes: Sizes, processors: int) -> int:
         return self.tiles.splits(sizes, processors)
@@ -108,11 +104,11 @@ class HopperSweep(NamedTuple):
         return ceil_div(self.tiles.query_bytes(problem), _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
     def barrier_start(self, problem: Problem) -> int:
-        sides = self.tiles.key_bytes(problem) + self.stages * self.side_bytes(problem)
-        return sides + 2 * self.tiles.score_bytes(problem) + self.warps * OUTBOX_BYTES
+        sides = self.tiles.key_bytes(problem) + self.tiles.stages * self.side_bytes(problem)
+        return sides + 2 * self.tiles.score_bytes(problem) + self.tiles.warps * OUTBOX_BYTES
 
     def shared_bytes(self, problem: Problem) -> int:
-        return self.barrier_start(problem) + (1 + self.stages) * SLOT_BARRIER_BYTES
+        return self.barrier_start(problem) + (1 + self.tiles.stages) * SLOT_BARRIER_BYTES
 
 
 def backward_space(problem: Problem, target: Target) -> list[HopperSweep]:

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from _hpex_kernels.attention import cpu_schedule, cuda_schedule, hopper_schedule
+from _hpex_kernels.attention import cpu_schedule, cuda_backward_schedule, cuda_schedule, hopper_schedule
 from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.kernel import Kernel, Target
 
@@ -33,7 +33,7 @@ def _decode_space(problem: Problem, target: Target) -> Sequence[DecodeSchedule]:
 def _backward_space(problem: Problem, target: Target) -> Sequence[BackwardSchedule]:
     if target.is_cpu:
         return cpu_schedule.backward_space(problem, target)
-    return [*hopper_schedule.backward_space(problem, target), *cuda_schedule.backward_space(problem, target)]
+    return [*hopper_schedule.backward_space(problem, target), *cuda_backward_schedule.backward_space(problem, target)]
 
 
 FORWARD = Kernel("attention", _forward_space, "attention.cpu.forward:build", "attention.cuda.forward:build")

@@ -117,7 +117,7 @@ class MainLoop:
         def fetch(start: i32, term: i32, held_ids: ~i32, sources: sources_type):
             a, a_pitch, rows, row_ids, b, second_b, b_pitch, columns, depth = sources
             if gathers:
-                gather.fetch(start, a, a_pitch, rows, term, depth, row_ids, held_ids)  # type: ignore[union-attr]
+                gather.fetch(start, a, a_pitch, rows, term, depth, row_ids, held_ids)
             else:
                 fetch_a(start, a, a_pitch, rows, term, depth)
             fetch_b(start + a_tile.bytes, b, b_pitch, columns, term, depth)
@@ -142,7 +142,7 @@ class MainLoop:
             rows, row_ids, depth = sources[2], sources[3], sources[8]
             held_ids = register_tensor(i32, [held_count])
             if gathers:
-                gather.look_up(held_ids, row_ids, rows)  # type: ignore[union-attr]
+                gather.look_up(held_ids, row_ids, rows)
             for ahead in repeat(stages - 1, attrs="u1").on(0):
                 fetch(ahead * stage_bytes, ahead * stage_terms, held_ids, *sources)
             sums, recent = register_tensor(f32, tile.shape), register_tensor(f32, tile.shape)

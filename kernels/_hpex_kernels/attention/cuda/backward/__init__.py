@@ -15,7 +15,7 @@ from _hpex_kernels.attention.cuda.backward.prepare import prepare
 from _hpex_kernels.attention.cuda.backward.query_sweep import query_sweep
 from _hpex_kernels.attention.cuda.backward.step import Step
 from _hpex_kernels.attention.cuda.hopper import backward as hopper
-from _hpex_kernels.attention.cuda_schedule import BackwardTiles
+from _hpex_kernels.attention.cuda_backward_schedule import BackwardTiles
 from _hpex_kernels.attention.hopper_schedule import HopperSweep
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target

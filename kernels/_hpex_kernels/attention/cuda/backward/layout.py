@@ -7,7 +7,7 @@ from hidet.lang.cuda import syncthreads
 
 from _hpex_kernels.attention.cuda.backward.call import Call, parameters
 from _hpex_kernels.attention.cuda.masks import Mask
-from _hpex_kernels.attention.cuda_schedule import BackwardTiles
+from _hpex_kernels.attention.cuda_backward_schedule import BackwardTiles
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.block_tile import BlockTile

@@ -10,7 +10,7 @@ from _hpex_kernels.attention.cuda.backward.call import named
 from _hpex_kernels.attention.cuda.backward.layout import DELTA, RECIPROCAL, TOP, Layout, fetcher
 from _hpex_kernels.attention.cuda.softmax import has_bias
 from _hpex_kernels.attention.cuda.spans import span_reader
-from _hpex_kernels.attention.cuda_schedule import ROW_NOTE_BYTES
+from _hpex_kernels.attention.cuda_backward_schedule import ROW_NOTE_BYTES
 from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.reduce import WARP

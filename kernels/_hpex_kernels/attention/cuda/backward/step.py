@@ -18,7 +18,7 @@ from _hpex_kernels.attention.cuda.extras import dropper, score_keeper
 from _hpex_kernels.attention.cuda.masks import masker
 from _hpex_kernels.attention.cuda.softmax import exponential, fused, gain_applier, huge_top_finder, magnitude
 from _hpex_kernels.attention.cuda.spans import span_hider
-from _hpex_kernels.attention.cuda_schedule import ROW_NOTE_BYTES
+from _hpex_kernels.attention.cuda_backward_schedule import ROW_NOTE_BYTES
 from _hpex_kernels.lib.cuda.shared_tile import CHUNK, THREAD, Index, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import commit_copies, copy_chunk, wait_for_copies
 from _hpex_kernels.lib.cuda.warp_tile import RowProduct

@@ -14,11 +14,11 @@ class Places:
     """A consumer may write a step's dS while the other still reads the last step's, but no further ahead."""
 
     def __init__(self, layout: Layout, sweep: HopperSweep):
-        self._layout, barriers = layout, sweep.barrier_start(layout.problem)
-        self.slopes = SharedTile(layout.problem.dtype, sweep.keys, sweep.rows)
-        self.key_pipe = keys = Pipe(0, 2 * layout.keys.bytes, 1, barriers, sweep.warps)
+        self._layout, tiles, barriers = layout, layout.tiles, sweep.barrier_start(layout.problem)
+        self.slopes = SharedTile(layout.problem.dtype, tiles.keys, tiles.rows)
+        self.key_pipe = keys = Pipe(0, 2 * layout.keys.bytes, 1, barriers, tiles.warps)
         side_bytes = sweep.side_bytes(layout.problem)
-        self.query_pipe = queries = Pipe(keys.end, side_bytes, sweep.stages, keys.barriers_end, sweep.warps)
+        self.query_pipe = queries = Pipe(keys.end, side_bytes, tiles.stages, keys.barriers_end, tiles.warps)
         self.keys, self.values = 0, layout.keys.bytes
 
         @script
