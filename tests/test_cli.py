@@ -177,6 +177,15 @@ def test_only_a_right_result_from_a_kernel_passes(function, detail, monkeypatch)
     assert finding.detail.startswith(detail)
 
 
+def test_check_also_tries_the_backward_pass_with_atomics():
+    def wrong_by_default(x, gamma):
+        return rms_norm.fused(x, gamma) + (0 if torch.are_deterministic_algorithms_enabled() else x - x.detach())
+
+    with plans.override(host=plans.emulator("sm_90")):
+        finding = check.check_sample(dataclasses.replace(rms_norm.SAMPLES[0], function=wrong_by_default), CPU)
+    assert finding.detail.startswith("gradient of argument 0: error")
+
+
 def test_bench_prints_tables_and_writes_json(tmp_path):
     file, environment = tmp_path / "host.json", {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(

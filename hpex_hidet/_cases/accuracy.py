@@ -102,13 +102,16 @@ def _in_float64(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def measure(sample: Sample, inputs: Inputs, grad: Tensor | None = None) -> list[Comparison]:
-    """Each output and each gradient. `grad` is the output's gradient, and is random by default."""
+def measure(sample: Sample, inputs: Inputs, grad: Tensor | None = None, atomics: bool = False) -> list[Comparison]:
+    """Each output and each gradient. `grad` is the output's gradient, and is random by default.
+
+    Outputs start as NaN, which takes deterministic mode. With `atomics` they do not, and kernels may use those.
+    """
     arguments = sample.arguments(inputs)
     if sample.gradients and grad is None:
         output = differentiable_part(sample.reference(*arguments))
         grad = inputs.normal(*output.shape, dtype=output.dtype)
-    with outputs_start_as_nan():
+    with deterministic_mode(False) if atomics else outputs_start_as_nan():
         ours = _results(sample.function, arguments, sample.gradients, grad)
     plain = _results(sample.reference, arguments, sample.gradients, grad)
     exact = _results(sample.reference, [_in_float64(value) for value in arguments], sample.gradients, grad)

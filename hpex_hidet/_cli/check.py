@@ -22,10 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"{', '.join(ALL_CASES)} (default: all)")
 
 
+def _is_cuda_launch(event: events.Event) -> bool:
+    return isinstance(event, events.Launched) and not event.build.target.is_cpu
+
+
 def check_sample(sample: Sample, device: torch.device) -> Finding:
     seen: list[events.Event] = []
     with events.subscribe(seen.append):
         comparisons = measure(sample, Inputs(device))
+        if sample.gradients and any(map(_is_cuda_launch, seen)):  # some have another backward pass by default
+            comparisons += measure(sample, Inputs(device), atomics=True)
     for event in seen:
         if isinstance(event, events.FellBack):
             return Finding("failed", f"{event.op} ran in plain PyTorch, as {event.reason}")
