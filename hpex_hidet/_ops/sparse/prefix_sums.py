@@ -1,6 +1,6 @@
 """Where each segment of a jagged tensor lies, before and after a permutation."""
 
-import functools
+from collections import deque
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,14 +28,8 @@ class Sums(NamedTuple):
     """The two ends. Bad data makes one of them too large for any tensor."""
 
 
-@functools.lru_cache(maxsize=16)
-def _spare_sums(counts: tuple[int, ...]) -> list[Sums]:
-    """On the host. A call takes its own out of the list, so no other thread has them meanwhile."""
-    return []
-
-
 class Scan:
-    """For any `permute` and `lengths` of these shapes and dtypes."""
+    """For any contiguous `permute` and `lengths` of these shapes and dtypes."""
 
     def __init__(self, device: Device, permute: Tensor, lengths: Tensor) -> None:
         rows, picks, self._is_empty = lengths.shape[0], permute.numel(), not lengths.numel()
@@ -44,29 +38,21 @@ class Scan:
         self._plan = plan(OFFSETS, problem, device, (rows * width, picks))
         self._workers = scan_workers(self._plan, rows * width), scan_workers(self._plan, picks)
         self._sizes, self._counts = (rows, width, picks), (rows + 1, picks + 1, picks, max(self._workers), 2)
-        self._keeps_spares = device.target.is_cpu and sum(self._counts) <= _MOST_SPARE_WORDS
+        is_worth_keeping = device.target.is_cpu and sum(self._counts) <= _MOST_SPARE_WORDS
+        self.spares = deque[Sums](maxlen=is_worth_keeping)
+        """A caller may put its sums here once it is done with them. The next takes them out, so no two share them."""
 
-    def new_sums(self, beside: Tensor) -> Sums:
-        return Sums(*scratches(beside, *self._counts))
-
-    def borrow_sums(self, beside: Tensor) -> Sums:
-        if self._keeps_spares:
-            try:
-                return _spare_sums(self._counts).pop()
-            except IndexError:
-                pass
-        return self.new_sums(beside)
-
-    def give_back(self, sums: Sums) -> None:
-        if self._keeps_spares:
-            _spare_sums(self._counts).append(sums)
-
-    def fill(self, sums: Sums, permute: Tensor, lengths: Tensor, picked_lengths: Tensor | None) -> None:
-        """The tensors are contiguous. `picked_lengths` can be filled on the way, if each segment has one length."""
+    def run(self, permute: Tensor, lengths: Tensor, picked_lengths: Tensor | None) -> Sums:
+        """`picked_lengths` can be filled on the way, if each segment has one length."""
+        try:
+            sums = self.spares.pop()
+        except IndexError:
+            sums = Sums(*scratches(lengths, *self._counts))
         if self._is_empty:
             lengths = lengths.new_zeros(lengths.shape[0])
         scalars = *self._sizes, picked_lengths is not None, *self._workers
         self._plan.launch((permute, lengths, picked_lengths, *sums), scalars)
+        return sums
 
 
 def checked_size(sums: Sums, permute: Tensor, lengths: Tensor, count: int, output_size: int | None) -> int:

@@ -60,60 +60,6 @@ def _fake(
     return _allocate(permute, lengths, indices, weights, size)  # type: ignore[arg-type]
 
 
-class _Permutation:
-    """Serves the calls whose `permute` and `lengths` have these shapes, however many indices they bring."""
-
-    def __init__(
-        self, device: Device, permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None, picked: Tensor
-    ) -> None:
-        self._device, self._is_cpu, self._scan = device, device.target.is_cpu, Scan(device, permute, lengths)
-        self._problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
-        self._picks, self._shape, self._length_words = permute.numel(), tuple(picked.shape), picked.nbytes // 4
-        self._is_flat, self._gather = lengths.dim() == 1, None
-        if not self._is_flat and picked.numel():
-            gather = features.gather(device, picked, lengths.contiguous(), permute)
-            self._gather = gather.plan, gather.scalars
-
-    def __call__(
-        self,
-        permute: Tensor,
-        lengths: Tensor,
-        indices: Tensor,
-        weights: Tensor | None,
-        output_size: int | None,
-        results: Results | None = None,
-    ) -> Results:
-        if output_size is None and permute.is_cuda:
-            capture.refuse("A permutation without permuted_lengths_sum", "its result's size depends on the data")
-        count, size = indices.numel(), output_size
-        if (
-            count > MAX_EXTENT
-            or not 0 <= (size or 0) <= MAX_EXTENT
-            or (weights is not None and weights.numel() != count)
-        ):
-            _allocate(permute, lengths, indices, weights, output_size)  # which raises
-        sums, permute, lengths = self._scan.borrow_sums(lengths), permute.contiguous(), lengths.contiguous()
-        new_lengths = results[0] if results else lengths.new_empty(self._shape)
-        self._scan.fill(sums, permute, lengths, new_lengths if self._is_flat else None)
-        if size is None or self._is_cpu:
-            size = checked_size(sums, permute, lengths, count, output_size)
-        if self._gather:
-            self._gather[0].launch((permute, lengths, new_lengths), self._gather[1])
-
-        new_indices, new_weights = _resized(results, weights, size) if results else _new_values(indices, weights, size)
-        values = indices.contiguous(), None if weights is None else weights.contiguous()
-        plan(SEGMENTS, self._problem, self._device, (self._picks, size)).launch(
-            (*values, new_indices, new_weights, new_lengths, sums.offsets, sums.shifts, sums.totals),
-            (self._picks, count, size, self._length_words),
-        )
-        self._scan.give_back(sums)
-        return new_lengths, new_indices, new_weights
-
-
-def _resized(results: Results, weights: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
-    return results[1].resize_(size), results[2] if weights is None else results[2].resize_(size)
-
-
 def _run(
     device: Device,
     results: Results,
@@ -122,10 +68,54 @@ def _run(
     indices: Tensor,
     weights: Tensor | None,
     output_size: int | None,
-) -> Shortcut:
-    permutation = _Permutation(device, permute, lengths, indices, weights, results[0])
-    permutation(permute, lengths, indices, weights, output_size, results)
-    return permutation
+) -> Shortcut | None:
+    given = permute, lengths, indices, weights
+    permute, lengths, indices = permute.contiguous(), lengths.contiguous(), indices.contiguous()
+    weights = None if weights is None else weights.contiguous()
+    scan = Scan(device, permute, lengths)
+    problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
+    picks, shape, length_words = permute.numel(), tuple(results[0].shape), results[0].nbytes // 4
+    is_cpu, is_flat, gather = device.target.is_cpu, lengths.dim() == 1, None
+    if not is_flat and results[0].numel():  # without its tensors, which the shortcut would keep alive
+        gather = features.gather(device, results[0], lengths, permute)._replace(tensors=())
+
+    def shortcut(
+        permute: Tensor,
+        lengths: Tensor,
+        indices: Tensor,
+        weights: Tensor | None,
+        size: int | None,
+        results: Results | None = None,
+    ) -> Results:
+        count = indices.numel()
+        if (
+            count > MAX_EXTENT
+            or not 0 <= (size or 0) <= MAX_EXTENT
+            or (weights is not None and weights.numel() != count)
+        ):
+            _allocate(permute, lengths, indices, weights, size)  # which raises
+        if size is None and not is_cpu and permute.is_cuda:
+            capture.refuse("A permutation without permuted_lengths_sum", "its result's size depends on the data")
+        new_lengths = results[0] if results else lengths.new_empty(*shape)
+        sums = scan.run(permute, lengths, new_lengths if is_flat else None)
+        if is_cpu or size is None:
+            size = checked_size(sums, permute, lengths, count, size)
+        if gather:
+            gather.plan.launch((permute, lengths, new_lengths), gather.scalars)
+        new_indices, new_weights = _resized(results, weights, size) if results else _new_values(indices, weights, size)
+        plan(SEGMENTS, problem, device, (picks, size)).launch(
+            (indices, weights, new_indices, new_weights, new_lengths, sums.offsets, sums.shifts, sums.totals),
+            (picks, count, size, length_words),
+        )
+        scan.spares.append(sums)
+        return new_lengths, new_indices, new_weights
+
+    shortcut(permute, lengths, indices, weights, output_size, results)
+    return shortcut if all(tensor is None or tensor.is_contiguous() for tensor in given) else None
+
+
+def _resized(results: Results, weights: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
+    return results[1].resize_(size), results[2] if weights is None else results[2].resize_(size)
 
 
 def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> Tensor:
@@ -138,8 +128,7 @@ def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: in
 
 def _run_backward(device: Device, result: Tensor, grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> None:
     permute, rows, picks = permute.contiguous(), lengths.shape[0], permute.numel()
-    scan = Scan(device, permute, lengths)
-    scan.fill(sums := scan.new_sums(lengths), permute, lengths.contiguous(), None)
+    sums = Scan(device, permute, lengths).run(permute, lengths.contiguous(), None)
     if device.target.is_cpu:
         checked_size(sums, permute, lengths, count, grad.numel())
     problem = Gradient(INDEX_NAMES[permute.dtype], DTYPE_NAMES[grad.dtype])

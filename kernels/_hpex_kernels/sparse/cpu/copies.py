@@ -1,7 +1,7 @@
 """Copying runs of items, from a few to millions."""
 
 from hidet.ir.type import DataType
-from hidet.lang import cast, f32, i32, i64, u32, u64, void, void_p
+from hidet.lang import cast, f32, i32, i64, u64, void, void_p
 
 from _hpex_kernels.lib.cpu.elements import CACHE_LINE
 from _hpex_kernels.lib.cpu.loops import in_registers
@@ -70,11 +70,14 @@ class Copier:
                 copy_through_cache(target, source, count)
 
         @script
-        def copy_segment(target: ~item, source: ~item, count: i32, room: i32, streams: bool):
+        def copy_segment(target: ~item, source: ~item, count: i64, room: i64, streams: bool):
             if count + burst <= room and count <= 16 * burst:
-                for turn in range(cast(cast(count + burst - 1, u32) // u32(burst), i32)):
+                end, is_done = target + count, False
+                while not is_done:
                     for vector in in_registers(burst // width):
-                        store(target + (turn * burst + vector * width), load(source + (turn * burst + vector * width)))
+                        store(target + vector * width, load(source + vector * width))
+                    target, source = target + burst, source + burst
+                    is_done = target >= end
             else:
                 copy(target, source, count, streams)
 
@@ -85,4 +88,4 @@ class Copier:
                 prefetch(source + i * line)
 
         self.should_stream, self.finish, self.prefetch_start = should_stream, output.finish, prefetch_start
-        self.copy, self.copy_segment = copy, copy_segment
+        self.burst, self.copy, self.copy_segment = burst, copy, copy_segment

@@ -7,7 +7,7 @@ from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.vector import prefetch
 from _hpex_kernels.lib.script import larger, script, smaller
 from _hpex_kernels.sparse.cpu.items import BURST, Integers, store
-from _hpex_kernels.sparse.cpu.walk import tasks, walker
+from _hpex_kernels.sparse.cpu.walk import least_task, tasks, walker
 from _hpex_kernels.sparse.maths import INDEX
 from _hpex_kernels.sparse.schedule import CpuSchedule, Expansion
 
@@ -17,6 +17,17 @@ def expand(problem: Expansion, schedule: CpuSchedule, target: Target):
     of_picks, of_inputs, of_outputs = (Integers(name, target.lanes) for name in problem)
     width, tile, ahead = of_inputs.count, schedule.tile, schedule.ahead
     vectors = BURST // width
+
+    @script
+    def count_up(target: ~position, end: ~position, first: i64):
+        """In whole bursts, and at least one."""
+        numbers, is_done = of_inputs.rising(first), False
+        while not is_done:
+            for vector in in_registers(vectors):
+                store(target + vector * width, numbers)
+                numbers = of_inputs.plus(numbers, width)
+            target = target + BURST
+            is_done = target >= end
 
     @script
     def number(
@@ -30,17 +41,28 @@ def expand(problem: Expansion, schedule: CpuSchedule, target: Target):
         result: ~position,
         picks: i64,
     ):
+        first, whole = cast(starts[permute[segment]], i64) - offsets[segment] + begin, (end - begin) // BURST * BURST
+        if whole > 0:
+            count_up(result + begin, result + (begin + whole), first)
+        for i in range(end - begin - whole):
+            result[begin + whole + i] = first + whole + i
+
+    @script
+    def number_inner(
+        segment: i64,
+        begin: i64,
+        end: i64,
+        permute: ~pick,
+        starts: ~position,
+        offsets: ~offset,
+        result: ~position,
+        picks: i64,
+    ):
         if ahead > 0 and segment + ahead < picks:
             prefetch(starts + permute[segment + ahead])
-        shift = cast(starts[permute[segment]], i64) - offsets[segment]
-        while begin < end and begin + BURST <= task_end:  # the next segment overwrites what goes past the end
-            for vector in in_registers(vectors):
-                store(result + (begin + vector * width), of_inputs.rising(shift + begin + vector * width))
-            begin += BURST
-        for i in range(end - begin):
-            result[begin + i] = shift + begin + i
+        count_up(result + begin, result + end, starts[permute[segment]])
 
-    walk = walker(offset, number)
+    walk = walker(offset, number, number_inner, BURST)
 
     @script
     def expand_permute(
@@ -64,7 +86,8 @@ def expand(problem: Expansion, schedule: CpuSchedule, target: Target):
             if some_rows > 0 and not of_inputs.never_decrease(starts + first, some_rows):
                 is_bad[0] = 1
         if is_bad[0] == 0:
-            for task in tasks(size, tile):
-                walk(task, tile, offsets, picks, size, permute, starts, offsets, result, picks)
+            items = least_task(size, tile)
+            for task in tasks(size, items):
+                walk(task, items, offsets, picks, size, permute, starts, offsets, result, picks)
 
     return [expand_permute]

@@ -26,6 +26,7 @@ def _operations(name: str) -> list[Callable[..., Expr]]:
     return [
         primitive(f"same_{name}", [i64], words, f"(words)({vector}words{{}} + ({name}_t)a)"),
         primitive(f"rising_{name}", [i64], words, f"(words)({vector}{numbers} + ({name}_t)a)"),
+        primitive(f"plus_{name}", [words, i64], words, f"(words)({vector}a + ({name}_t)b)"),
         primitive(f"exceeds_{name}", [words, words], words, f"(words)({vector}a > {vector}b)"),
     ]
 
@@ -34,14 +35,14 @@ _OPERATIONS = {name: _operations(name) for name in INDEX}
 
 
 class Integers:
-    """A `words` vector as `count` signed integers. `same(x)` fills one, and `rising(x)` counts up from x.
+    """A `words` vector as `count` signed integers. `rising(x)` counts up from x, and `plus(v, x)` adds x to each.
 
     `all_between(items, count, least, most)` and `never_decrease(items, steps)` check runs of memory, and
     `sum_of(items, count)` adds the lengths in one, each saturated.
     """
 
     def __init__(self, name: str, lanes: int):
-        item, (same, self.rising, exceeds) = INDEX[name], _OPERATIONS[name]
+        item, (same, self.rising, self.plus, exceeds) = INDEX[name], _OPERATIONS[name]
         self.count = width = 4 * lanes // item.nbytes
 
         @script

@@ -1,6 +1,9 @@
-"""Prefix sums of the lengths, before and after the permutation. Each worker sums its share, and then scans it."""
+"""Prefix sums of the lengths, before and after the permutation. Each worker sums its share, and then scans it.
 
-from hidet.lang import cast, i32, i64
+Only the totals saturate. If the data is bad the other sums may wrap, and the host stops at the totals.
+"""
+
+from hidet.lang import cast, i32, i64, u32
 
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.loops import parallel
@@ -19,8 +22,8 @@ def offsets(problem: Offsets, schedule: CpuSchedule, target: Target):
     def scan_rows(lengths: ~length, starts: ~i32, first: i32, last: i32, width: i32, total: i64):
         if width == 1:
             for i in range(last - first):
-                starts[first + i] = saturated(total)
-                total += saturated(lengths[first + i])
+                starts[first + i] = total
+                total += cast(lengths[first + i], i32)
         else:
             row = first // width
             while first < last:
@@ -50,12 +53,38 @@ def offsets(problem: Offsets, schedule: CpuSchedule, target: Target):
         count = rows * width
         for worker in parallel(input_workers):
             first, last = share_start(worker, input_workers, count), share_start(worker + 1, input_workers, count)
-            partials[worker] = saturated(sum_lengths(lengths + first, last - first))
+            total = sum_lengths(lengths + first, last - first)
+            partials[worker] = saturated(total)
         for worker in parallel(input_workers):
             first, last = share_start(worker, input_workers, count), share_start(worker + 1, input_workers, count)
             scan_rows(lengths, starts, first, last, cast(width, i32), sum_partials(partials, worker))
         starts[rows] = saturated(sum_partials(partials, cast(input_workers, i32)))
         totals[0] = starts[rows]
+
+    @script
+    def scan_picks(
+        first: i32,
+        last: i32,
+        permute: ~pick,
+        picked_lengths: ~length,
+        starts: ~i32,
+        offsets: ~i32,
+        shifts: ~i32,
+        rows: i64,
+        keeps_lengths: i64,
+    ) -> i64:
+        """The sums start from 0, whichever share this is."""
+        total = i64(0)
+        for i in range(last - first):
+            row, source, size = permute[first + i], u32(0), u32(SATURATED)
+            if is_below(row, rows):
+                source = cast(starts[row], u32)
+                size = cast(starts[row + 1], u32) - source
+            if keeps_lengths != 0:
+                picked_lengths[first + i] = size
+            offsets[first + i], shifts[first + i] = total, source - total
+            total += size
+        return total
 
     @script
     def sum_outputs(
@@ -71,26 +100,17 @@ def offsets(problem: Offsets, schedule: CpuSchedule, target: Target):
         keeps_lengths: i64,
         output_workers: i64,
     ):
-        for worker in parallel(output_workers):  # for now, `offsets` gets the sizes and `shifts` the sources
-            first, last = share_start(worker, output_workers, picks), share_start(worker + 1, output_workers, picks)
-            total = i64(0)
-            for i in range(last - first):
-                row, source, size = permute[first + i], 0, SATURATED
-                if is_below(row, rows):
-                    source, size = starts[row], starts[row + 1] - starts[row]
-                shifts[first + i], offsets[first + i] = source, size
-                total += size
-            partials[worker] = saturated(total)
         for worker in parallel(output_workers):
             first, last = share_start(worker, output_workers, picks), share_start(worker + 1, output_workers, picks)
-            total = sum_partials(partials, worker)
-            for i in range(last - first):
-                size = offsets[first + i]
-                if keeps_lengths != 0:
-                    picked_lengths[first + i] = size
-                offsets[first + i] = saturated(total)
-                shifts[first + i] -= saturated(total)
-                total += size
+            total = scan_picks(first, last, permute, picked_lengths, starts, offsets, shifts, rows, keeps_lengths)
+            partials[worker] = saturated(total)
+        if output_workers > 1:
+            for worker in parallel(output_workers):
+                first, last = share_start(worker, output_workers, picks), share_start(worker + 1, output_workers, picks)
+                before = sum_partials(partials, worker)
+                for i in range(last - first):
+                    offsets[first + i] = offsets[first + i] + before
+                    shifts[first + i] = shifts[first + i] - before
         offsets[picks] = saturated(sum_partials(partials, cast(output_workers, i32)))
         totals[1] = offsets[picks]
 

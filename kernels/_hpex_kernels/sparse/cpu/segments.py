@@ -32,13 +32,27 @@ def _mover(item: DataType, copier: Copier, schedule: CpuSchedule) -> Function:
         count: i64,
         streams: bool,
     ):
+        copier.copy(moved + begin, items + (begin + shifts[segment]), end - begin, streams)
+
+    @script
+    def move_inner(
+        segment: i64,
+        begin: i64,
+        end: i64,
+        items: ~item,
+        moved: ~item,
+        offsets: ~i32,
+        shifts: ~i32,
+        picks: i64,
+        count: i64,
+        streams: bool,
+    ):
         if ahead > 0 and segment + ahead < picks:
             copier.prefetch_start(items + (offsets[segment + ahead] + shifts[segment + ahead]))
         source = begin + shifts[segment]
-        room = smaller(task_end - begin, cast(count, i32) - source)
-        copier.copy_segment(moved + begin, items + source, end - begin, room, streams)
+        copier.copy_segment(moved + begin, items + source, end - begin, count - source, streams)
 
-    return walker(i32, move)
+    return walker(i32, move, move_inner, copier.burst)
 
 
 def forward(problem: Segments, schedule: CpuSchedule, target: Target):
