@@ -1,7 +1,6 @@
 """The gate, on a thread's scalars or on the CPU's vectors."""
 
 import math
-import operator
 from collections.abc import Callable
 
 from hidet.ir.expr import Expr
@@ -20,7 +19,7 @@ _TAIL_TERMS = [term / 2 for term in (1.061405429, -1.453152027, 1.421413741, -0.
 
 
 def gate_function(
-    activation: Activation, real: DataType, exp: Function, divide: Callable[..., Expr] = operator.truediv
+    activation: Activation, real: DataType, exp: Function, divide: Callable[..., Expr] = lambda a, b: a / b
 ) -> Function:
     """`gated(gate, up)` is `activation(gate) * up`. `exp` is given only arguments that are at most 0, or NaN."""
     leading, *terms = _TAIL_TERMS
