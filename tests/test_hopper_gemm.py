@@ -103,6 +103,13 @@ def test_a_long_sum_keeps_its_small_terms():
 
 
 @pytest.mark.slow
+def test_only_a_large_product_transposes_its_operands(whole):
+    a, b, terms = whole(20, 2048).mT, whole(20, 2048), whole(3, 1, dtype=fp32)
+    check_exactly(a, b, *terms)
+    assert torch.equal(product(a[:32], b[:, :32], on_hopper=False), (a[:32].float() @ b[:, :32].float()).to(bf16))
+
+
+@pytest.mark.slow
 def test_a_scale_that_is_a_number(whole):
     a, b = whole(20, 32), whole(8, 32).mT
     assert torch.equal(product(a, b, 0.5, 6.0), (3 * a.float() @ b.float()).to(bf16))

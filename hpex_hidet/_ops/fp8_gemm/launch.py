@@ -25,10 +25,9 @@ def _part(tensor: Tensor, rank: int, index: int) -> Tensor:
 
 def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Tensor | None], scale: float) -> Launch:
     """Returns the last launch. There are others only if more than three batch axes remain after folding."""
-    (a_read, a_along_depth), (b_read, b_along_depth) = (
-        operands.readable(device, a, -1),
-        operands.readable(device, b, -2),
-    )
+    transposes = operands.repays_transposing(device, out)
+    a_read, a_along_depth = operands.readable(device, a, -1, transposes)
+    b_read, b_along_depth = operands.readable(device, b, -2, transposes)
     terms = [operands.readable_term(term) for term in terms]
     batch = operands.fold([a_read, b_read, *terms], out.shape)
     if batch is None:

@@ -11,6 +11,7 @@ from hpex_hidet._ops import layout
 from hpex_hidet._runtime.device import Device
 
 _CHUNK = 16  # the bytes of one of CUDA's asynchronous copies
+_USES_OF_A_COPY = 2048  # the products that each copied element takes part in. It has not been measured
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
@@ -32,12 +33,17 @@ def _with_readable_rows(device: Device, matrices: Tensor) -> Tensor:
     return padded.view(matrices.dtype)
 
 
-def readable(device: Device, operand: Tensor, depth_axis: int) -> tuple[Tensor, bool]:
-    """The operand or a padded copy, and whether its dense axis is the depth."""
+def repays_transposing(device: Device, out: Tensor) -> bool:
+    """FP8 `wgmma` takes only operands that are dense along the depth, so a large product copies any other first."""
+    return device.target.is_hopper and min(out.shape[-2:]) >= _USES_OF_A_COPY and layout.aligned(device, out)
+
+
+def readable(device: Device, operand: Tensor, depth_axis: int, transposes: bool) -> tuple[Tensor, bool]:
+    """The operand or a padded copy, and whether its dense axis is the depth, as it will be if this `transposes`."""
     if device.target.is_hopper and not operand.numel():  # a dense depth would get a tensor map, which cannot be empty
         return operand, False
     other_axis = -3 - depth_axis
-    along_depth = operand.stride(other_axis) != 1 or operand.shape[other_axis] == 1
+    along_depth = transposes or operand.stride(other_axis) != 1 or operand.shape[other_axis] == 1
     if (depth_axis if along_depth else other_axis) == -1:
         return _with_readable_rows(device, operand), along_depth
     found = _with_readable_rows(device, transposed := operand.mT)

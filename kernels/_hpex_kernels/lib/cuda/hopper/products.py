@@ -121,18 +121,11 @@ def product(tile: WarpTile, a: Matrix | Held, b: Matrix, overwrites: bool = Fals
     return start_product
 
 
-def _matrix_storer(modifier: str) -> Function:
-    instruction = f"stmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 [%0], {{%1, %2, %3, %4}};"
-
-    @script
-    def store_matrices(offset: i32, w0: u32, w1: u32, w2: u32, w3: u32):
-        row: u32 = shared_address(offset)
-        asm(instruction, inputs=[row, w0, w1, w2, w3], is_volatile=True, memory_fence=True)
-
-    return store_matrices
-
-
-_store_matrices = _matrix_storer("")
+@script
+def store_matrices(offset: i32, w0: u32, w1: u32, w2: u32, w3: u32):
+    row: u32 = shared_address(offset)
+    instruction = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+    asm(instruction, inputs=[row, w0, w1, w2, w3], is_volatile=True, memory_fence=True)
 
 
 def word_stager(held: Held, target: SharedTile) -> Function:
@@ -143,6 +136,6 @@ def word_stager(held: Held, target: SharedTile) -> Function:
         row, chunk = DOWN_FIRST
         for step in unrolled(held.steps):
             offset = start + target.chunk_offset(first_row + row, chunk, 0, 2 * step)
-            _store_matrices(offset, words[step, 0], words[step, 1], words[step, 2], words[step, 3])
+            store_matrices(offset, words[step, 0], words[step, 1], words[step, 2], words[step, 3])
 
     return stage
