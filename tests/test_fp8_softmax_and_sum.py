@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 
@@ -7,10 +8,12 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from helpers import assert_accurate, property_test
+from hpex_hidet._cases import fp8_cast
 from hpex_hidet._cases.accuracy import compare_codes, outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._reference.fp8_cast import to_fp8
 from hpex_hidet.gaudi import _operators
+from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
 
 _operators.install()
 
@@ -45,6 +48,22 @@ def test_softmax_takes_its_scales_in_every_form(make, width):
         y = getattr(hpu.softmax_fp8, overload)(x, 2, *scales, fused_add=mask)
         assert compare_codes(overload, y, expected).passed
         assert (y.float() != expected.float()).float().mean() < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [16, 208, 4096, 70_000])
+def test_every_schedule_of_a_softmax_with_fp8_at_both_ends(width):
+    """With no mask, a thread has 16 values at a time."""
+    masked = fp8_cast.softmax((5, width), e4m3)
+    sample = dataclasses.replace(masked, arguments=lambda make: (*masked.arguments(make)[:3], None))
+    run = run_every_schedule if width == 4096 else run_two_schedules
+    assert_no_spills(run(sample, emulated("sm_90")), "sm_80", "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [fp32, bf16, e4m3])
+def test_schedules_of_a_sum_of_aligned_columns(dtype):
+    assert_no_spills(run_two_schedules(fp8_cast.total((3, 150, 48), 1, dtype), emulated("sm_90")), "sm_80", "sm_90")
 
 
 def test_softmax_reads_no_tensor_scale_on_the_host_beside_a_number():

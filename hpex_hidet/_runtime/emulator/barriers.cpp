@@ -20,7 +20,8 @@ struct Groups {
         for (; committed.size() > groups_left; committed.pop_front()) run_all(committed.front());
     }
     bool is_idle() const {
-        return open.empty() && std::all_of(committed.begin(), committed.end(), [](auto &group) { return group.empty(); });
+        auto is_empty = [](auto &group) { return group.empty(); };
+        return open.empty() && std::all_of(committed.begin(), committed.end(), is_empty);
     }
 };
 

@@ -7,7 +7,9 @@ constexpr int CHUNK = 16, MAX_RANK = 5;
 struct TensorMap { char *start; int64_t rank, sizes[MAX_RANK], strides[MAX_RANK], box[MAX_RANK]; };
 
 // Rows of `pitch` bytes have their chunks permuted by the low bits of the number of their 128-byte line.
-static uint32_t swizzled(uint32_t address, uint32_t pitch) { return address ^ (address >> 7) % (pitch / CHUNK) * CHUNK; }
+static uint32_t swizzled(uint32_t address, uint32_t pitch) {
+    return address ^ (address >> 7) % (pitch / CHUNK) * CHUNK;
+}
 
 struct Piece { char *shared, *global; size_t bytes; };  // a chunk, of which only `bytes` lie within the tensor
 using Pieces = std::vector<Piece>;

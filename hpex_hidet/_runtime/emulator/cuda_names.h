@@ -39,6 +39,10 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance
     return __shfl_sync(mask, value, simt::lane() ^ distance, width);
 }
 
-template <class T> static T atomicExch(T *target, T value) { return __atomic_exchange_n(target, value, __ATOMIC_RELAXED); }
-template <class T> static T atomicMax(T *target, T value) { return atomicExch(target, *target > value ? *target : value); }
+template <class T> static T atomicExch(T *target, T value) {
+    return __atomic_exchange_n(target, value, __ATOMIC_RELAXED);
+}
+template <class T> static T atomicMax(T *target, T value) {
+    return atomicExch(target, *target > value ? *target : value);
+}
 template <class T> static T atomicAdd(T *target, T term) { return __atomic_fetch_add(target, term, __ATOMIC_RELAXED); }

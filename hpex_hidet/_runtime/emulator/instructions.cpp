@@ -164,6 +164,9 @@ void commit_copies() { me->committed_copies.emplace_back().swap(me->open_copies)
 
 void wait_for_copies(size_t groups_left) {
     for (auto &groups = me->committed_copies; groups.size() > groups_left; groups.pop_front())
-        for (Copy &copy : groups.front()) memcpy(copy.target, copy.data, copy.bytes), note_write(copy.address, copy.bytes);
+        for (Copy &copy : groups.front()) {
+            memcpy(copy.target, copy.data, copy.bytes);
+            note_write(copy.address, copy.bytes);
+        }
 }
 }  // namespace simt

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cache, compiler, cxx
-from hpex_hidet._runtime.device import Aliased, Launch, Memory, Table, argument_packer, block_counter
+from hpex_hidet._runtime.device import Aliased, Fault, Launch, Memory, Table, argument_packer, block_counter
 from hpex_hidet._runtime.program import Program, Stage
 from hpex_hidet._runtime.tensor_map import MAX_RANK, TensorMap, map_describer
 
@@ -95,6 +95,7 @@ class _GuardedMemory:
             listed = enumerate(memory.tensors, len(self._program.parameters))
             words = [*memory.integers, *(self.address(tensor, number) for number, tensor in listed)]
             memory = torch.tensor(words, dtype=torch.int64, device="cpu")
+        assert not isinstance(memory, Fault), "only the CPU's kernels take one"
         self.copies.append(_GuardedCopy(memory, position, self._guard_start))
         return self.copies[-1].address
 

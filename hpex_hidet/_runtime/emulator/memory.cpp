@@ -33,7 +33,8 @@ struct Region {
     // `skew` is the address modulo 16, which a copy of a misaligned tensor must keep.
     Region(std::string name, size_t bytes, size_t skew, bool guard_start)
         : name(name), room(round_up(bytes + skew, PAGE)), bytes(bytes) {
-        mapping = (char *)mmap(nullptr, room + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        mapping = (char *)mmap(nullptr, room + 2 * GUARD, PROT_NONE, flags, -1, 0);
         if (mapping == MAP_FAILED || mprotect(start(), room, PROT_READ | PROT_WRITE)) throw std::bad_alloc();
         data = start() + skew + (guard_start ? 0 : room - round_up(bytes + skew, 16));
         std::fill(start(), data, POISON);

@@ -1,4 +1,5 @@
-// Watches accesses to shared memory, for bank conflicts and for writes that the asynchronous proxy cannot see yet.
+// Watches accesses to shared memory, for bank conflicts and for writes that the asynchronous proxy cannot see yet, and
+// on request those to global memory, for their widths.
 // A watched program is built with g++'s address checks as calls, which end up here.
 
 namespace simt {
@@ -74,8 +75,21 @@ static char *resolve_async(const char *instruction, uint32_t address, size_t byt
     return memory;
 }
 
+using Traffic = uint64_t[2][17];  // the bytes of one argument that are loaded and stored, by the width of the access
+static Traffic *traffic;
+
+// Until it is called with null, plain loads and stores are added to `table`, which has a row for each argument.
+extern "C" void simt_count_traffic(Traffic *table) { traffic = table; }
+
+static void note_traffic(const char *pointer, size_t bytes, bool is_write) {
+    for (auto &[argument, region] : globals)
+        if (size_t(pointer - region.data) < region.bytes)
+            traffic[argument][is_write][std::min<size_t>(bytes, 16)] += bytes;
+}
+
 static void observe(const void *place, const char *pointer, size_t bytes, bool is_write) {
     if (is_on_my_stack(pointer)) return;
+    if (traffic) note_traffic(pointer, bytes, is_write);
     for (auto &[base, region] : shared)
         if (size_t offset = pointer - region.data; offset < region.bytes) {
             note_access(place, base + offset, bytes);

@@ -55,7 +55,8 @@ struct SharedOperand {
         if (start % (8 * pitch) >= pitch) fail("a matrix must start in the first row of its swizzle");
         int line_bytes = transposed ? 2 * rows : STEP_BYTES;
         for (int at = 0; at < rows * STEP_BYTES; at += CHUNK) {
-            int line = at / line_bytes + (transposed ? 0 : first_row), byte = at % line_bytes + (transposed ? 2 * first_row : 0);
+            int line = at / line_bytes + (transposed ? 0 : first_row);
+            int byte = at % line_bytes + (transposed ? 2 * first_row : 0);
             uint32_t address = start + line / 8 * stride + line % 8 * pitch + byte / pitch * leading + byte % pitch;
             chunks.push_back(resolve_async("wgmma", swizzled(address, pitch), CHUNK));
             bytes.insert(bytes.end(), chunks.back(), chunks.back() + CHUNK);
@@ -129,17 +130,19 @@ static void multiply_tiles(void **operands) {
     for (int i = 0; i < WARP; i++)
         if (lanes[i]->a_matrix != kind.a_matrix || lanes[i]->b_matrix != kind.b_matrix)
             fail("the lanes of a warp disagree on a matrix descriptor");
-    int warp = me->id / WARP, depth = kind.k, count = kind.n / 2;
+    int warp = me->id / WARP, depth = kind.k, count = kind.n / 2, first_row = warp % 4 * WARP_ROWS;
     Rows a = kind.a ? read_registers(lanes, warp * WARP)
-                    : read_shared(kind.a_matrix, warp % 4 * WARP_ROWS, WARP_ROWS, kind.a_transposed, kind.a_format, depth);
+                    : read_shared(kind.a_matrix, first_row, WARP_ROWS, kind.a_transposed, kind.a_format, depth);
     Rows b = read_shared(kind.b_matrix, 0, kind.n, kind.b_transposed, kind.b_format, depth);
     Sums &sums = take_sums(lanes, warp * WARP);
     for (int i = 0; i < WARP; i++)
         for (int j = 0; j < count; j++) {
-            const double *row = &a[(i / 4 + j / 2 % 2 * 8) * depth], *column = &b[(j / 4 * 8 + i % 4 * 2 + j % 2) * depth];
+            const double *row = &a[(i / 4 + j / 2 % 2 * 8) * depth];
+            const double *column = &b[(j / 4 * 8 + i % 4 * 2 + j % 2) * depth];
             float &sum = sums.values[i * count + j];
             double start = kind.adds ? sum : 0;
-            sum = depth == 32 ? short_sum(start, row, column, depth) : toward_zero(std::inner_product(row, row + depth, column, start));
+            sum = depth == 32 ? short_sum(start, row, column, depth)
+                              : toward_zero(std::inner_product(row, row + depth, column, start));
         }
 }
 void wgmma(const Wgmma &mine) { meet("wgmma", &mine, multiply_tiles); }

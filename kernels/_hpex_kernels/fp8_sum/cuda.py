@@ -4,19 +4,18 @@ from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, spat
 from hidet.lang.cuda import blockIdx, threadIdx
 
 from _hpex_kernels.fp8_sum.schedule import ALIGNMENT, CudaSchedule, Problem, piece_for
-from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.kernel import Target, access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.cuda.reduce import WARP, add, reduce_lanes
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
-_COLUMNS = 8  # whose sums are one access in 16 bits
-
 
 def sum_pieces(problem: Problem, schedule: CudaSchedule, target: Target):
     threads, piece, across_warp = schedule.threads, piece_for(problem.along_rows), reduce_lanes(add, WARP)
-    lanes = 1 if not problem.aligned else ALIGNMENT if problem.along_rows else _COLUMNS
+    lanes = 1 if not problem.aligned else ALIGNMENT if problem.along_rows else access_lanes(problem.input)
     team, results = (WARP, 1) if problem.along_rows else (1, lanes)
-    inputs, outputs = elements_of(problem.input, lanes, target), elements_of(problem.output, results, target)
+    stored = min(results, access_lanes(problem.output))
+    inputs, outputs = elements_of(problem.input, lanes, target), elements_of(problem.output, stored, target)
     turns = f"u{schedule.unroll}"
 
     @script
@@ -46,6 +45,7 @@ def sum_pieces(problem: Problem, schedule: CudaSchedule, target: Target):
                 else:
                     add_up(sums, source, count, inner)
                 if member == 0:
-                    outputs.store(y + task * results, sums)
+                    for part in unrolled(results // stored):
+                        outputs.store(y + task * results + part * stored, ~sums[part * stored])
 
     return [fp8_sum]

@@ -3,7 +3,7 @@
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, shared_tensor, spatial
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
-from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.kernel import Target, access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.reduce import WARP, add
 from _hpex_kernels.lib.cuda.row_tile import RowTile
@@ -157,47 +157,60 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
 
 def _partial_storer(tile: RowTile, width: int):
     """A function that adds up the sums held by the rows of a block, and stores them as one row."""
-    floats, threads = Elements("float32", tile.lanes), tile.block_threads
+    lanes, threads = min(tile.lanes, access_lanes("float32")), tile.block_threads
+    chunks, floats = Elements("float32", tile.lanes), Elements("float32", lanes)
 
     @script
     def store_partial(partial: ~f32, sums: ~f32):
         if tile.rows == 1:
             for slot, column in tile.chunks(width):
-                floats.store(partial + column, sums + slot * tile.lanes)
+                chunks.store(partial + column, sums + slot * tile.lanes)
         else:
             of_row = shared_tensor(f32, [tile.rows, width])
             for slot, column in tile.chunks(width):
-                floats.store(~of_row[tile.row, column], sums + slot * tile.lanes)
+                chunks.store(~of_row[tile.row, column], sums + slot * tile.lanes)
             syncthreads()
-            for column in (repeat(ceil_div(width, threads)) * spatial(threads)).on(threadIdx.x):
-                if column < width:
-                    column_sum = 0.0
+            totals, terms = register_tensor(f32, [lanes]), register_tensor(f32, [lanes])
+            for chunk in (repeat(ceil_div(width, threads * lanes)) * spatial(threads)).on(threadIdx.x):
+                if chunk * lanes < width:
+                    for i in unrolled(lanes):
+                        totals[i] = 0.0
                     for row in range(tile.rows):
-                        column_sum += of_row[row, column]
-                    partial[column] = column_sum
+                        floats.load(terms, ~of_row[row, chunk * lanes])
+                        for i in unrolled(lanes):
+                            totals[i] += terms[i]
+                    floats.store(partial + chunk * lanes, totals)
 
     return store_partial
 
 
 def _sum_partials(problem: Problem):
-    """A block takes 32 columns, and each of its warps a part of the rows."""
-    width, warps, weights = problem.width, 16, Elements(problem.weight or "float32", lanes=1)
+    """A block takes 32 columns, which are one line of each row. Each team of its threads takes a part of the rows."""
+    width, threads, lanes = problem.width, 512, min(problem.cuda_lanes, access_lanes("float32"))
+    floats, weights = Elements("float32", lanes), Elements(problem.weight or "float32", lanes=1)
+    team_threads = WARP // lanes
+    teams = threads // team_threads
 
     @script
     def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):
         attrs.cuda.grid_dim = ceil_div(width, WARP)
-        attrs.cuda.block_dim = warps * WARP
-        of_warp = shared_tensor(f32, [warps, WARP])
-        warp, lane = threadIdx.x // WARP, threadIdx.x % WARP
-        column, column_sum = blockIdx.x * WARP + lane, 0.0
-        for worker in (repeat(ceil_div(cast(workers, i32), warps), attrs="u4") * spatial(warps)).on(warp):
-            if worker < workers and column < width:
-                column_sum += partials[cast(worker, i64) * width + column]
-        of_warp[warp, lane] = column_sum
+        attrs.cuda.block_dim = threads
+        of_team = shared_tensor(f32, [teams, WARP])
+        sums, terms = register_tensor(f32, [lanes]), register_tensor(f32, [lanes])
+        team, place, first = threadIdx.x // team_threads, threadIdx.x % team_threads * lanes, blockIdx.x * WARP
+        for i in unrolled(lanes):
+            sums[i] = 0.0
+        for worker in (repeat(ceil_div(cast(workers, i32), teams), attrs="u4") * spatial(teams)).on(team):
+            if worker < workers and first + place < width:
+                floats.load(terms, partials + cast(worker, i64) * width + first + place)
+                for i in unrolled(lanes):
+                    sums[i] += terms[i]
+        floats.store(~of_team[team, place], sums)
         syncthreads()
-        if warp == 0 and column < width:
-            for other in range(warps - 1):
-                column_sum += of_warp[other + 1, lane]
-            weights.store(dweight + column, ~column_sum)
+        if threadIdx.x < WARP and first + threadIdx.x < width:
+            column_sum = 0.0
+            for other in range(teams):
+                column_sum += of_team[other, threadIdx.x]
+            weights.store(dweight + first + threadIdx.x, ~column_sum)
 
     return sum_partials

@@ -51,7 +51,7 @@ class ScaledProblem(NamedTuple):
 
     @property
     def cuda_lanes(self) -> int:
-        return access_lanes("bfloat16", self.mask) if self.aligned else 1
+        return access_lanes(self.input, self.output, self.mask) if self.aligned else 1
 
 
 AnyProblem = Problem | MaskedProblem | ScaledProblem
