@@ -13,6 +13,7 @@ from torch import nn
 from hpex_hidet import core, gaudi
 from hpex_hidet._bench import machine
 from hpex_hidet._bench.clocks import Call
+from hpex_hidet._runtime import settings
 
 STEPS = 10
 """In each call, to dwarf the cost of asking another process."""
@@ -61,7 +62,7 @@ def serve(name: str, device: str) -> None:
 @contextmanager
 def trainer(name: str, device: str) -> Iterator[Call]:
     command = [sys.executable, "-P", "-c", f"import sys; from {__name__} import serve; serve(*sys.argv[1:])"]
-    variables = {**os.environ, "PT_HPU_AUTOLOAD": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    variables = settings.for_a_child(PT_HPU_AUTOLOAD="0")
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen([*command, name, device], env=variables, **pipes) as child:
 

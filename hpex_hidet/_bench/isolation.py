@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, Literal
 
 from hpex_hidet._bench.result import one_line
+from hpex_hidet._runtime import settings
 
 Status = Literal["passed", "skipped", "failed", "crashed", "hung", "not run"]
 
@@ -87,7 +88,7 @@ class _Child:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=settings.for_a_child(**variables),
                 process_group=0,  # so that Ctrl-C reaches only the parent, and `kill` reaches any compiler too
             )
 

@@ -1,6 +1,7 @@
 """The environment variables."""
 
 import os
+import sys
 from pathlib import Path
 
 
@@ -30,6 +31,11 @@ def emulated_arch() -> str | None:
     if choice("HPEX_HIDET_BACKEND", ("auto", "emulator")) != "emulator":
         return None
     return chosen_arch() or "sm_90"
+
+
+def for_a_child(**variables: str) -> dict[str, str]:
+    """The environment of another Python, run with `-P`, that must import what this one does."""
+    return {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
 def cache_folder() -> Path:

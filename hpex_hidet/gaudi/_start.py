@@ -7,7 +7,7 @@ import sys
 import torch
 
 from hpex_hidet import hpu
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, settings
 from hpex_hidet.gaudi import _backend, _modules, _operators, _patches, _paths
 
 
@@ -24,4 +24,4 @@ def start() -> None:
 
 
 def migration_is_asked_for() -> bool:
-    return os.environ.get("PT_HPU_GPU_MIGRATION", "").strip().lower() in ("1", "true")
+    return settings.gaudi_flag("PT_HPU_GPU_MIGRATION")

@@ -14,6 +14,7 @@ import threading
 from typing import Any
 
 from _hpex_kernels.kernel import Target
+from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.program import CompileError, Program
 
 _lock = threading.Lock()
@@ -22,8 +23,7 @@ _worker: subprocess.Popen[bytes] | None = None
 
 def _start() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-W", "ignore", "-m", f"{__package__}.worker"]
-    path = os.pathsep.join(filter(None, sys.path))
-    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PT_HPU_AUTOLOAD": "0"}
+    environment = settings.for_a_child(OMP_NUM_THREADS="1", PT_HPU_AUTOLOAD="0")
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0)
 
 
