@@ -19,7 +19,7 @@ _PLAIN_KEYS = "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADIn
 _PLAIN_BITS = reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
 
 _has_function_mode, _count_dispatch_modes = _C._is_torch_function_mode_enabled, _C._len_torch_dispatch_stack
-_is_thread_profiled = torch.autograd._profiler_enabled
+_is_thread_profiled = _C._autograd._profiler_enabled
 
 
 def is_watched() -> bool:
@@ -59,8 +59,8 @@ class Guard:
         positions = [position for position, argument in enumerate(arguments) if isinstance(argument, Tensor)]
         self._pick = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(1))
         tensors = self._pick(arguments)
-        sizes = [[None] if position in jagged else [*arguments[position].shape] for position in positions]
-        strides = [[*tensor.stride()] for tensor in tensors]
+        sizes: list[Any] = [[None] if position in jagged else [*arguments[position].shape] for position in positions]
+        strides: list[Any] = [[*tensor.stride()] for tensor in tensors]
         self._check = _C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         ).check

@@ -61,7 +61,7 @@ def _run(
         if is_sound and describe(rest[0], rest[1], rest[2], size, target, place) is tables:
             bags = Bags(tables, indices.contiguous(), offsets.contiguous(), batch)
             return look_up(new_output(), weights, indice_weights, bags)
-        arguments = weights, indice_weights, indices, offsets, *rest
+        arguments: tuple[Any, ...] = weights, indice_weights, indices, offsets, *rest
         _run(device, output := _allocate(*arguments), *arguments)
         return output
 
