@@ -77,7 +77,7 @@ def _pool_space(problem: PoolProblem, target: Target) -> list[CpuPool | CudaPool
     if target.is_cpu:
         # The output is about to be read, whereas a large gradient will have left the cache by then.
         usual, other = (16 << 20, None) if problem.backward else (None, 0)
-        distances = [CpuPool(ahead, usual) for ahead in (32, 16, 64, 0)]
+        distances = [CpuPool(ahead, usual) for ahead in ((32, 16, 64, 0) if problem.backward else (64, 32, 16, 0))]
         return [*distances, CpuPool(32, other), CpuPool(16, other), CpuPool(32, usual, span=512)]
     most = problem.alignment
     lanes = min(most, access_lanes(problem.source))

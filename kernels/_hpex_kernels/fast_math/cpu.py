@@ -16,6 +16,7 @@ from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import primitive, script, smaller
 
 _PIECE = 4096
+_AHEAD = 512  # elements. The CPU's own prefetcher starts again at each page
 _OVERFLOW = 89.0  # e^89 is past float32's largest value
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -55,13 +56,19 @@ def apply(problem: Problem, schedule: CpuSchedule, target: Target):
     load = pair_loader(problem.input, lanes, by_parity)
     # Only a gradient, which is a product of few bits, is ever halfway between two results.
     store = pair_storer(problem.output, lanes, schedule.streams_from, by_parity, ties_to_even=problem.backward)
+    prefetch_input = inputs.row_prefetcher(2 * lanes)
+    prefetch_output = Elements(problem.output, lanes).row_prefetcher(2 * lanes)
 
     @script
     def apply_to_piece(x: inputs.pointer, grad: inputs.pointer, y: outputs.pointer, width: i32, streams: bool):
         for _, at, count in chunks(width, 2 * lanes, schedule.ways):
             values, grads = register_tensor(vec, [2]), register_tensor(vec, [2])
+            if not streams:
+                prefetch_output(y + at + _AHEAD)
+            prefetch_input(x + at + _AHEAD)
             load(values, x + at, count)
             if problem.backward:
+                prefetch_input(grad + at + _AHEAD)
                 load(grads, grad + at, count)
                 store(y + at, *[gradient(problem.function, values[i], grads[i]) for i in [0, 1]], count, streams)
             else:

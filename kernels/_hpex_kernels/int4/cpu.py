@@ -14,6 +14,8 @@ from _hpex_kernels.lib.cpu.words import words
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import primitive, script, smaller
 
+_AHEAD = 512  # elements. A store that misses the cache holds up those behind it
+
 _spread = primitive(
     "spread_nibbles",
     [~u32],
@@ -58,6 +60,7 @@ def dequantize(problem: Problem, schedule: CpuSchedule, target: Target):
     if problem.has_float_zeros:
         zero_pointer = Elements(problem.zero_point, lanes).pointer
     load_zeros = pair_loader(problem.zero_point, lanes, by_parity) if problem.has_float_zeros else None
+    prefetch_pair = Elements(problem.output, lanes).row_prefetcher(2 * lanes)
 
     @script
     def widen(factors: ~vec, shifts: ~vec, scale: scales.pointer, zero_point: zero_pointer, column: i32, count: i32):
@@ -71,6 +74,8 @@ def dequantize(problem: Problem, schedule: CpuSchedule, target: Target):
 
     @script
     def convert(packed: ~u32, factors: ~vec, shifts: ~vec, y: outputs.pointer, count: i32, streams: bool):
+        if not streams:
+            prefetch_pair(y + _AHEAD)
         bits = register_tensor(words, [2])
         load_nibbles(bits, packed, count)
         store(y, *[dequantized(problem, bits[i], shifts[i], factors[i]) for i in [0, 1]], count, streams)

@@ -81,8 +81,8 @@ def _forward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]
 
 
 def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
-    if target.is_cpu:
-        return cpu_row_space(CpuRows(ways=4, streams_from=LARGER_THAN_CACHE))
+    if target.is_cpu:  # two inputs pass through the cache beside the output
+        return cpu_row_space(CpuRows(ways=4, streams_from=LARGER_THAN_CACHE // 2))
     return cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32)
 
 

@@ -12,6 +12,8 @@ from _hpex_kernels.softmax.cpu.spans import Spans
 from _hpex_kernels.softmax.masking import Masking
 from _hpex_kernels.softmax.schedule import AnyProblem
 
+_LONGEST_READ_AHEAD = 256 << 10  # bytes of a row. Beyond it, the next rows would push these out of the second cache
+
 
 def backward(problem: AnyProblem, schedule: CpuRows, target: Target):
     """dx = scale * y * (grad - sum(grad * y))."""
@@ -40,11 +42,12 @@ def backward(problem: AnyProblem, schedule: CpuRows, target: Target):
             product = inputs.load(grad + column, count) * inputs.load(y + column, count)
             products[way] += spans.hide(product, column, first, end, is_cut, 0.0)
         mean = total(products)
+        ahead = width if width <= _LONGEST_READ_AHEAD // inputs.item.nbytes else 0
         spans.clear(dx, 0, spans.floor(first), streams)
         for way, column, count, is_cut in spans.chunks(first, end, width):
             if schedule.reads_ahead and way % 2 == 0:
-                prefetch(grad + width + column)
-                prefetch(y + width + column)
+                prefetch(grad + ahead + column)
+                prefetch(y + ahead + column)
             slopes = inputs.load(y + column, count) * ((inputs.load(grad + column, count) - mean) * scale)
             outputs.store(dx + column, spans.hide(slopes, column, first, end, is_cut, 0.0), count, streams)
         spans.clear(dx, spans.ceiling(end), width, streams)
