@@ -7,6 +7,9 @@ from _hpex_kernels.row_schedule import CpuRows, RowSchedule, cpu_row_space, cuda
 
 _MIN_CAPACITY, _MAX_CAPACITY = 64, 65536
 
+LONGEST_READ_AHEAD = 256 << 10
+"""The bytes of a row beyond which the next would push it out of a CPU's second cache."""
+
 
 class Problem(NamedTuple):
     """In backward, `input` is the dtype of the probabilities and their gradient."""

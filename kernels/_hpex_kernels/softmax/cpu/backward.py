@@ -10,9 +10,7 @@ from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.row_schedule import CpuRows
 from _hpex_kernels.softmax.cpu.spans import Spans
 from _hpex_kernels.softmax.masking import Masking
-from _hpex_kernels.softmax.schedule import AnyProblem
-
-_LONGEST_READ_AHEAD = 256 << 10  # bytes of a row. Beyond it, the next rows would push these out of the second cache
+from _hpex_kernels.softmax.schedule import LONGEST_READ_AHEAD, AnyProblem
 
 
 def backward(problem: AnyProblem, schedule: CpuRows, target: Target):
@@ -42,7 +40,7 @@ def backward(problem: AnyProblem, schedule: CpuRows, target: Target):
             product = inputs.load(grad + column, count) * inputs.load(y + column, count)
             products[way] += spans.hide(product, column, first, end, is_cut, 0.0)
         mean = total(products)
-        ahead = width if width <= _LONGEST_READ_AHEAD // inputs.item.nbytes else 0
+        ahead = width if width <= LONGEST_READ_AHEAD // inputs.item.nbytes else 0
         spans.clear(dx, 0, spans.floor(first), streams)
         for way, column, count, is_cut in spans.chunks(first, end, width):
             if schedule.reads_ahead and way % 2 == 0:

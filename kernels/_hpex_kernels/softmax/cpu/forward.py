@@ -15,7 +15,7 @@ from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.row_schedule import CpuRows
 from _hpex_kernels.softmax.cpu.spans import Spans
 from _hpex_kernels.softmax.masking import Masking, keep_statistics
-from _hpex_kernels.softmax.schedule import AnyProblem, is_fast, mask_dtype
+from _hpex_kernels.softmax.schedule import LONGEST_READ_AHEAD, AnyProblem, is_fast, mask_dtype
 
 _KEPT_COLUMNS = 65536  # 256 KiB of stack
 
@@ -108,13 +108,14 @@ def forward(problem: AnyProblem, schedule: CpuRows, target: Target):
         scalars: masking.Scalars,
     ):
         streams = outputs.should_stream(y, rows * width)
+        ahead = 1 if width <= LONGEST_READ_AHEAD // inputs.item.nbytes else 0
         for worker in parallel(workers, uneven=masking.has_spans):
             kept = register_tensor(f32, [_KEPT_COLUMNS])
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     end = masking.end(row, width, *tensors, *scalars)
                     first = masking.first(row, end, *tensors, *scalars)
-                    this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
+                    this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + ahead, *x_rows)
                     this_y, mask = y + cast(row, i64) * width, masking.mask(row, *tensors, *scalars)
                     scale, statistics = masking.scale(*tensors, *scalars), masking.statistics(row, *tensors, *scalars)
                     gain = masking.gain(*tensors, *scalars)
