@@ -180,6 +180,15 @@ def test_the_table_shows_wins_losses_and_their_geometric_mean():
     assert (lines[0], lines[-1]) == ("### Norm", "- a is left out of lost: no")
 
 
+def test_the_summary_counts_each_op_once_and_names_its_worst_case():
+    lines = report.summary({"both": RESULTS, "one": RESULTS[:1]}).splitlines()
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[4:]] == [
+        ["both", "2.00x", "0.50x, Norm: lost"],
+        ["one", "8.00x", "8.00x, Norm: won"],
+        ["**Geometric mean**", "4.00x", ""],
+    ]
+
+
 def test_the_json_has_its_format_machine_and_quantiles():
     document = json.loads(report.as_json(machine.describe(CPU), RESULTS))
     assert (document["format"], document["versions"]["torch"]) == (1, torch.__version__)

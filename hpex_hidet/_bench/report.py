@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tabulate import tabulate
 
@@ -86,6 +86,17 @@ def _table(group: str, results: Sequence[Result]) -> str:
 def tables(results: Sequence[Result]) -> str:
     groups = dict.fromkeys(result.group for result in results)
     return "\n\n".join(_table(group, [result for result in results if result.group == group]) for group in groups)
+
+
+def summary(by_op: Mapping[str, Sequence[Result]]) -> str:
+    """Each op counts once, however many cases it has."""
+    means = {op: _geometric_mean([result.ratio for result in results]) for op, results in by_op.items()}
+    rows = []
+    for op, results in by_op.items():
+        worst = min(results, key=lambda result: result.ratio or 0)
+        rows.append([op, _ratio(means[op]), f"{_ratio(worst.ratio)}, {worst.group}: {worst.label}"])
+    rows.append(["**Geometric mean**", _ratio(_geometric_mean([*means.values()])), ""])
+    return f"### Summary\n\n{markdown_table(['Op', 'Ratio', 'Worst case'], rows)}"
 
 
 def as_json(about: About, results: Sequence[Result]) -> str:

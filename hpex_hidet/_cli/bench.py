@@ -42,10 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
     about = machine.prepare(device)
     print(report.heading(about), flush=True)
     results: list[Result] = []
+    by_op: dict[str, list[Result]] = {}
     for name in names:
-        new = [job() for job in progress(jobs[name], name)]
-        results += new
+        by_op[name] = [job() for job in progress(jobs[name], name)]
+        results += by_op[name]
         if arguments.json:
             _write(arguments.json, report.as_json(about, results))
-        print(f"\n{report.tables(new)}", flush=True)
+        print(f"\n{report.tables(by_op[name])}", flush=True)
+    if len(by_op) > 1:
+        print(f"\n{report.summary(by_op)}")
     return 1 if any(result.failure for result in results) else 0
