@@ -21,13 +21,26 @@ from hpex_hidet._bench.result import Result, Timing
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cli.gpu_report import instructions, launches, ops, steps, timings
+from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._cli.gpu_report import (
+    hidet_backend,
+    hopper,
+    instructions,
+    launches,
+    ops,
+    parts,
+    programs,
+    sanitizer,
+    steps,
+    timings,
+)
 from hpex_hidet._cli.gpu_report.folder import Folder
+from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
 from hpex_hidet._cli.gpu_report.runner import run_phase
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
 from hpex_hidet._runtime import compiler, events, plans
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PASSES = partial(Finding, "passed")
 
 
@@ -39,6 +52,15 @@ def emulated():
 
 def recorded_checks(folder):
     return {check["label"]: check for check in json.loads((folder / "checks.json").read_text())["checks"]}
+
+
+def labels_of(some_steps):
+    return [task.label for step in some_steps for task in step.tasks]
+
+
+def every_step(checklist):
+    phases = [phase for phase, _ in parts.timetable(parts.PARTS)]
+    return [step for phase in phases for batch in phase.batches for step in batch.steps(checklist)]
 
 
 def run_steps(path, phase, seconds=300):
@@ -76,19 +98,102 @@ def test_a_lost_benchmark_keeps_its_row_and_voids_the_mean(tmp_path):
 
 
 def test_the_checklist_for_a_gpu_covers_every_sample_schedule_and_benchmark():
-    gpu = torch.device("cuda", 0)
-    checklist = Checklist(gpu)
-    first = checklist.first_checks()
-    defaults = [task.label for step in first if step.section == steps.DEFAULTS for task in step.tasks]
+    checklist = Checklist(GPU, outcomes := {}, is_hopper=True)
+    defaults = labels_of(checklist.default_schedules())
     assert len(set(defaults)) == sum(len(cases.samples) for cases in ALL_CASES.values())
-    others = checklist.other_schedules({label: Outcome(label, "passed", "", 9, 0.0) for label in defaults})
-    labels = [task.label for step in others for task in step.tasks]
+    outcomes[steps.DEFAULTS] = {label: Outcome(label, "passed", "", 9, 0.0) for label in defaults}
+    labels = labels_of(checklist.other_schedules())
     assert len(set(labels)) == 2 * len(defaults)
     tried = {(label.partition(":")[0], int(label.rpartition(" ")[2])) for label in labels}
     assert tried == {(op, rank) for op in ALL_CASES for rank in range(1, 9)}
-    timed = {task.label for step in checklist.benchmarks() for task in step.tasks}
-    assert len(timed) == sum(len(cases.benchmarks(gpu)) for cases in ALL_CASES.values()) + 5  # four of host, and model
-    assert pickle.dumps([first, others, checklist.compile_ahead(), checklist.benchmarks()])
+    timed = set(labels_of(checklist.benchmarks()))
+    assert len(timed) == sum(len(cases.benchmarks(GPU)) for cases in ALL_CASES.values()) + 5  # four of host, and model
+    assert pickle.dumps(every_step(checklist))
+
+
+def test_only_the_last_steps_opt_in_to_sm_90a():
+    every = every_step(Checklist(GPU, {}, is_hopper=True))
+    opted_in = [step.variables == hopper.VARIABLES for step in every]
+    assert opted_in == sorted(opted_in)
+    assert all(step.variables for step in every if "sm_90a" in step.section)
+
+
+def test_another_gpu_skips_sm_90a():
+    tasks = [task for step in every_step(Checklist(GPU, {}, False)) if "sm_90a" in step.section for task in step.tasks]
+    assert {task.work() for task in tasks} == {Finding("skipped", "needs an H100 or H200")}
+
+
+def test_a_family_that_hangs_is_not_run_again():
+    checklist = Checklist(GPU, outcomes := {}, is_hopper=True)
+    outcomes[steps.HOPPER_DEFAULTS] = {
+        label: Outcome(label, "hung" if label.startswith("FP8 GEMM") else "passed", "", 2, 0.0)
+        for label in labels_of(checklist.hopper_defaults())
+    }
+    assert {label.partition(":")[0] for label in labels_of(checklist.hopper_others())} == {*FAMILIES} - {"FP8 GEMM"}
+    (step,) = checklist.hopper_benchmarks()
+    skipped = [task.label for task in step.tasks if task.work.func is Finding]
+    assert skipped
+    assert skipped == [task.label for task in step.tasks if task.label.startswith("FP8 GEMM")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sm_90a_serves_each_small_sample(family):
+    with plans.override(host=plans.emulator("sm_90a")):
+        findings = [hopper.check_schedule(family, n, 0, 2, CPU) for n in range(len(FAMILIES[family].small))]
+    assert [finding for finding in findings if finding.status != "passed" or "Hopper" not in finding.detail] == []
+
+
+def test_the_chosen_parts_share_all_the_time():
+    for chosen in (parts.PARTS, ["bench"], ["sm_90a", "basics"]):
+        phases, ends = zip(*parts.timetable(chosen), strict=True)
+        assert {batch.part for phase in phases for batch in phase.batches} == set(chosen)
+        assert (sorted(set(ends)), ends[-1]) == (list(ends), 1)
+
+
+def test_a_resumed_report_keeps_its_figures_and_its_failures(tmp_path):
+    first, timing = Folder(tmp_path, is_rehearsal=False), Timing(1.0, 1.0, 1.0, 3)
+    first.add(steps.BENCHMARKS, Outcome("G: won", "passed", "", [Result("G", "won", timing, {"peer": timing})], 0.0))
+    first.add("A", Outcome("wrong", "failed", "by far", None, 0.0))
+    second = Folder(tmp_path, is_rehearsal=False, resumes=True)
+    second.add("A", Outcome("wrong", "not run", "", None, 0.0))
+    assert second.markdown() == first.markdown()
+    assert (second.has_passed(steps.BENCHMARKS, "G: won"), second.has_passed("A", "wrong")) == (True, False)
+    with pytest.raises(UsageError, match="only one of the two runs is a rehearsal"):
+        Folder(tmp_path, is_rehearsal=True, resumes=True)
+    (tmp_path / "checks.json").write_text("[]")
+    with pytest.raises(UsageError, match="damaged"):
+        Folder(tmp_path, is_rehearsal=False, resumes=True)
+
+
+@pytest.mark.parametrize(
+    ("subject", "prints", "status", "expected"),
+    [
+        ("rope", "every sample has run\n========= ERROR SUMMARY: 0 errors", 0, "passed"),
+        ("rope", "every sample has run\n========= Invalid __global__ read of size 16 bytes", 86, "failed"),
+        ("rope", "========= ERROR SUMMARY: 0 errors", 0, "failed"),
+        ("rope", "========= Error: Device not supported", 255, "skipped"),
+        (sanitizer.PLANTED, "========= Invalid __global__ write of size 8 bytes", 86, "passed"),
+        (sanitizer.PLANTED, "every sample has run\n========= ERROR SUMMARY: 0 errors", 0, "failed"),
+    ],
+)
+def test_the_sanitizers_verdict(subject, prints, status, expected, tmp_path, monkeypatch):
+    (stand_in := tmp_path / "compute-sanitizer").write_text(
+        f"#!/bin/sh\necho '========= COMPUTE-SANITIZER\n{prints}'\nexit {status}\n"
+    )
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert sanitizer.watches("memcheck", subject, 60, GPU).status == expected
+
+
+def test_a_program_that_hangs_is_stopped():
+    assert programs.run(["sleep", "3600"], 0.2).status == "hung"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", hidet_backend.MODELS)
+def test_the_models_for_hidets_backend_pass_with_another(name):
+    assert hidet_backend.compiles(name, "aot_eager", CPU).status == "passed"
 
 
 @pytest.mark.parametrize("launch", [launches.plainly, launches.from_a_new_thread, launches.first_in_a_backward_pass])
@@ -224,7 +329,7 @@ def test_make_rehearses_in_the_emulator_and_installs_nothing(tmp_path):
     assert "no time here is a measurement" in json.loads((report / "bench.json").read_text())["method"]
     checks = recorded_checks(report)
     assert checks["on a side stream"]["status"] == "skipped"
-    assert all(checks[name]["status"] == "passed" for name in [*instructions.PROBES, *ALL_CASES, "host"])
+    assert all(checks[name]["status"] == "passed" for name in [*instructions.PROBES, *ALL_CASES, *FAMILIES, "host"])
 
 
 @pytest.mark.parametrize("name", ["host", pytest.param("rms_norm", marks=pytest.mark.slow)])

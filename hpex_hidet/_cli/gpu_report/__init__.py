@@ -1,1 +1,1 @@
-"""`make gpu-report`: all that we want from a GPU, in one run. `steps` lists it, and `runner` carries it out."""
+"""`make gpu-report`: all that we want from a GPU. `steps` lists it, `parts` orders it, and `runner` carries it out."""

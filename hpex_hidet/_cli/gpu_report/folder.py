@@ -1,44 +1,81 @@
 """The report's five files. Each is rewritten as outcomes come, so a run that is cut short keeps what it found."""
 
+import dataclasses
 import json
 import threading
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from hpex_hidet._bench import report
 from hpex_hidet._bench.isolation import Outcome
 from hpex_hidet._bench.machine import About
-from hpex_hidet._bench.result import Result
+from hpex_hidet._bench.result import Limit, Result, Timing
+from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._cli.gpu_report import steps
 
 REHEARSAL = "This is a rehearsal in the emulator. Nothing ran on a GPU, and no time here is a measurement."
-_LISTED_IN_FULL = (steps.LAUNCHES, steps.INSTRUCTIONS, steps.INTEGRATION, steps.SHIM)
+_TIMED = (steps.BENCHMARKS, steps.HOPPER_BENCHMARKS)
+_TOO_MANY_TO_LIST = (steps.MACHINE, steps.DEFAULTS, steps.OTHERS, steps.SANITIZER, steps.HOPPER_OTHERS, *_TIMED)
+_FAULTS = ("failed", "crashed", "hung")
 _UNKNOWN = About(hardware={"gpu": "unknown"}, versions={"hpex-hidet": "unknown"}, method="")
 
 
+def _result(fields: dict[str, Any]) -> Result:
+    ours, limit = fields["ours"] and Timing(**fields["ours"]), fields["limit"] and Limit(**fields["limit"])
+    peers = {name: Timing(**timing) for name, timing in fields["peers"].items()}
+    return dataclasses.replace(Result(**fields), ours=ours, peers=peers, limit=limit)
+
+
+def _earlier_outcomes(file: Path, is_rehearsal: bool) -> steps.Outcomes:
+    outcomes: steps.Outcomes = {}
+    try:
+        earlier = json.loads(file.read_bytes())
+        if earlier["rehearsal"] != is_rehearsal:
+            raise UsageError(f"cannot resume from {file}, as only one of the two runs is a rehearsal")
+        for check in earlier["checks"]:
+            if (section := check.pop("section")) in _TIMED and check["data"]:
+                check["data"] = list(map(_result, check["data"]))
+            outcomes.setdefault(section, {})[check["label"]] = Outcome(**check)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UsageError(f"cannot resume from {file}, which is damaged or from an older release: {error}") from None
+    return outcomes
+
+
 class Folder:
-    def __init__(self, path: Path, is_rehearsal: bool) -> None:
+    def __init__(self, path: Path, is_rehearsal: bool, resumes: bool = False) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self.path, self._is_rehearsal = path, is_rehearsal
-        self.outcomes: dict[str, dict[str, Outcome]] = {}
+        earlier = path / "checks.json"
+        self.outcomes = _earlier_outcomes(earlier, is_rehearsal) if resumes and earlier.exists() else {}
         self._lock = threading.Lock()
-        self._write_files()
+        self.write()
 
-    def add(self, section: str, outcome: Outcome) -> None:
+    def add(self, section: str, outcome: Outcome, writes: bool = True) -> None:
         with self._lock:
-            self.outcomes.setdefault(section, {})[outcome.label] = outcome
-            self._write_files()
+            outcomes = self.outcomes.setdefault(section, {})
+            if outcome.status != "not run" or outcome.label not in outcomes:  # or it would hide an earlier failure
+                outcomes[outcome.label] = outcome
+        if writes:
+            self.write()
+
+    def has_passed(self, section: str, label: str) -> bool:
+        """A benchmark is compiled ahead until it has been timed, since a later run may have another cache."""
+        sections = _TIMED if section == steps.COMPILE_AHEAD else [section]
+        found = (self.outcomes.get(name, {}).get(label) for name in sections)
+        return any(outcome and outcome.status == "passed" for outcome in found)
 
     def _section(self, name: str) -> list[Outcome]:
         return list(self.outcomes.get(name, {}).values())
 
-    def _judged(self) -> dict[str, list[Outcome]]:
+    def _shown(self) -> dict[str, list[Outcome]]:
         """Compiling ahead only saves time. A case that is really broken fails again when it is timed."""
         return {name: self._section(name) for name in self.outcomes if name != steps.COMPILE_AHEAD}
 
     @property
     def all_is_well(self) -> bool:
-        return all(outcome.is_good for outcomes in self._judged().values() for outcome in outcomes)
+        required = (outcomes for name, outcomes in self._shown().items() if name != steps.HIDET)
+        return all(outcome.is_good for outcomes in required for outcome in outcomes)
 
     def _about(self) -> About:
         versions = self.outcomes.get(steps.MACHINE, {}).get("versions")
@@ -48,7 +85,7 @@ class Folder:
     def _results(self) -> list[Result]:
         """A case that crashed or was not reached keeps its row, so that no mean is taken without it."""
         results: list[Result] = []
-        for outcome in self._section(steps.BENCHMARKS):
+        for outcome in (outcome for name in _TIMED for outcome in self._section(name)):
             group, _, label = outcome.label.partition(": ")
             missing = Result(group, label or group, failure=f"{outcome.status}, {outcome.detail}")
             results += outcome.data or ([] if outcome.is_good else [missing])
@@ -56,10 +93,10 @@ class Folder:
 
     def _checks(self) -> list[str]:
         counts, rows = [], []
-        for name, outcomes in self._judged().items():
+        for name, outcomes in self._shown().items():
             statuses = Counter(outcome.status for outcome in outcomes)
             counts.append((name, ", ".join(f"{count} {status}" for status, count in statuses.items())))
-            listed = [o for o in outcomes if name in _LISTED_IN_FULL or o.status in ("failed", "crashed", "hung")]
+            listed = [o for o in outcomes if name not in _TOO_MANY_TO_LIST or o.status in _FAULTS]
             rows += [(name, outcome.label, outcome.status, outcome.detail) for outcome in listed]
         details = report.markdown_table(["Section", "Check", "Result", "Detail"], sorted(rows))
         return [details, report.markdown_table(["Section", "Results"], counts)]
@@ -78,16 +115,24 @@ class Folder:
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
 
-    def _write_files(self) -> None:
-        checks = [
-            {"section": name, "label": o.label, "status": o.status, "detail": o.detail, "seconds": round(o.seconds, 2)}
+    def _checks_as_json(self) -> str:
+        """A check to a line."""
+        lines = ",\n".join(
+            json.dumps({"section": name, **vars(o), "seconds": round(o.seconds, 2)}, default=dataclasses.asdict)
             for name in self.outcomes
             for o in self._section(name)
-        ]
+        )
+        return f'{{"rehearsal": {json.dumps(self._is_rehearsal)}, "checks": [\n{lines}\n]}}\n'
+
+    def write(self) -> None:
+        with self._lock:
+            self._write_files()
+
+    def _write_files(self) -> None:
         probes = {outcome.label: outcome.data for outcome in self._section(steps.INSTRUCTIONS)}
         files = {
             "report.md": self.markdown(),
-            "checks.json": json.dumps({"rehearsal": self._is_rehearsal, "checks": checks}, indent=1),
+            "checks.json": self._checks_as_json(),
             "probes.json": json.dumps({"rehearsal": self._is_rehearsal, "probes": probes}),
             "bench.json": report.as_json(self._about(), self._results()),
         }

@@ -49,6 +49,13 @@ def plainly(place: torch.device) -> Finding:
     return echo.finding()
 
 
+def write_past_the_end(place: torch.device) -> None:
+    """For a sanitizer to find. The 16 bytes stay within the padding of any allocator's smallest block."""
+    echo = _Echo(place)
+    echo.integers = torch.zeros(1, dtype=torch.int64, device=place)
+    echo()
+
+
 def from_a_new_thread(place: torch.device) -> Finding:
     echo = _Echo(place)
     with ThreadPoolExecutor() as pool:

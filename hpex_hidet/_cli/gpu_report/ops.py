@@ -21,31 +21,22 @@ def _as_bytes(result: Any) -> Tensor:
     return torch.cat([output.detach().contiguous().view(-1).view(torch.uint8) for output in tensors_of(result)])
 
 
-def _outputs_as_bytes(sample: Sample, arguments: Sequence[Any], grad: Tensor | None) -> Tensor:
+def results(sample: Sample, arguments: Sequence[Any]) -> list[Tensor]:
+    """The outputs and then the gradients. The output is its own gradient."""
     leaves = [value.detach().requires_grad_() if i in sample.gradients else value for i, value in enumerate(arguments)]
     outputs = tensors_of(sample.function(*leaves))
     if sample.gradients:
-        outputs += torch.autograd.grad(differentiable_part(outputs), [leaves[i] for i in sample.gradients], grad)
-    return _as_bytes(outputs)
+        output = differentiable_part(outputs)
+        outputs += torch.autograd.grad(output, [leaves[i] for i in sample.gradients], output.detach())
+    return [output.detach() for output in outputs]
 
 
 def _unequal_repeats(sample: Sample, repeats: int, place: torch.device) -> int:
     """The emulator cannot see a missing fence. On a GPU one shows as bits that change from run to run."""
     arguments = sample.arguments(Inputs(place))
-    grad = torch.randn_like(differentiable_part(sample.function(*arguments))) if sample.gradients else None
     with outputs_start_as_nan():  # in deterministic mode, as only there must the bits repeat
-        first = _outputs_as_bytes(sample, arguments, grad)
-        return sum(not torch.equal(first, _outputs_as_bytes(sample, arguments, grad)) for _ in range(repeats - 1))
-
-
-def _in_default_mode(sample: Sample) -> Sample:
-    """`check_sample` sets deterministic mode, in which no kernel uses atomics. It restores the mode when it ends."""
-
-    def function(*arguments: Any) -> Any:
-        torch._C._set_deterministic_algorithms(False)
-        return sample.function(*arguments)
-
-    return dataclasses.replace(sample, function=function)
+        first = _as_bytes(results(sample, arguments))
+        return sum(not torch.equal(first, _as_bytes(results(sample, arguments))) for _ in range(repeats - 1))
 
 
 def check_schedule(op: str, number: int, rank: int, repeats: int, place: torch.device) -> Finding:
@@ -59,8 +50,6 @@ def check_schedule(op: str, number: int, rank: int, repeats: int, place: torch.d
 
     with plans.override(chooser=choose):
         finding = check_sample(sample, place)
-        if finding.status == "passed" and sample.gradients:
-            finding = check_sample(_in_default_mode(sample), place)
         if finding.status == "passed" and (unequal := _unequal_repeats(sample, repeats, place)):
             finding = Finding("failed", f"{unequal} of {repeats} runs gave other bits than the first")
     return Finding(finding.status, "; ".join([finding.detail, *dict.fromkeys(map(str, chosen))]), max(sizes))

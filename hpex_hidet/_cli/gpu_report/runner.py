@@ -1,25 +1,38 @@
-"""Runs the checklist in three phases, each with a deadline, so that the whole takes under eight minutes."""
+"""Runs the checklist in phases, each with a deadline, so that the whole keeps to its time."""
 
 import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
 import torch
 
-from hpex_hidet._bench.isolation import run_tasks
-from hpex_hidet._cli.gpu_report import steps
+from hpex_hidet._bench.isolation import Worker
+from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._cli.gpu_report import parts
 from hpex_hidet._cli.gpu_report.folder import REHEARSAL, Folder
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
 from hpex_hidet._runtime import settings
 
-_DEADLINES = (150, 240, 455)  # in seconds from the start, so a phase inherits the time that the last one left
+USUAL_SECONDS = 455
+_REHEARSAL_SECONDS = 24 * 3600  # no limit to speak of. Each task still has its own
 _MOST_PROCESSES = 14
 _GPU_BYTES_A_PROCESS = 5 << 30
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    parts: Collection[str] = parts.PARTS
+    seconds: float | None = None
+    only: str = ""
+    resumes: bool = False
 
 
 def _place() -> torch.device:
@@ -28,6 +41,8 @@ def _place() -> torch.device:
     # The steps fill the cores already, so none gets a pool of compilers or many threads of its own.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", "2")
+    if settings.chosen_arch() == "sm_90a":  # its schedules may hang, so only their own steps have them
+        del os.environ["HPEX_HIDET_ARCH"]
     if torch.cuda.is_available() and not settings.emulated_arch():
         return torch.device("cuda", 0)
     os.environ["HPEX_HIDET_BACKEND"] = "emulator"
@@ -46,10 +61,13 @@ def run_phase(phase: Sequence[Step], folder: Folder, log: IO[str], processes: in
     stop = threading.Event()
 
     def run_step(step: Step) -> None:
-        for outcome in run_tasks(step.tasks, log, stop):
-            folder.add(step.section, outcome)
-            detail = "" if outcome.is_good else f" ({outcome.detail})"
-            sys.stderr.write(f"{outcome.status:8}{step.section}: {outcome.label}{detail}\n")
+        with closing(Worker(log, stop, step.variables)) as worker:
+            for outcome in map(worker.run, step.tasks):
+                # Hundreds may be left at a deadline, and rewriting the files for each would eat the next phase's time.
+                folder.add(step.section, outcome, writes=not stop.is_set())
+                if outcome.status != "not run":
+                    detail = "" if outcome.is_good else f" ({outcome.detail})"
+                    sys.stderr.write(f"{outcome.status:8}{step.section}: {outcome.label}{detail}\n")
 
     timer = threading.Timer(seconds, stop.set)
     timer.start()
@@ -59,27 +77,39 @@ def run_phase(phase: Sequence[Step], folder: Folder, log: IO[str], processes: in
         finally:  # on Ctrl-C too
             timer.cancel()
             stop.set()
+    folder.write()
 
 
-def write_report(path: Path) -> int:
+def _matching(step: Step, text: str) -> Step:
+    return replace(step, tasks=[task for task in step.tasks if text in f"{step.section}: {task.label}"])
+
+
+def _still_due(step: Step, folder: Folder) -> Step:
+    return replace(step, tasks=[task for task in step.tasks if not folder.has_passed(step.section, task.label)])
+
+
+def write_report(request: Request) -> int:
     """Returns the exit status."""
     started, place = time.monotonic(), _place()
-    checklist, processes = Checklist(place), _processes(place)
-    folder = Folder(path, checklist.is_rehearsal)
-    if checklist.is_rehearsal:
+    is_rehearsal = place.type != "cuda"
+    folder, processes = Folder(request.path, is_rehearsal, request.resumes), _processes(place)
+    checklist = Checklist(place, folder.outcomes, is_rehearsal or torch.cuda.get_device_capability(place) == (9, 0))
+    seconds, matches = request.seconds or (_REHEARSAL_SECONDS if is_rehearsal else USUAL_SECONDS), 0
+    if is_rehearsal:
         print(REHEARSAL, file=sys.stderr)
-
-    def left(phase: int) -> float:
-        return started + _DEADLINES[phase] - time.monotonic()
-
-    (path / "log.txt").write_text("")
-    with (path / "log.txt").open("a") as log:
-        run_phase(checklist.first_checks(), folder, log, processes, left(0))
-        others = checklist.other_schedules(folder.outcomes[steps.DEFAULTS])
-        run_phase([*others, *checklist.compile_ahead()], folder, log, processes, left(1))
-        timed = [*checklist.decode_step(), *checklist.benchmarks()]
-        run_phase(timed, folder, log, 1, left(2))  # alone on the machine
+    if not request.resumes:
+        (request.path / "log.txt").write_text("")
+    with (request.path / "log.txt").open("a") as log:
+        for number, (phase, share) in enumerate(parts.timetable(request.parts)):
+            steps = [_matching(step, request.only) for batch in phase.batches for step in batch.steps(checklist)]
+            matches += sum(len(step.tasks) for step in steps)
+            due = [_still_due(step, folder) for step in ([] if number else checklist.machine()) + steps]
+            run_phase(
+                due, folder, log, 1 if phase.is_timed else processes, started + share * seconds - time.monotonic()
+            )
+    if not matches:
+        raise UsageError(f"--only must be part of a check's section or label, got {request.only!r}")
     print(folder.markdown())
     verdict = "All is well" if folder.all_is_well else "SOME CHECKS DID NOT PASS"
-    print(f"{verdict} after {time.monotonic() - started:.0f} s. The report is in {path}")
+    print(f"{verdict} after {time.monotonic() - started:.0f} s. The report is in {request.path}")
     return 0 if folder.all_is_well else 1

@@ -23,7 +23,7 @@ _BLOCK_BYTES = 64 << 20
 
 
 @contextmanager
-def _really_captured() -> Iterator[None]:
+def really_captured() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*HPU graph")
         yield
@@ -34,7 +34,7 @@ def _small_model(place: torch.device) -> nn.Module:
     return nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 8)).to(place)
 
 
-@_really_captured()
+@really_captured()
 def cold_training_step(place: torch.device) -> Finding:
     model, batches = _small_model(place), torch.randn(4, 32, 64).to(place)
     eager, x, graph = copy.deepcopy(model), batches[0].clone(), hpu.HPUGraph()
@@ -56,7 +56,7 @@ def cold_training_step(place: torch.device) -> Finding:
     return Finding("passed")
 
 
-@_really_captured()
+@really_captured()
 def cached_module(place: torch.device) -> Finding:
     eager = _small_model(place)
     model = hpu.ModuleCacher()(copy.deepcopy(eager))
@@ -130,7 +130,7 @@ class StaticDecoder(nn.Module):
         return llama.head(llama.norm(ops, x[:, -1]))
 
 
-@_really_captured()
+@really_captured()
 @torch.no_grad()
 def decode_times(size: Size, place: torch.device, seconds: float) -> tuple[float, float]:
     """The median seconds of an unwrapped and of a wrapped step, once they are seen to agree."""

@@ -1,0 +1,75 @@
+"""Tries Hidet's own `torch.compile` backend. What it finds is reported, and is not required to pass."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hpex_hidet._bench import clocks
+from hpex_hidet._bench.isolation import Finding
+from hpex_hidet._bench.race import Rules, race
+from hpex_hidet._bench.report import time_text
+from hpex_hidet._cli.demo.tiny_llama import EMULATED_SIZE, HPEX_HIDET, TinyLlama
+from hpex_hidet._runtime import settings
+
+_TOLERANCE = 1e-2  # of the largest result, as convolutions may use TF32
+_TOKENS = 128
+
+Model = tuple[Callable[[Tensor], Tensor], Tensor]
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        narrow = _convolution(inputs, width, 1), nn.ReLU(), _convolution(width, width, 3, stride), nn.ReLU()
+        self.branch = nn.Sequential(*narrow, _convolution(width, 4 * width, 1))
+        self.shortcut = nn.Identity() if inputs == 4 * width else _convolution(inputs, 4 * width, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.branch(x) + self.shortcut(x))
+
+
+def resnet50() -> nn.Module:
+    blocks, inputs = [], 64
+    for stage, count in enumerate((3, 4, 6, 3)):
+        for number in range(count):
+            blocks.append(_Bottleneck(inputs, width := 64 << stage, 2 if stage and not number else 1))
+            inputs = 4 * width
+    stem = _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+
+def _llama(place: torch.device) -> Model:
+    model = TinyLlama(EMULATED_SIZE, _TOKENS).to(place)
+    tokens = torch.randint(EMULATED_SIZE.vocabulary, (1, _TOKENS), device=place)
+    return lambda tokens: model(HPEX_HIDET, tokens, None)[0], tokens
+
+
+def _resnet(place: torch.device) -> Model:
+    return resnet50().to(place).eval(), torch.randn(1, 3, 224, 224, device=place)
+
+
+MODELS = {"a Llama layer with our ops": _llama, "ResNet-50": _resnet}
+
+
+@torch.no_grad()
+def compiles(name: str, backend: str, place: torch.device) -> Finding:
+    """Inference in float32, with random weights."""
+    if backend == "hidet":
+        import hidet
+
+        hidet.option.cache_dir(str(settings.cache_folder() / "hidet"))
+    torch.manual_seed(0)
+    eager, x = MODELS[name](place)
+    compiled, expected = torch.compile(eager, backend=backend), eager(x)
+    error = ((compiled(x) - expected).abs().max() / expected.abs().max()).item()
+    if not error <= _TOLERANCE:
+        return Finding("failed", f"the result is off by {error:.1e} of its size")
+    timings = race({"eager": [partial(eager, x)], backend: [partial(compiled, x)]}, Rules(clocks.wall_time, seconds=1))
+    times = ", ".join(f"{form} {time_text(timing.median)}" for form, timing in timings.items())
+    return Finding("passed", f"off by {error:.1e} of its size; {times}")
