@@ -220,6 +220,21 @@ def test_the_number_of_indices_may_change_with_each_call(backend, x):
         torch.testing.assert_close(look_up(x, indices % 4, starts), sums)
 
 
+@pytest.mark.parametrize("stride", [0, 2])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_tiny_batch_does_not_pass_for_dense(first, stride, backend, x):
+    """Torch calls a vector of one element or none contiguous, whatever its stride."""
+    plans.forget()
+    for count in (first, first, first, 9, 9):
+        indices, weights = ((values % 4).as_strided([count], [stride]) for values in (torch.arange(64), x))
+        lengths, dense = integers(count // 3, count - count // 3), (indices.contiguous(), weights.contiguous())
+        expected = plain_permute(PICKS, lengths, *dense)
+        assert all(map(torch.equal, fbgemm.permute_1D_sparse_data(PICKS, lengths, indices, weights), expected))
+        starts = integers(0, lengths[0], count)
+        sums = torch.nn.functional.embedding_bag(dense[0], x.view(4, 16), starts[:2].long(), mode="sum")
+        torch.testing.assert_close(look_up(x, indices, starts), sums)
+
+
 def test_a_repeated_call_still_refuses_bad_input(x):
     def weighted(indices, weights):
         layout = None, [0], [0, 16], 16, None, None, None

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from hpex_hidet._ops import fallback, shortcuts
 from hpex_hidet._ops.autograd import tracks_gradient
 from hpex_hidet._ops.bypass import Guard, is_direct, is_watched
-from hpex_hidet._ops.shortcuts import Launch, Shortcut, geometry, jagged_geometry
+from hpex_hidet._ops.shortcuts import Launch, Shortcut, geometry, is_dense_at_any_length, jagged_geometry
 from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.device import Device
 
@@ -105,6 +105,8 @@ class Op:
         return plans.device_for(arguments[0].device)
 
     def _shortcut_from(self, done: Launch | Shortcut | None, arguments: Sequence[Any], outputs: Any) -> Shortcut | None:
+        if not all(is_dense_at_any_length(arguments[position]) for position in self._jagged):
+            return None
         return shortcuts.repeating(done, arguments, self._tensor_count, outputs) if isinstance(done, Launch) else done
 
 
@@ -126,6 +128,7 @@ def define(
     `run` may return a `Launch`, or a `Shortcut` of its own once it has done the work. Later calls with the same
     geometries and other arguments then skip `allocate` and `run`. `jagged` names vectors that may have any length in
     those calls, and perhaps a last argument that is such a length. The op's own shortcut must read and check them.
+    It gets only dense ones.
     """
     op = Op(schema, allocate, run, reference, jagged)
     tags = (torch.Tag.dynamic_output_shape,) if dynamic_fake else ()

@@ -29,6 +29,11 @@ def jagged_geometry(value: Tensor | int | None) -> Hashable:
     return value.stride(), value.dtype, value.device
 
 
+def is_dense_at_any_length(value: Tensor | int | None) -> bool:
+    """`is_contiguous` would not do, as it holds for a vector of one element or none whatever its stride."""
+    return not isinstance(value, Tensor) or value.stride() == (1,)
+
+
 def allocator(tensor: Tensor) -> Callable[[], Tensor]:
     """Makes others like it, without keeping it alive."""
     return partial(torch.empty_strided, tuple(tensor.shape), tensor.stride(), dtype=tensor.dtype, device=tensor.device)

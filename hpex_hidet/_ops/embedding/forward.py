@@ -59,7 +59,7 @@ def _run(
         count = indices.numel()
         is_sound = count in counts and (indice_weights is None or indice_weights.numel() == count)
         if is_sound and describe(rest[0], rest[1], rest[2], size, target, place) is tables:
-            bags = Bags(tables, indices.contiguous(), offsets.contiguous(), batch)
+            bags = Bags(tables, indices, offsets.contiguous(), batch)
             return look_up(new_output(), weights, indice_weights, bags)
         arguments: tuple[Any, ...] = weights, indice_weights, indices, offsets, *rest
         _run(device, output := _allocate(*arguments), *arguments)

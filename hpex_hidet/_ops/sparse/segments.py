@@ -69,7 +69,7 @@ def _run(
     weights: Tensor | None,
     output_size: int | None,
 ) -> Shortcut | None:
-    given = permute, lengths, indices, weights
+    is_dense = permute.is_contiguous() and lengths.is_contiguous()
     permute, lengths, indices = permute.contiguous(), lengths.contiguous(), indices.contiguous()
     weights = None if weights is None else weights.contiguous()
     scan = Scan(device, permute, lengths)
@@ -111,7 +111,7 @@ def _run(
         return new_lengths, new_indices, new_weights
 
     shortcut(permute, lengths, indices, weights, output_size, results)
-    return shortcut if all(tensor is None or tensor.is_contiguous() for tensor in given) else None
+    return shortcut if is_dense else None
 
 
 def _resized(results: Results, weights: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
