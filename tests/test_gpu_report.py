@@ -111,7 +111,8 @@ def test_the_checklist_for_a_gpu_covers_every_sample_schedule_and_benchmark():
     assert pickle.dumps(every_step(checklist))
 
 
-def test_only_the_last_steps_opt_in_to_sm_90a():
+def test_only_the_last_steps_opt_in_to_sm_90a(monkeypatch):
+    monkeypatch.setattr(sanitizer, "executable", lambda: "compute-sanitizer")
     every = every_step(Checklist(GPU, {}, is_hopper=True))
     opted_in = [step.variables == hopper.VARIABLES for step in every]
     assert opted_in == sorted(opted_in)
