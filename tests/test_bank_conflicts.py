@@ -27,7 +27,7 @@ def prompt(head, dtype, *rest, cases=attention, **keywords):
 
 def decoding(head, dtype, *rest, cases=attention):
     """With so many heads, the keys are cut into as many parts at either depth."""
-    return "attention_decode", lambda n: cases.sample(Shape(1, 16, 8, 1, 256 * n, head), dtype, *rest)
+    return "attention_decode", lambda n: cases.sample(Shape(1, 32, 16, 1, 256 * n, head), dtype, *rest)
 
 
 def key_sweep(head, dtype, *rest, **keywords):

@@ -15,6 +15,7 @@ from _hpex_kernels.lib.cuda.warp_tile import (
     LANE_ROW,
     ColumnProduct,
     WarpTile,
+    pair_column,
     stager,
 )
 from _hpex_kernels.lib.script import script, unrolled
@@ -58,10 +59,29 @@ class BlockTile:
 
         return stage
 
+    def operand_stager(self, target: SharedTile) -> Function:
+        """The same for the A of a later `product`.
+
+        Of each eight float32 columns, the even ones fill the first chunk and the odd ones the second. That is the
+        order in which `ColumnProduct` takes its terms, and in pairs neighbouring rows would meet in the same banks.
+        """
+        if target.dtype != "float32":
+            return self.stager(target)
+
+        @script
+        def stage(start: i32, sums: self.part.type):
+            if self.works:
+                for r, c in self.part.registers():
+                    more = 8 * r, pair_column(c // 2, self.spread) + c % 2 * target.lanes
+                    offset = target.offset(self.first_row + LANE_ROW, LANE_COLUMN // 2, *more, self.first_column)
+                    shared_at(start + offset, f32)[0] = sums[r, c]
+
+        return stage
+
     def product(self, a: SharedTile, b: SharedTile, transposed: bool) -> Function:
         """`multiply(sums, a_start, b_start)` adds A B, or with `transposed` A^T B."""
         product, is_float = ColumnProduct(self.part, b, self.spread), a.dtype == "float32"
-        load_a = self._float_loader(a, transposed) if is_float else self._half_loader(a, transposed)
+        load_a = self._float_transposer(a) if is_float and transposed else self._matrix_loader(a, transposed)
         steps = repeat(b.rows // product.depth, attrs="u1" if is_float else "u")  # a float32 step is long
 
         @script
@@ -75,7 +95,7 @@ class BlockTile:
 
         return multiply
 
-    def _half_loader(self, a: SharedTile, transposed: bool) -> Function:
+    def _matrix_loader(self, a: SharedTile, transposed: bool) -> Function:
         row, chunk = ACROSS_FIRST if transposed else DOWN_FIRST
 
         @script
@@ -88,17 +108,14 @@ class BlockTile:
 
         return load_a
 
-    def _float_loader(self, a: SharedTile, transposed: bool) -> Function:
-        """`ldmatrix` cannot transpose words, nor take the terms in `ColumnProduct`'s order."""
+    def _float_transposer(self, a: SharedTile) -> Function:
+        """`ldmatrix` cannot transpose words."""
+        column = LANE_ROW % 2 * a.lanes + LANE_ROW // 2
 
         @script
         def load_a(words: ~u32, start: i32, more_rows: i32, term: i32):
             for later, lower in unrolled(2, 2):
-                offset, below = start, more_rows + 8 * lower
-                if transposed:
-                    offset += a.offset(LANE_COLUMN + later, LANE_ROW, term, below, self.first_row)
-                else:
-                    offset += a.offset(self.first_row + LANE_ROW, LANE_COLUMN, below, term) + 4 * later
-                words[2 * later + lower] = as_word(shared_at(offset, f32)[0])
+                offset = a.offset(LANE_COLUMN + later, column, term, more_rows + 8 * lower, self.first_row)
+                words[2 * later + lower] = as_word(shared_at(start + offset, f32)[0])
 
         return load_a

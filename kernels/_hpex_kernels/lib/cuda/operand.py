@@ -109,10 +109,15 @@ def fragment_loader(operand: Operand, tile: SharedTile, is_a: bool, first_line: 
 
     @script
     def load_floats(words: ~u32, start: i32, line: i32, step: i32):
-        for half, later in unrolled(2, 2):
-            term = first_term + 4 * later + LANE % ROW_LANES
-            offset = tile.offset(term, LANE_ROW, step * step_terms, line + 8 * half, first_line)
-            words[word(half, later)] = as_word(shared_at(start + offset, f32)[0])
+        """Odd lanes take their later term first, as neighbouring rows have these lines in the same banks."""
+        odd, pair = LANE % 2, register_tensor(u32, [2])
+        for half in unrolled(2):
+            for turn in unrolled(2):
+                term = first_term + 4 * (turn ^ odd) + LANE % ROW_LANES
+                offset = tile.offset(term, LANE_ROW, step * step_terms, line + 8 * half, first_line)
+                pair[turn] = as_word(shared_at(start + offset, f32)[0])
+            for later in unrolled(2):
+                words[word(half, later)] = if_then_else(odd == 1, pair[1 - later], pair[later])
 
     @script
     def load_bytes(words: ~u32, start: i32, line: i32, step: i32):

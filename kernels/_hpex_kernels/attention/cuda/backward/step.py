@@ -172,7 +172,7 @@ class Step:
         warp_row, warp_key, works = layout.scores.first_row, layout.scores.first_column, layout.scores.works
         product = RowProduct(scores, layout.grads, layout.values, held=False)
         drop, keep = dropper(scores, lambda weight: -weight), score_keeper(scores)
-        apply_chain_rule, stage = self._chain_rule(), layout.scores.stager(layout.weights)
+        apply_chain_rule, stage = self._chain_rule(), layout.scores.operand_stager(layout.weights)
         stages_weights = weights_start is not None
         measures = stages_weights and problem.is_scaled
 
