@@ -75,7 +75,7 @@ SETTINGS = [  # an odd number of them, so that each meets both float32 and the 1
 ]
 ON_THE_LIMIT = pytest.mark.xfail(
     reason="dq of one float32 channel errs by 1.1 times the rule on some hosts: see Backward in docs/attention.md",
-    raises=AssertionError,
+    raises=pytest.RaisesExc(AssertionError, match=r"gradient of argument 0: error [67]\.\d\de-07"),
     strict=False,
 )
 
