@@ -79,7 +79,7 @@ class BlockTile:
         return stage
 
     def product(self, a: SharedTile, b: SharedTile, transposed: bool) -> Function:
-        """`multiply(sums, a_start, b_start)` adds A B, or with `transposed` A^T B."""
+        """`multiply(sums, a_start, b_start)` adds A B, or with `transposed` A^T B. A comes from `operand_stager`."""
         product, is_float = ColumnProduct(self.part, b, self.spread), a.dtype == "float32"
         load_a = self._float_transposer(a) if is_float and transposed else self._matrix_loader(a, transposed)
         steps = repeat(b.rows // product.depth, attrs="u1" if is_float else "u")  # a float32 step is long
