@@ -57,6 +57,10 @@ def step(module, x, recipe=None, **options):
     return [y.detach(), x.grad, *(parameter.grad.clone() for parameter in module.parameters())]
 
 
+def scales(module, entry="fwd"):
+    return module.fp8_meta[f"scaling_{entry}"].scale.tolist()
+
+
 def scaling_state(model):
     return {
         (name, key, field): getattr(entry, field).tolist()
@@ -70,3 +74,8 @@ def scaling_state(model):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    for ours, exact in zip(actual, expected, strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=tolerance * amax_of(exact))

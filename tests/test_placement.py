@@ -1,54 +1,23 @@
-"""`Accelerator` and `place`. Without a GPU, "hpu" is made to mean torch's lazy device, which computes real values and
-refuses to mix its tensors with the host's."""
+"""`place` on models and their optimizers."""
 
 import copy
-import dataclasses
 import functools
 import io
-import json
-import sys
-from collections import OrderedDict, defaultdict, deque, namedtuple
-from types import MappingProxyType, SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
 
 from helpers import property_test
 from hpex_hidet import Accelerator, optimizers, place
 from hpex_hidet._runtime import card
 from hpex_hidet.optimizers.distributed import FusedAdamW as DistributedAdamW
-
-CPU = torch.device("cpu")
-HAS_GPU = torch.cuda.is_available()
-
-
-@functools.cache
-def lazy_device():
-    from torch._lazy import ts_backend
-
-    ts_backend.init()
-    return torch.device("lazy", 0)
-
-
-@pytest.fixture
-def other(monkeypatch):
-    """The device behind "hpu", which is never the host."""
-    if not HAS_GPU:
-        monkeypatch.setattr(card, "device", lazy_device)
-    torch.manual_seed(0)
-    return card.device()
-
-
-@pytest.fixture
-def two_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", mock.create_autospec(torch.cuda.is_available, return_value=True))
-    monkeypatch.setattr(torch.cuda, "device_count", mock.create_autospec(torch.cuda.device_count, return_value=2))
-    monkeypatch.setattr(card, "is_gpu", lambda: True)
-    monkeypatch.setattr(card, "device", lambda: torch.device("cuda", 1))
+from two_devices import (
+    CPU,
+    other_device,  # noqa: F401
+)
 
 
 class Block(nn.Module):
@@ -90,111 +59,6 @@ def take_step(model, optimizer, x):
     optimizer.zero_grad()
     model(x).square().sum().backward()
     optimizer.step()
-
-
-# Accelerator
-
-
-@pytest.mark.parametrize(
-    ("device", "for_torch", "for_tensorflow"),
-    [
-        ("cpu", "cpu", "/CPU:0"),
-        ("cuda", "cuda", "/GPU:0"),
-        ("cuda:1", "cuda:1", "/GPU:1"),
-        ("gpu", "cuda", "/GPU:0"),
-        ("GPU:12", "cuda:12", "/GPU:12"),
-        ("mps", "mps", "/CPU:0"),
-        ("hpu", "cuda:1", "/GPU:1"),
-        (torch.device("cuda", 3), "cuda:3", "/GPU:3"),
-    ],
-)
-def test_device_strings(device, for_torch, for_tensorflow, two_gpus):
-    accelerator = Accelerator(device, pin_memory=True)
-    assert (accelerator.torch_device_str(), accelerator.tf_device_str()) == (for_torch, for_tensorflow)
-    assert Accelerator.from_config(json.loads(json.dumps(accelerator.get_config()))) == accelerator
-    assert accelerator != Accelerator(device)
-
-
-def test_the_constructors_agree():
-    made = Accelerator.cpu(), Accelerator.cuda(1, True), Accelerator.gpu(), Accelerator.mps(), Accelerator.hpu()
-    assert made == (Accelerator(), Accelerator("cuda:1", pin_memory=True), *map(Accelerator, ["gpu:0", "mps", "hpu"]))
-
-
-@pytest.mark.parametrize(
-    ("call", "error", "message"),
-    [
-        *[
-            (functools.partial(Accelerator, name), ValueError, f"device must be .* got '{name}'")
-            for name in ("", "tpu", "cuda:", "cuda:-1", "cuda:01", "gpu:x", "cpu:1", "hpu:1")
-        ],
-        (lambda: Accelerator(0), TypeError, "device must be a str"),
-        (lambda: Accelerator(pin_memory="no"), TypeError, "pin_memory must be a bool"),
-        (lambda: Accelerator.cuda(-1), ValueError, "index must be at least 0"),
-        (lambda: Accelerator.gpu("1"), TypeError, "index must be an int"),
-        (lambda: Accelerator.from_config({"devise": "cpu"}), ValueError, "got \\['devise'\\]"),
-        (lambda: Accelerator.from_config("cpu"), TypeError, "config must be a dict"),
-        (lambda: Accelerator().move_torch_tensor([1]), TypeError, "tensor must be"),
-        (lambda: Accelerator().setup_torch_model(None), TypeError, "module must be"),
-        (lambda: Accelerator.cuda(99).move_torch_tensor(torch.ones(1)), RuntimeError, "'cuda:99' is not available"),
-    ],
-)
-def test_a_bad_accelerator_is_refused(call, error, message):
-    with pytest.raises(error, match=message):
-        call()
-
-
-def test_the_best_is_the_processes_own_gpu(two_gpus):
-    assert Accelerator.best(pin_memory=True) == Accelerator("gpu:1", pin_memory=True)
-    assert [Accelerator.cuda(index).is_available() for index in range(3)] == [True, True, False]
-
-
-@pytest.mark.parametrize(("has_mps", "best"), [(True, "mps"), (False, "cpu")])
-def test_the_best_without_a_gpu(has_mps, best, monkeypatch):
-    monkeypatch.setattr(card, "is_gpu", lambda: False)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: has_mps)
-    assert Accelerator.best() == Accelerator(best)
-
-
-def test_an_accelerator_moves_models_and_tensors(other):
-    model, accelerator = nn.Linear(2, 2), Accelerator("hpu")
-    assert accelerator.setup_torch_model(model) is None
-    moved = accelerator.move_torch_tensor(torch.ones(2))
-    assert model(moved).device == other
-    assert accelerator.move_torch_tensor(moved) is moved
-
-
-def test_only_a_copy_to_cuda_is_pinned(two_gpus):
-    calls = []
-
-    class Watched(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ not in ("pin_memory", "to"):
-                return function(*args, **kwargs or {})
-            calls.append((function.__name__, *args[1:], kwargs or {}))
-            return args[0]
-
-    tensor, gpu = torch.ones(2), torch.device("cuda:1")
-    with Watched():
-        for device, pin_memory in [("gpu:1", True), ("gpu:1", False), ("cpu", True)]:
-            Accelerator(device, pin_memory=pin_memory).move_torch_tensor(tensor)
-    assert calls == [("pin_memory", {}), ("to", gpu, {"non_blocking": True}), ("to", gpu, {}), ("to", CPU, {})]
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-def test_pinned_copies_keep_values_and_gradients():
-    row = torch.arange(3.0, requires_grad=True)
-    moved = Accelerator.cuda(pin_memory=True).move_torch_tensor(row.expand(2, 3))
-    moved.sum().backward()
-    assert (moved.tolist(), row.grad.tolist()) == ([[0, 1, 2]] * 2, [2, 2, 2])
-
-
-def test_tensorflow_is_imported_only_for_a_scope(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorflow", None)
-    assert Accelerator("gpu:2").tf_device_str() == "/GPU:2"
-    with pytest.raises(ModuleNotFoundError, match="pip install tensorflow"):
-        Accelerator("gpu:2").tf_device_scope()
-    monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(device=lambda name: f"scope of {name}"))
-    assert Accelerator("gpu:2").tf_device_scope() == "scope of /GPU:2"
 
 
 # Models
@@ -449,95 +313,3 @@ def test_lists_in_the_state_move_too(other):
     optimizer.step(closure)
     place(model, optimizer, accelerator="hpu")
     assert {direction.device for direction in optimizer.state[model.weight]["old_dirs"]} == {other}
-
-
-# Batches
-
-Pair = namedtuple("Pair", "first second")
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Record:
-    first: object
-    second: object
-
-
-class Rows(list):
-    pass
-
-
-def by_key(kind):
-    return lambda first, second: kind({"a": first, "b": second}), lambda made: (made["a"], made["b"])
-
-
-def by_index(kind):
-    return lambda *items: kind(items), tuple
-
-
-def by_attribute(kind):
-    return lambda first, second: kind(first=first, second=second), lambda made: (made.first, made.second)
-
-
-CONTAINERS = [
-    *map(by_key, [dict, OrderedDict, functools.partial(defaultdict, list), MappingProxyType]),
-    *map(by_index, [tuple, list, deque, Rows, torch.return_types.max]),
-    *map(by_attribute, [Pair, Record, SimpleNamespace]),
-]
-SHAPES = st.recursive(
-    st.sampled_from(["tensor", "text", None, 3]),
-    lambda inner: st.tuples(st.sampled_from(CONTAINERS), inner, inner),
-    max_leaves=8,
-)
-
-
-@property_test(shape=SHAPES)
-def test_a_nested_batch_keeps_its_form_and_the_original_is_untouched(shape, other):
-    def build(shape):
-        if isinstance(shape, tuple):
-            return shape[0][0](build(shape[1]), build(shape[2]))
-        return torch.rand(2) if shape == "tensor" else shape
-
-    def compare(shape, original, placed):
-        assert type(placed) is type(original)
-        if isinstance(shape, tuple):
-            for parts in zip(shape[1:], shape[0][1](original), shape[0][1](placed), strict=True):
-                compare(*parts)
-        elif shape == "tensor":
-            assert (original.device, placed.device, placed.tolist()) == (CPU, other, original.tolist())
-        else:
-            assert placed is original
-
-    batches = [build(shape)]
-    placed = place(batches, accelerator="hpu")
-    compare(shape, batches[0], placed[0])
-    assert place(placed, accelerator="hpu") is placed
-
-
-def test_the_containers_of_transformers(other):
-    from transformers import BatchEncoding
-    from transformers.utils import ModelOutput
-
-    @dataclasses.dataclass
-    class Output(ModelOutput):
-        logits: torch.Tensor = None
-        loss: torch.Tensor = None
-
-    ids = torch.arange(3)
-    encoding = BatchEncoding({"input_ids": ids, "labels": ids}, n_sequences=2)
-    placed, output = place(encoding, Output(logits=ids), accelerator="hpu")
-    assert (type(placed), placed.n_sequences, placed.input_ids.device) == (BatchEncoding, 2, other)
-    assert placed["labels"] is placed["input_ids"] is output.logits is output["logits"]
-    assert encoding["input_ids"] is ids
-
-
-def test_objects_with_their_own_way_of_moving(other):
-    class Graph:
-        edges = torch.ones(2)
-
-        def to(self, device):
-            self.edges = self.edges.to(device)
-
-    original = Graph()
-    graph, packed = place(original, pack_sequence([torch.ones(2), torch.ones(1)]), accelerator="hpu")
-    assert (graph.edges.device, original.edges.device) == (other, CPU)
-    assert (packed.data.device, packed.batch_sizes.device) == (other, CPU)
