@@ -14,6 +14,7 @@ from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import rms_norm as reference
 from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.occupancy import resident_blocks
 from hpex_hidet._runtime.plans import plan
 
 INPUT, WEIGHT = "input (data_in)", "weight (gamma)"  # torch's name and Gaudi's
@@ -103,8 +104,8 @@ def _run_backward(
     (grad, grad_rows), (x, x_rows) = layout.as_rows(grad, rows, width), layout.as_rows(input, rows, width)
     weight = None if weight is None else weight.contiguous()
     chosen = plan(BACKWARD, _problem(device, x, weight, grad, r), device, (rows,))
-    if isinstance(chosen.schedule, CudaRows):
-        workers = chosen.schedule.resident * device.processors()
+    if isinstance(chosen.schedule, CudaRows):  # a block that had to wait for room would run its whole share alone
+        workers = min(chosen.schedule.resident, resident_blocks(chosen.build)) * device.processors()
     else:
         workers = layout.cpu_workers(device, dx)
     workers = min(workers, ceil_div(rows, chosen.schedule.rows))
