@@ -10,6 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 never_traced = _disable_dynamo
 """`torch.compiler.disable`, without the second that it takes to import the compiler."""
 
+USES_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+"""The tags of an op that reads a tensor on the host, uploads one, or keeps one for later calls.
+
+Inductor's `reduce-overhead` mode runs such an op between its CUDA graphs. They replay on inputs of their own, and reuse
+all that was allocated inside them.
+"""
+
 
 class Tape(TorchDispatchMode):
     """Records an HPU graph. Unlike in a CUDA capture, the ops run as they are recorded."""

@@ -117,6 +117,7 @@ def define(
     reference: Callable[..., Any],
     dynamic_fake: Callable[..., Any] | None = None,
     jagged: Collection[str] = (),
+    tags: Sequence[torch.Tag] = (),
 ) -> Op:
     """Registers an op whose tensors come first in its schema, and returns it.
 
@@ -131,7 +132,7 @@ def define(
     It gets only dense ones.
     """
     op = Op(schema, allocate, run, reference, jagged)
-    tags = (torch.Tag.dynamic_output_shape,) if dynamic_fake else ()
+    tags = (*tags, torch.Tag.dynamic_output_shape) if dynamic_fake else tags
     op.registered = register(schema, op.implementation, dynamic_fake or allocate, tags)
     definitions[op.name] = op
     return op

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.ctc import validation
@@ -71,12 +71,14 @@ forward_op = define(
     _allocate,
     _run,
     partial(_checked, reference.forward),
+    tags=capture.USES_THE_HOST,  # where the targets and lengths may be
 )
 backward_op = define(
     f"ctc_loss_backward({_TENSORS}, Tensor grad, {_OPTIONS}) -> Tensor",
     _allocate_backward,
     _run_backward,
     partial(_checked, reference.backward),
+    tags=capture.USES_THE_HOST,
 )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from _hpex_kernels.embedding import schedule
 from _hpex_kernels.embedding.schedule import BagProblem, PoolProblem, ProductProblem, SortProblem
 from _hpex_kernels.kernel import ceil_div
-from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops import capture, checks, layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.embedding.bags import Arguments, Bags, alignment_of, is_vector
 from hpex_hidet._ops.embedding.pool import pool
@@ -106,10 +106,12 @@ backward_op = define(
     _allocate,
     _run,
     reference.backward,
+    tags=capture.USES_THE_HOST,
 )
 products_op = define(
     f"embedding_products(Tensor grad, Tensor host_weights, {SHARED_SCHEMA}, bool mean) -> Tensor",
     _allocate_products,
     _run_products,
     reference.products,
+    tags=capture.USES_THE_HOST,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from _hpex_kernels.embedding.schedule import PoolProblem
 from _hpex_kernels.kernel import Target
-from hpex_hidet._ops import checks
+from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.embedding.backward import SHARED_SCHEMA, backward_op, products_op
@@ -86,6 +86,7 @@ forward_op = define(
     _run,
     _fall_back,
     jagged=["indice_weights", "indices"],
+    tags=capture.USES_THE_HOST,  # for the layout of the tables
 )
 
 

@@ -63,4 +63,5 @@ op = define(
     _check,
     _run,
     reference.bounds_check,
+    tags=capture.USES_THE_HOST,  # to raise, if the check is fatal
 )
