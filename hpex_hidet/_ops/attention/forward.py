@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD
+from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD, is_worth_splitting
 from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops import checks, softmax
 from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
@@ -37,9 +37,15 @@ def _forward(
 ) -> Launch:
     causal, scale, dropout_p = options
     problem = operands.problem(device, causal, out)._replace(keeps=keeps, scaled_to=scaling.dtype)
-    tensors = *operands[:4], out, *operands[4:], kept, *scaling.tensors
-    scalars = *operands.scalars(out, scale, dropout_p), *scaling.numbers
-    return Launch(plan(FORWARD, problem, device, operands.sizes), tensors, scalars)
+    tensors, scalars = [*operands[:4], out, *operands[4:], kept], operands.scalars(out, scale, dropout_p)
+    sizes, processors = operands.sizes, device.processors()
+    problem = problem._replace(split=is_worth_splitting(problem, sizes, device.target, processors))
+    chosen, partials = plan(FORWARD, problem, device, sizes), None
+    if problem.split:
+        splits = chosen.schedule.forward_splits(problem, sizes, processors)
+        partials = out.new_empty((*out.shape[:3], splits, problem.partial_floats), dtype=torch.float32)
+        tensors, scalars = [*tensors, partials], (*scalars, splits)
+    return Launch(chosen, (*tensors, *scaling.tensors), (*scalars, *scaling.numbers), scratch=partials)
 
 
 def _decode(device: Device, operands: Operands, out: Tensor, scale: float, scaling: Scaling) -> Launch:

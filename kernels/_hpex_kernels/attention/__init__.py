@@ -1,1 +1,1 @@
-"""Flash attention: `FORWARD` for many queries, and `DECODE`, which splits the keys, for few."""
+"""Flash attention: `FORWARD` for many queries, and `DECODE` for few."""

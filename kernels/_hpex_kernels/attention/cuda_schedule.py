@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import starmap
 from typing import Any, NamedTuple
 
-from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.kernel import ITEM_BYTES, Schedule, Target, ceil_div
 
 NOTE_BYTES = 32
@@ -14,6 +14,10 @@ _EXTRAS_NOTE_BYTES = 48
 _MMA_ROWS = 16
 _RESERVED_SHARED = 1 << 10  # what the driver adds to each block
 _LEAST_SPLIT_TILES = 2  # a shorter split would spend more on its partial result than it saves
+LEAST_SPLIT_KEYS = 512  # the same for the forward kernel, whose partial results have many more rows
+SPLIT_COST_KEYS = 256
+"""As many keys as take about as long as a block's start, and the writing and merging of its partial result."""
+_FORWARD_WAVES = 3
 
 
 def padded(channels: int) -> int:
@@ -84,6 +88,26 @@ class Tiles(NamedTuple):
         room = self.waves * processors * self.resident // (heads * ceil_div(rows, self.rows))
         return max(min(room, ceil_div(keys, self.keys) // _LEAST_SPLIT_TILES), 1)
 
+    def forward_splits(self, problem: Problem, sizes: Sizes, processors: int) -> int:
+        """The number that ends soonest, among those that fill from one to `waves` turns of the GPU."""
+        blocks, places = query_tiles(sizes, self.rows) * self.slices(problem), processors * self.resident
+        keys = keys_in_sight(problem, sizes)
+        counts = (max(min(turns * places // blocks, keys // LEAST_SPLIT_KEYS), 2) for turns in range(1, self.waves + 1))
+        return min(counts, key=lambda splits: ceil_div(blocks * splits, places) * (keys / splits + SPLIT_COST_KEYS))
+
+
+def query_tiles(sizes: Sizes, rows: int) -> int:
+    return int(sizes.batch * sizes.kv_heads * sizes.group * ceil_div(sizes.queries, rows))
+
+
+def keys_in_sight(problem: Problem, sizes: Sizes) -> int:
+    """The most that a tile can have. Only the device knows the spans."""
+    return min(sizes.keys, sizes.queries) if problem.causal else sizes.keys
+
+
+def _resident(tiles: Tiles, shared_bytes: int, target: Target) -> int:
+    return min((target.shared_bytes + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED), tiles.blocks_by_registers)
+
 
 def _slice_width(problem: Problem) -> int:
     """A lane has half as many sums as its block has channels, and float32 needs more registers beside them."""
@@ -147,7 +171,10 @@ def first_distinct(fitting: Iterable[Schedule], count: int | None = None) -> lis
 
 def forward_space(problem: Problem, target: Target) -> list[Tiles]:
     def shaped(rows: int, keys: int, warps: int, held: bool, stages: int = 1) -> Tiles:
-        return Tiles(rows, keys, _slice_width(problem), warps, stages=stages, held=held)
+        tiles = Tiles(rows, keys, _slice_width(problem), warps, stages=stages, held=held)
+        if problem.split:
+            return tiles._replace(resident=_resident(tiles, tiles.forward_bytes(problem), target), waves=_FORWARD_WAVES)
+        return tiles
 
     def fitting(shapes: Iterable[tuple[Any, ...]]) -> Iterable[Tiles]:
         return (tiles for tiles in starmap(shaped, shapes) if tiles.forward_bytes(problem) <= target.shared_bytes)
@@ -166,8 +193,7 @@ def decode_space(problem: Problem, target: Target) -> list[Tiles]:
 
     def shaped(warps: int, stages: int) -> Tiles:
         tiles = Tiles(_MMA_ROWS, warp_keys * warps, _slice_width(problem), 1, warps, stages, held)
-        resident = (target.shared_bytes + _RESERVED_SHARED) // (tiles.decode_bytes(problem) + _RESERVED_SHARED)
-        return tiles._replace(resident=min(resident, tiles.blocks_by_registers))
+        return tiles._replace(resident=_resident(tiles, tiles.decode_bytes(problem), target))
 
     def fitting(*shapes: tuple[int, int]) -> list[Tiles]:
         return [tiles for tiles in starmap(shaped, shapes) if tiles.resident]

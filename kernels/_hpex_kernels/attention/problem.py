@@ -18,6 +18,8 @@ batch, head and token, and are 0 where it broadcasts. A pointer that the problem
 `spans` is int32 `[batch, heads, queries, 2]`: a query sees the keys from its first number up to, but without, its
 second. They may hold any values, so the kernels clamp them. `dropout.py` explains `seed`, `threshold` and `boost`.
 
+A `split` problem adds `partials` to `FORWARD`'s pointers, and `splits` to its scalars. There are at least two.
+
 A problem with `scaled_to` has six scales: those of q, k and v, the two of the weights, and that of `out` going forward
 or of `grad` going back. Each is a number, times a float32 in memory unless its pointer is null. Their pointers and then
 `amaxes` follow the other pointers, and their numbers follow the other scalars. `amaxes` starts as zeros. Forward raises
@@ -70,6 +72,8 @@ class Problem(NamedTuple):
     """For `BACKWARD` on CUDA: the gradients must repeat bit for bit."""
     scaled_to: AnyDtype | None = None
     """The dtype of `out`, if the program takes scales and measures amaxes."""
+    split: bool = False
+    """For `FORWARD` on CUDA: several blocks share the keys of each tile of queries, and a second stage merges them."""
 
     @property
     def is_scaled(self) -> bool:

@@ -1,12 +1,13 @@
 """Attention for few queries. The rows that share a head of keys share a tile, and the keys are divided instead:
 among `splits` blocks, and within a block among its warps. A second stage merges the blocks' partial results."""
 
-from hidet.ir.expr import Expr, if_then_else
+from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, spatial
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
-from _hpex_kernels.attention.cuda.parts import MERGED, QUAD, TOP, TOTAL, finisher, floats, merger
+from _hpex_kernels.attention.cuda.parts import MERGED, QUAD, TOP, TOTAL, finisher, floats, merger, part_width
+from _hpex_kernels.attention.cuda.splits import merge_stage, share_of
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import Tiles
 from _hpex_kernels.attention.maths import Parameters, scales_of
@@ -19,7 +20,7 @@ from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, smaller, unrolled
 
-_MERGE_THREADS, _MERGE_LANES = 128, 8
+_MERGE_LANES = 8  # there are few rows, and many splits of each
 
 Packing = meta.types([i32, i32, i64, i64])
 """A tile's first row, the number of queries, and a tensor's strides of heads and of tokens."""
@@ -28,10 +29,6 @@ Packing = meta.types([i32, i32, i64, i64])
 def _packed_offset(row: Expr, first_row: Expr, queries: Expr, head_stride: Expr, token_stride: Expr) -> Expr:
     """From the group's first head to a row of the tile. Rows run through the queries of one head after another."""
     return (first_row + row) // queries * head_stride + (first_row + row) % queries * token_stride
-
-
-def _part_width(problem: Problem) -> int:
-    return problem.partial_floats - QUAD
 
 
 def _part_stager(sweep: Sweep) -> Function:
@@ -53,7 +50,7 @@ def _part_stager(sweep: Sweep) -> Function:
 
 def _result_writer(sweep: Sweep) -> Function:
     """Merges the warps' results, into the output if the block saw every key, and otherwise into `partials`."""
-    problem, tiles, width = sweep.problem, sweep.tiles, _part_width(sweep.problem)
+    problem, tiles, width = sweep.problem, sweep.tiles, part_width(sweep.problem)
     merge, finish = (
         merger(problem, tiles.values, tiles.rows * tiles.part_floats, lanes=1),
         finisher(problem, sweep.target),
@@ -86,44 +83,6 @@ def _result_writer(sweep: Sweep) -> Function:
                         part[width], part[width + 1] = merged[TOP], merged[TOTAL]
 
     return write_result
-
-
-def _merge_splits(sweep: Sweep) -> Function:
-    """`partials` is `[batch, heads, queries, splits, partial_floats]`. Eight lanes take each quad of channels."""
-    problem, scaled = sweep.problem, Parameters(sweep.problem)
-    width, workers = _part_width(problem), spatial(_MERGE_THREADS // _MERGE_LANES, _MERGE_LANES)
-    block_channels = _MERGE_THREADS // _MERGE_LANES * QUAD
-    row_blocks = ceil_div(width, block_channels)
-    merge, finish = merger(problem, width, problem.partial_floats, _MERGE_LANES), finisher(problem, sweep.target)
-
-    @script
-    def merge_splits(
-        out: sweep.out_pointer,
-        partials: ~f32,
-        scale_pointers: scaled.Pointers,
-        batch: i64,
-        kv_heads: i64,
-        group: i64,
-        queries: i64,
-        out_strides: Strides,
-        splits: i64,
-        scale_numbers: scaled.Numbers,
-    ):
-        attrs.cuda.grid_dim = if_then_else(splits > 1, batch * kv_heads * group * queries * row_blocks, 0)
-        attrs.cuda.block_dim = _MERGE_THREADS
-        quad, lane = workers.map(threadIdx.x)
-        row, channel = blockIdx.x // row_blocks, blockIdx.x % row_blocks * block_channels + quad * QUAD
-        merged = register_tensor(f32, MERGED)
-        # Threads past the last channel must still join the shuffles.
-        merge(merged, partials + row * splits * problem.partial_floats, splits, smaller(channel, width - QUAD))
-        if lane == 0:
-            tokens, heads = cast(queries, i32), cast(kv_heads * group, i32)
-            index = [row // tokens // heads, row // tokens % heads, row % tokens]
-            finish(
-                out + offset_at(index, out_strides), channel, merged, *scales_of(scale_pointers, scale_numbers).ending
-            )
-
-    return merge_splits
 
 
 def build(problem: Problem, tiles: Tiles, target: Target):
@@ -170,10 +129,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         sequence, kv_head = source // cast(kv_heads, i32), source % cast(kv_heads, i32)
         rows, channels = smaller(all_rows - first_row, tiles.rows), sweep.channels_from(first_channel)
 
-        steps = ceil_div(cast(keys, i32), tiles.keys)
-        first_key = (split * (steps // parts) + smaller(split, steps % parts)) * tiles.keys
-        my_steps = steps // parts + if_then_else(split < steps % parts, 1, 0)
-        seen = smaller(my_steps * tiles.keys, cast(keys, i32) - first_key)
+        first_key, seen = share_of(cast(keys, i32), tiles.keys, split, parts)
         own, shared, packing = [sequence, kv_head * group, 0], [sequence, kv_head, first_key], [first_row, tokens]
 
         load_queries(QUERY_START, q + offset_at(own, q_strides), rows, problem.head, *packing, *q_strides[1:])
@@ -196,4 +152,4 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         result = [part, splits, rows, first_channel]
         write_result(out + offset_at(own, out_strides), *packing, *out_strides[1:], *result, *scales.ending)
 
-    return [attention_decode, _merge_splits(sweep)]
+    return [attention_decode, merge_stage(problem, target, _MERGE_LANES)]

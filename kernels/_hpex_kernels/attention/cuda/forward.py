@@ -1,12 +1,17 @@
-"""Attention for many queries. A block takes a tile of one head's queries, and its warps divide the rows."""
+"""Attention for many queries. A block takes a tile of one head's queries, and its warps divide the rows.
 
-from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
+If the tiles are too few for the GPU, the problem is `split`: several blocks share the keys that each tile has in sight.
+"""
+
+from hidet.ir.expr import Expr
+from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor
 from hidet.lang.cuda import blockIdx
 
 from _hpex_kernels.attention.cuda.hopper import forward as hopper
 from _hpex_kernels.attention.cuda.order import work_finder
-from _hpex_kernels.attention.cuda.output import OUTPUT, output_writer
+from _hpex_kernels.attention.cuda.output import OUTPUT, output_writer, part_writer
 from _hpex_kernels.attention.cuda.spans import span_reader
+from _hpex_kernels.attention.cuda.splits import merge_stage, share_of
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES, Tiles
 from _hpex_kernels.attention.dropout import RUN_KEYS
@@ -17,7 +22,14 @@ from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.shared_tile import shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import script, smaller, unrolled
+from _hpex_kernels.lib.script import larger, script, smaller, unrolled
+
+_MERGE_LANES = 2  # there are many rows, and as a rule few splits of each
+
+
+def _count(splits: list[Expr]) -> Expr:
+    """Only a split problem has the parameter."""
+    return splits[0] if splits else i64(1)
 
 
 def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
@@ -27,7 +39,8 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
     find_work = work_finder(problem)
     read_spans, lane_rows = span_reader(tiles.rows), sweep.outputs.lane_rows
-    write_output, extras, scaled = output_writer(sweep), sweep.extras, Parameters(problem)
+    write_output, write_parts = output_writer(sweep), part_writer(sweep)
+    extras, scaled = sweep.extras, Parameters(problem)
 
     @script
     def attention(
@@ -39,6 +52,7 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         spans: ~i32,
         seed: ~i64,
         kept: ~f32,
+        partials: meta.types([~f32] * problem.split),
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -54,15 +68,20 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         scale: f32,
         threshold: i64,
         boost: f32,
+        splits: meta.types([i64] * problem.split),
         scale_numbers: scaled.Numbers,
     ):
-        attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices
+        attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices * _count(splits)
         attrs.cuda.block_dim = tiles.threads
         attrs.cuda.min_blocks = tiles.blocks_by_registers
         attrs.cuda.dynamic_smem_bytes = tiles.forward_bytes(problem)
         index, first_channel = blockIdx.x // slices, blockIdx.x % slices * tiles.values
-        members, source, tile = cast(group, i32), 0, 0
-        find_work(~source, ~tile, index // members, batch * kv_heads, ceil_div(queries, tiles.rows), keys)
+        members, parts, source, tile = cast(group, i32), cast(_count(splits), i32), 0, 0
+        # A split counts as a head of keys of its own, so the blocks that read the same keys are neighbours.
+        sources, tile_count = batch * kv_heads * parts, ceil_div(queries, tiles.rows)
+        find_work(~source, ~tile, index // members, sources, tile_count, ceil_div(cast(keys, i32), parts))
+        split = source % parts
+        source = source // parts
         sequence, kv_head = source // cast(kv_heads, i32), source % cast(kv_heads, i32)
         head, first_query = kv_head * members + index % members, tile * tiles.rows
         rows, channels = cast(queries, i32) - first_query, sweep.channels_from(first_channel)
@@ -70,7 +89,11 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
 
         cursor = query_loader.cursor(q + offset_at(own, q_strides), q_strides[2])
         query_loader.load(QUERY_START, cursor, rows, problem.head, q_strides[2])
-        OUTPUT.write(tiles.forward_bytes(problem) - NOTE_BYTES, offset_at(own, out_strides) + first_channel, rows)
+        first_row = (sequence * kv_heads * group + head) * queries + first_query
+        offset = offset_at(own, out_strides) + first_channel
+        if problem.split:
+            offset = (first_row * parts + split) * problem.partial_floats
+        OUTPUT.write(tiles.forward_bytes(problem) - NOTE_BYTES, offset, rows)
         mask_rows = register_tensor(i64, [lane_rows])
         for r in unrolled(lane_rows):  # rows past the last read its mask again
             mask_rows[r] = smaller(sweep.warp_row + sweep.scores.row(r), rows - 1) * mask_strides[2]
@@ -81,8 +104,11 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
             clamped = shared_at(tiles.span_start(problem), i32)
             read_spans(clamped, ~first_key, ~end, spans + offset_at(own, span_strides), span_strides[2], rows, keys)
             first_key -= first_key % RUN_KEYS
+        if problem.split:
+            skipped, seen = share_of(larger(end - first_key, 0), tiles.keys, split, parts)
+            first_key += skipped
+            end = first_key + seen
         if tiles.extras_bytes(problem):
-            first_row = (sequence * kv_heads * group + head) * queries + first_query
             kept_row = kept + first_row * (keys if problem.keeps == "scores" else 2)
             kept_rows = rows if first_channel == 0 else 0  # the blocks of a wide head would all keep the same
             extras.note(kept_row, kept_rows, keys, seed, threshold, *own, first_key)
@@ -96,9 +122,13 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
         masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
         scales = scales_of(scale_pointers, scale_numbers)
-        sweep.run(*state, *key_rows, *value_rows, end - first_key, first_query, scales.of_logits(scale), *masking)
-        if problem.keeps == "statistics":
-            extras.keep_statistics(tops, totals)
-        write_output(out, out_strides[2], channels, sums, totals, boost, *scales.ending)
+        extent = [end - first_key, first_query - first_key]
+        sweep.run(*state, *key_rows, *value_rows, *extent, scales.of_logits(scale), *masking)
+        if problem.split:
+            write_parts(*partials, *splits, first_channel, *state, boost)
+        else:
+            if problem.keeps == "statistics":
+                extras.keep_statistics(tops, totals)
+            write_output(out, out_strides[2], channels, sums, totals, boost, *scales.ending)
 
-    return [attention]
+    return [attention, merge_stage(problem, target, _MERGE_LANES)] if problem.split else [attention]

@@ -1,24 +1,26 @@
-"""The forward kernel's last step: from a block's sums to its rows of the output, by way of shared memory."""
+"""The forward kernel's last step: from a block's sums to its rows of the output, or to its partial results."""
 
 from hidet.ir.func import Function
-from hidet.lang import cast, f32, i32, i64
+from hidet.lang import cast, f32, i32, i64, register_tensor
 from hidet.lang.cuda import syncthreads
 
+from _hpex_kernels.attention.cuda.parts import part_width
 from _hpex_kernels.attention.cuda.softmax import normalizer
 from _hpex_kernels.attention.cuda.sweep import Sweep
 from _hpex_kernels.attention.cuda_schedule import NOTE_BYTES
 from _hpex_kernels.attention.maths import AMAX_O, AMAX_S, Parameters, raise_amax
+from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.cuda.note import Note
 from _hpex_kernels.lib.cuda.reduce import WARP, reduce_lanes
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile, shared_at
 from _hpex_kernels.lib.cuda.tile_copy import storer
-from _hpex_kernels.lib.cuda.warp_tile import LANE, LANE_ROW, stager
+from _hpex_kernels.lib.cuda.warp_tile import LANE, LANE_COLUMN, LANE_ROW, stager
 from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import script, unrolled
 
 OUTPUT = Note(i64, i64)
-"""The offset of the block's output, and its rows."""
+"""The offset of the block's output or of its first partial result, and its rows."""
 
 
 def _quad_stager(sweep: Sweep, staged: SharedTile) -> Function:
@@ -53,7 +55,35 @@ def _measurer(sweep: Sweep) -> Function:
     return measure
 
 
+def part_writer(sweep: Sweep) -> Function:
+    """Straight from the registers, since the lanes of a row hold 32 neighbouring bytes or more."""
+    problem, outputs, pairs, width = sweep.problem, sweep.outputs, Elements("float32", 2), part_width(sweep.problem)
+    offset, rows = OUTPUT.at(sweep.tiles.forward_bytes(problem) - NOTE_BYTES)
+
+    @script
+    def write_parts(
+        partials: ~f32, splits: i64, first_channel: i32, sums: outputs.type, tops: ~f32, totals: ~f32, boost: f32
+    ):
+        if problem.dropout:
+            outputs.scale(sums, boost)
+        ending = register_tensor(f32, [2])
+        for r in unrolled(outputs.lane_rows):
+            row = sweep.warp_row + outputs.row(r)
+            if row < rows:
+                part = partials + (offset + row * splits * problem.partial_floats)
+                for pair in unrolled(outputs.lane_columns // 2):
+                    channel = first_channel + outputs.column(2 * pair)
+                    if channel < width:
+                        pairs.store(part + channel, ~sums[r, 2 * pair])
+                if LANE_COLUMN == 0 and first_channel == 0:
+                    ending[0], ending[1] = tops[r], totals[r]
+                    pairs.store(part + width, ending)
+
+    return write_parts
+
+
 def output_writer(sweep: Sweep) -> Function:
+    """By way of shared memory."""
     problem, tiles, outputs = sweep.problem, sweep.tiles, sweep.outputs
     staged = SharedTile(problem.out_dtype, tiles.rows, tiles.values)
     stage = _quad_stager(sweep, staged) if problem.is_fp8 else stager(outputs, staged)

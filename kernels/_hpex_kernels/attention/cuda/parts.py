@@ -25,6 +25,11 @@ MERGED = [QUAD + 2]
 floats = Elements("float32", QUAD)
 
 
+def part_width(problem: Problem) -> int:
+    """The channels of a part in global memory."""
+    return problem.partial_floats - QUAD
+
+
 def merger(problem: Problem, width: int, pitch: int, lanes: int) -> Function:
     """`merge(merged, parts, count, channel)`, for parts of `width` channels that lie `pitch` floats apart.
 

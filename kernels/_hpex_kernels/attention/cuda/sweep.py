@@ -119,7 +119,10 @@ class Sweep:
             mask_rows: ~i64,
             paired: bool,
         ):
-            """`k`, `v` and `mask` point at the first of `keys` keys. The sums are left to be divided by the totals."""
+            """`k`, `v` and `mask` point at the first of `keys` keys, from which `first_query` counts too.
+
+            The sums are left to be divided by the totals.
+            """
             k, v = key_ring.cursor(k, k_stride), value_ring.cursor(v, v_stride)
             for stage in meta.range(stages):
                 k = key_ring.fetch(stage, k, k_stride, keys, head)
@@ -154,7 +157,7 @@ class Sweep:
             softmax.finish(totals)
             if value_shortfall != 1:
                 self.outputs.scale(sums, value_shortfall)
-            if self.problem.spans:  # with no key in sight, the queries are still on their way
+            if self.problem.spans or self.problem.split:  # with no key in sight, the queries are still on their way
                 wait_for_copies(0)
             syncthreads()
 
