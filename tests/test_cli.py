@@ -13,11 +13,11 @@ import torch
 
 import hpex_hidet
 from hpex_hidet._bench import machine, suites
-from hpex_hidet._bench.isolation import Finding, Task, run_tasks
 from hpex_hidet._bench.result import Result
 from hpex_hidet._cases import rms_norm
 from hpex_hidet._cli import check, info, main
 from hpex_hidet._runtime import cache, plans
+from hpex_hidet._runtime.isolation import Finding, Task, run_tasks
 from hpex_hidet._runtime.program import Program
 
 CPU = torch.device("cpu")

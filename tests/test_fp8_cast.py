@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from helpers import far_apart, property_test, recorded, views
 from hpex_hidet import hpu as device_api
 from hpex_hidet._cases import fp8_cast as cases
-from hpex_hidet._cases.accuracy import compare_exactly, outputs_start_as_nan
+from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._ops.fp8_cast import Copy, cast
 from hpex_hidet._reference import fp8_cast as reference
+from hpex_hidet._reference.comparison import compare_exactly
 from hpex_hidet._runtime import card, plans
 from hpex_hidet._runtime.events import Launched
 from hpex_hidet.gaudi import _operators

@@ -16,7 +16,6 @@ import torch
 
 from _hpex_kernels.kernel import Target
 from helpers import recorded
-from hpex_hidet._bench.isolation import Finding, Outcome, Task
 from hpex_hidet._bench.result import Result, Timing
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
@@ -39,6 +38,7 @@ from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
 from hpex_hidet._cli.gpu_report.runner import run_phase
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
 from hpex_hidet._runtime import compiler, events, plans
+from hpex_hidet._runtime.isolation import Finding, Outcome, Task
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PASSES = partial(Finding, "passed")

@@ -12,10 +12,11 @@ from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._bench import limits
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
-from hpex_hidet._bench.result import Result, one_line
-from hpex_hidet._cases.accuracy import compare_codes, compare_exactly
+from hpex_hidet._bench.result import Result
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample, Stepper, differentiable_part, tensors_of
+from hpex_hidet._reference.comparison import compare_codes, compare_exactly
 from hpex_hidet._runtime import events
+from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet._runtime.program import CompileError
 
 # Loose enough for a peer that rounds at every step. The tight comparison, in float64, is `hpex-hidet check`.

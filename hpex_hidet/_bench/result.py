@@ -58,7 +58,3 @@ class Result:
     @property
     def share_of_limit(self) -> float | None:
         return self.limit.work / self.limit.rate / self.ours.median if self.ours and self.limit else None
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

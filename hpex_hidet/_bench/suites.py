@@ -10,9 +10,10 @@ from hpex_hidet import functional
 from hpex_hidet._bench import case, clocks, gaudi_mode
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
-from hpex_hidet._bench.result import Result, one_line
+from hpex_hidet._bench.result import Result
 from hpex_hidet._cases import ALL_CASES, optimizers
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample
+from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet.normalization import FusedRMSNorm
 

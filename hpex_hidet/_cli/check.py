@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from hpex_hidet._bench.isolation import Finding, Task, run_tasks
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cli.common import device_with_kernels, known_ops, progress
 from hpex_hidet._runtime import cxx, events, nvrtc, plans
+from hpex_hidet._runtime.isolation import Finding, Task, run_tasks
 
 _SECONDS_A_SAMPLE = 180  # with its compiles, on a slow machine
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 import _hpex_kernels
 from _hpex_kernels.kernel import Kernel, Target, ceil_div
 from hpex_hidet._bench import clocks
-from hpex_hidet._cases import accuracy
+from hpex_hidet._reference import comparison
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Device, Launch
 from hpex_hidet._runtime.events import Build
@@ -47,15 +47,15 @@ class _ScratchStartsAsNan(TorchFunctionMode):
         return result.fill_(math.nan) if function in _ALLOCATORS and result.is_floating_point() else result
 
 
-def _compare(name: str, ours: Tensor, expected: Expected) -> accuracy.Comparison:
+def _compare(name: str, ours: Tensor, expected: Expected) -> comparison.Comparison:
     plain, exact, slack = expected
     if ours.is_floating_point() and ours.itemsize == 1:  # FP8 is rounded at random, to either neighbour
         ours, plain, slack = ours.float(), plain.float(), torch.finfo(ours.dtype).eps
-    return accuracy.compare(name, ours, plain, exact, slack)
+    return comparison.compare(name, ours, plain, exact, slack)
 
 
 def _agree(ours: Tensor, default: Tensor) -> bool:
-    if accuracy.compare_exactly("result", ours, default).passed:
+    if comparison.compare_exactly("result", ours, default).passed:
         return True
     if ours.dtype not in _AGREEMENT:
         return False
@@ -136,8 +136,8 @@ class _Workbench:
 
     def check(self, number: int) -> str | None:
         for position, pair in enumerate(zip(self._results(self._small.results, number), self._expected, strict=False)):
-            if not (comparison := _compare(f"result {position}", *pair)).passed:
-                return str(comparison)
+            if not (found := _compare(f"result {position}", *pair)).passed:
+                return str(found)
         if number and not self._small.is_in_place:
             pairs = zip(self._defaults_results, self._results(self._copies[0].results, number), strict=True)
             for position, (default, ours) in enumerate(pairs):

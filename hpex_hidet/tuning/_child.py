@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from hpex_hidet._bench import clocks
-from hpex_hidet._bench.isolation import Finding
+from hpex_hidet._runtime.isolation import Finding
 from hpex_hidet.tuning._subject import Workbench
 
 _TURN_SECONDS = 0.003

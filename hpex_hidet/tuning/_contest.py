@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hpex_hidet._bench.isolation import Finding, Outcome, Task, Worker
-from hpex_hidet._bench.result import one_line
+from hpex_hidet._runtime.isolation import Finding, Outcome, Task, Worker, one_line
 from hpex_hidet.tuning import _child
 from hpex_hidet.tuning._building import in_parallel
 from hpex_hidet.tuning._recorder import Job

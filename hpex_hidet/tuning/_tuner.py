@@ -13,8 +13,8 @@ from subprocess import DEVNULL
 
 from tqdm import tqdm
 
-from hpex_hidet._bench.isolation import Worker
 from hpex_hidet._runtime import plans
+from hpex_hidet._runtime.isolation import Worker
 from hpex_hidet._runtime.recording import SPOOL_VARIABLE
 from hpex_hidet._runtime.results import Result
 from hpex_hidet.tuning import _search, _store

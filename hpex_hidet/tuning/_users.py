@@ -11,7 +11,7 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Target, ceil_div
 from hpex_hidet._bench import clocks
-from hpex_hidet._cases import accuracy
+from hpex_hidet._reference import comparison
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Launch
 from hpex_hidet._runtime.program import CompileError, Program
@@ -69,11 +69,11 @@ class Expected(NamedTuple):
     plain: Tensor
     exact: Tensor
 
-    def compare(self, ours: Tensor, tolerance: float = TOLERANCE) -> accuracy.Comparison:
+    def compare(self, ours: Tensor, tolerance: float = TOLERANCE) -> comparison.Comparison:
         if ours.is_floating_point():
-            return accuracy.compare(self.name, ours, self.plain, self.exact, tolerance)
+            return comparison.compare(self.name, ours, self.plain, self.exact, tolerance)
         error = (ours.double() - self.plain.double()).abs().max().item() if ours.numel() else 0.0
-        return accuracy.Comparison(self.name, max(error, float(not torch.equal(ours, self.plain))), 0.0)
+        return comparison.Comparison(self.name, max(error, float(not torch.equal(ours, self.plain))), 0.0)
 
 
 @dataclass
@@ -143,8 +143,8 @@ class _Workbench:
         if not fenced.is_intact():
             return "it writes outside its tensors; the kernel's `check` under `tuning.force` finds the line"
         for expected, ours in zip(self._expected, results, strict=True):
-            if not (comparison := expected.compare(ours)).passed:
-                return str(comparison)
+            if not (found := expected.compare(ours)).passed:
+                return str(found)
         return None
 
     def calls(self, number: int) -> list[clocks.Call]:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from hpex_hidet._bench import report
-from hpex_hidet._bench.isolation import Outcome
 from hpex_hidet._bench.machine import About
 from hpex_hidet._bench.result import Limit, Result, Timing
 from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._cli.gpu_report import steps
+from hpex_hidet._runtime.isolation import Outcome
 
 REHEARSAL = "This is a rehearsal in the emulator. Nothing ran on a GPU, and no time here is a measurement."
 _TIMED = (steps.BENCHMARKS, steps.HOPPER_BENCHMARKS)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hpex_hidet import hpu
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._cli.gpu_report.shim import really_captured
+from hpex_hidet._runtime.isolation import Finding
 from hpex_hidet.experimental import transformer_engine as te
 
 _COARSEST_ROUNDING = torch.finfo(torch.float8_e5m2).eps

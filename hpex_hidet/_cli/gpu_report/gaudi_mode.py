@@ -8,9 +8,9 @@ import sys
 import torch
 
 from hpex_hidet import functional, gaudi
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cli.gpu_report import programs
 from hpex_hidet._runtime import events
+from hpex_hidet._runtime.isolation import Finding
 
 SCRIPTS = ("mnist.py", "resnet.py", "bert.py", "ddp.py")
 

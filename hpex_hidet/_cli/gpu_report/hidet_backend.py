@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from hpex_hidet._bench import clocks
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.report import time_text
 from hpex_hidet._cli.demo.tiny_llama import EMULATED_SIZE, HPEX_HIDET, TinyLlama
 from hpex_hidet._runtime import settings
+from hpex_hidet._runtime.isolation import Finding
 
 _TOLERANCE = 1e-2  # of the largest result, as convolutions may use TF32
 _TOKENS = 128

@@ -8,7 +8,6 @@ import torch
 
 from _hpex_kernels.kernel import Kernel
 from hpex_hidet._bench import case, clocks
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._bench.race import Rules
 from hpex_hidet._bench.result import Result
 from hpex_hidet._cases import attention_training
@@ -17,6 +16,7 @@ from hpex_hidet._cli.check import check_sample
 from hpex_hidet._cli.gpu_report import ops
 from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
 from hpex_hidet._runtime import plans
+from hpex_hidet._runtime.isolation import Finding
 
 VARIABLES = {"HPEX_HIDET_ARCH": "sm_90a"}
 TIMING = Rules(clocks.kernel_time, seconds=0.3, most_calls=16)

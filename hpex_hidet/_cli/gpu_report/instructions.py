@@ -25,12 +25,12 @@ from _hpex_kernels.probes.schedule import (
     Problem,
     Schedule,
 )
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases.case import DTYPES, SHORT_NAMES, Inputs
 from hpex_hidet._cli.gpu_report.launches import served
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._runtime import plans
 from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.isolation import Finding
 
 fp32, bf16, fp16 = DTYPES
 _FP8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}

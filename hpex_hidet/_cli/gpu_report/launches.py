@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.probes.schedule import ECHO, Problem
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.isolation import Finding
 
 _INTEGER, _REAL = 2**40 + 3, -2.75
 _PARAMETER_BYTES = {"pointer": 8, "int64": 8, "float32": 4}

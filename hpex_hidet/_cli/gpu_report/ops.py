@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import Kernel
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs, Sample, differentiable_part, tensors_of
 from hpex_hidet._cli.check import check_sample
 from hpex_hidet._runtime import plans
+from hpex_hidet._runtime.isolation import Finding
 from hpex_hidet.kernels import FusedSDPA
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import hpex_hidet
-from hpex_hidet._bench.isolation import Finding
+from hpex_hidet._runtime.isolation import Finding
 
 EXAMPLES = Path(hpex_hidet.__file__).parents[1] / "examples"
 SPARE_SECONDS = 10

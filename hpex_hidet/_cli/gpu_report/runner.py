@@ -13,12 +13,12 @@ from typing import IO
 
 import torch
 
-from hpex_hidet._bench.isolation import Worker
 from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._cli.gpu_report import parts
 from hpex_hidet._cli.gpu_report.folder import REHEARSAL, Folder
 from hpex_hidet._cli.gpu_report.steps import Checklist, Step
 from hpex_hidet._runtime import settings
+from hpex_hidet._runtime.isolation import Worker
 
 USUAL_SECONDS = 455
 _REHEARSAL_SECONDS = 24 * 3600  # no limit to speak of. Each task still has its own

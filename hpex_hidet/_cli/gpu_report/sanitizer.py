@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._cli.gpu_report import hopper, launches, ops, programs
 from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
 from hpex_hidet._runtime import plans
+from hpex_hidet._runtime.isolation import Finding
 
 TOOLS = ("memcheck", "racecheck", "synccheck")  # initcheck would have to watch torch's kernels too
 PLANTED = "a planted write out of bounds"

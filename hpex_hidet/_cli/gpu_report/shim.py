@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from hpex_hidet import hpu
 from hpex_hidet._bench import clocks
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._cli.demo.tiny_llama import EMULATED_SIZE, HPEX_HIDET, Size, TinyLlama
+from hpex_hidet._runtime.isolation import Finding
 from hpex_hidet.optimizers import FusedAdamW
 
 SMOLLM2_135M = Size(layers=30, heads=9, kv_heads=3, head=64, mlp=1536, vocabulary=49152)

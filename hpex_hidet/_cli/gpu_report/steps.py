@@ -9,7 +9,6 @@ from typing import TypeVar
 import torch
 
 from hpex_hidet._bench import machine
-from hpex_hidet._bench.isolation import Finding, Outcome, Task
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cli import info
 from hpex_hidet._cli.gpu_report import (
@@ -28,6 +27,7 @@ from hpex_hidet._cli.gpu_report import (
     users_kernels,
 )
 from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
+from hpex_hidet._runtime.isolation import Finding, Outcome, Task
 
 MACHINE, LAUNCHES, INSTRUCTIONS = "Machine", "Launches", "Instructions"
 DEFAULTS, OTHERS, INTEGRATION = "Default schedules", "Other schedules", "Graphs and torch.compile"

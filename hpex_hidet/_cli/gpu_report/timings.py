@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager
 import torch
 
 from hpex_hidet._bench import case, clocks, suites
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._bench.race import Rules
 from hpex_hidet._bench.result import Result
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.case import Benchmark
+from hpex_hidet._runtime.isolation import Finding
 
 
 def benchmarks(name: str, place: torch.device) -> Sequence[Benchmark]:

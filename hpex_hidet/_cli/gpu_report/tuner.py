@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from hpex_hidet import tuning
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases import attention, attention_training, fp8_gemm, rms_norm
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cli.gpu_report import ops, users_kernels
+from hpex_hidet._runtime.isolation import Finding
 
 BUDGET_SECONDS = 60
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._bench.isolation import Finding
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cli.check import check_sample
 from hpex_hidet._cli.gpu_report.programs import EXAMPLES
+from hpex_hidet._runtime.isolation import Finding
 
 
 def example(name: str) -> Any:

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import IO, Any, Literal
 
-from hpex_hidet._bench.result import one_line
 from hpex_hidet._runtime import settings
 
 Status = Literal["passed", "skipped", "failed", "crashed", "hung", "not run"]
@@ -54,6 +53,10 @@ class Outcome:
     @property
     def is_good(self) -> bool:
         return self.status in ("passed", "skipped")
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
 def serve(descriptor: int) -> None:
