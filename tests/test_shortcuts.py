@@ -18,7 +18,7 @@ from hpex_hidet._cases.case import Inputs
 from hpex_hidet._cases.sparse.samples import plain_permute
 from hpex_hidet._ops.op import definitions
 from hpex_hidet._runtime import events, plans
-from hpex_hidet.kernels import fbgemm
+from hpex_hidet.kernels import fbgemm, fp8_fused_sdpa
 
 
 def integers(*values):
@@ -27,6 +27,7 @@ def integers(*values):
 
 PICKS, LENGTHS, OFFSETS, INDICES = integers(1, 0), integers(2, 3), integers(0, 2, 5), torch.tensor([1, 0, 3, 2, 1])
 GAMMA, FRAMES, LABELS = torch.linspace(1, 2, 64), torch.tensor([1]), torch.tensor([1])
+KEYS, VALUES = Inputs("cpu", 1).normal(2, 1, 1, 5, 16)
 
 
 def look_up(weights, indices=INDICES, offsets=OFFSETS, starts=(0,)):
@@ -38,6 +39,7 @@ CALLS = {
     "rms_norm": lambda x: functional.rms_norm(x, (64,), GAMMA),
     "permute_segments": lambda x: fbgemm.permute_1D_sparse_data(PICKS, LENGTHS, INDICES, x[:5], 5)[2],
     "embedding": lambda x: look_up(x),
+    "attention": lambda x: functional.scaled_dot_product_attention(x.view(1, 1, 4, 16), KEYS, VALUES),
     "ctc_loss": lambda x: functional.ctc_loss(x.view(1, 1, 64), LABELS[None], FRAMES, LABELS),
 }
 
@@ -175,6 +177,47 @@ def test_gradients_flow_whenever_they_can(call, x):
         assert not call(x).requires_grad
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         call(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("name", ["attention", "ctc_loss"])
+def test_a_repeated_training_step_skips_the_dispatcher_and_gives_the_same(name, x, backend, monkeypatch):
+    def step():
+        y = CALLS[name](leaf := x.clone().requires_grad_())
+        return y, *torch.autograd.grad(y, leaf, y.detach())
+
+    first = step()
+    for definition in definitions.values():
+        monkeypatch.delattr(definition, "registered")
+    for _ in range(3):
+        assert all(map(torch.equal, step(), first))
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "attention"])
+def test_a_call_with_a_gradient_is_still_watched(name, call, x):
+    leaf = x.clone().requires_grad_()
+    for _ in range(3):
+        call(leaf)
+    with SeenByFunction() as watcher:
+        assert call(leaf).requires_grad
+    assert f"hpex_hidet.{name}." in watcher.seen
+    for _ in range(3):
+        with torch._C._AutoDispatchBelowAutograd():
+            assert not call(leaf).requires_grad
+
+
+@pytest.mark.slow
+def test_outputs_that_start_as_zeros_do_so_every_time(make):
+    def step():
+        y = functional.scaled_dot_product_attention(q, k, v, bias, is_causal=True)
+        return *torch.autograd.grad(y, bias, y.detach()), *fp8_fused_sdpa(q, k, v, is_amax_s=True)[:2]
+
+    (q, k, v), bias = make.normal(3, 1, 1, 140, 16), make.normal(1, 1, 140, 140).requires_grad_()
+    try:
+        torch.use_deterministic_algorithms(True)  # new tensors hold NaN
+        first = step()
+        assert all(all(map(torch.equal, step(), first)) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_only_inference_mode_gives_inference_tensors(call, x):

@@ -41,6 +41,12 @@ class Function(torch.autograd.Function):
         return cls.forward(_UnusedContext(), *arguments)
 
 
+def for_plain_tensors(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """A Function's `apply` without the Python around it, for a call that has a gradient and that nothing watches."""
+    owner: Any = getattr(apply, "__self__", None)
+    return super(torch.autograd.Function, owner).apply if isinstance(owner, type) else apply
+
+
 class _FirstDerivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """When an op may take its shortcut without torch's dispatcher, which takes longer than a small kernel."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import itemgetter, or_
 from types import NoneType
@@ -10,13 +10,13 @@ import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad, profiler
 
-from hpex_hidet._ops.autograd import tracks_gradient
 from hpex_hidet._ops.shortcuts import Shortcut
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, NoneType, bool, int, float, str, torch.dtype})
 # No op has a kernel for autocast, as their callers choose the dtypes.
 _PLAIN_KEYS = "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
 _PLAIN_BITS = reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
+_AUTOGRAD_BIT = _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality).raw_repr()
 
 _has_function_mode, _count_dispatch_modes = _C._is_torch_function_mode_enabled, _C._len_torch_dispatch_stack
 _is_thread_profiled = _C._autograd._profiler_enabled
@@ -33,17 +33,19 @@ def is_watched() -> bool:
     )
 
 
-def is_direct(arguments: Sequence[object]) -> bool:
-    """Whether the dispatcher would only hand these arguments to the op's implementation.
+def is_direct(arguments: Sequence[object], has_gradient: bool) -> bool:
+    """Whether the dispatcher would only hand these arguments to the implementation, or with a gradient to the Function.
 
     Functorch, export and `jit.trace` turn on a key for the thread. Negated views and wrappers have one of their own.
     """
-    if not _PLAIN_TYPES.issuperset(map(type, arguments)) or tracks_gradient(*arguments):
+    if not _PLAIN_TYPES.issuperset(map(type, arguments)):
         return False
     bits = _C._dispatch_tls_local_include_set().raw_repr()
     for argument in arguments:
         if isinstance(argument, Tensor):
             bits |= _C._dispatch_keys(argument).raw_repr()
+    if has_gradient and not bits & _AUTOGRAD_BIT & ~_C._dispatch_tls_local_exclude_set().raw_repr():
+        return False
     return not bits & ~_PLAIN_BITS
 
 
@@ -52,15 +54,21 @@ class Guard:
 
     Torch's own guard compares their types, dtypes, devices, shapes, strides and `requires_grad`, and their dispatch
     keys together with the thread's, but for those of Python's modes. It takes a tenth of the time that Python would.
+
+    `free_axes` has, by an argument's position, an axis that may have any length. It counts from the end. Of such a
+    tensor's strides only the last is compared.
     """
 
-    def __init__(self, arguments: Sequence[Any], jagged: Collection[int], shortcut: Shortcut) -> None:
+    def __init__(self, arguments: Sequence[Any], free_axes: Mapping[int, int], shortcut: Shortcut) -> None:
         self.shortcut = shortcut
         positions = [position for position, argument in enumerate(arguments) if isinstance(argument, Tensor)]
         self._pick = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(1))
         tensors = self._pick(arguments)
-        sizes: list[Any] = [[None] if position in jagged else [*arguments[position].shape] for position in positions]
+        sizes: list[Any] = [[*tensor.shape] for tensor in tensors]
         strides: list[Any] = [[*tensor.stride()] for tensor in tensors]
+        for position, shape, steps in zip(positions, sizes, strides, strict=True):
+            if position in free_axes and len(shape) >= -free_axes[position]:
+                shape[free_axes[position]], steps[:-1] = None, [None] * (len(steps) - 1)
         self._check = _C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         ).check

@@ -123,12 +123,11 @@ def _allocate_with_statistics(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor
     return _allocate(input, *rest), input.new_empty((*input.shape[:-1], 2), dtype=dtype)
 
 
-def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], *arguments: Any) -> None:
+def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], *arguments: Any) -> Launch | None:
     y, statistics = outputs
     if not y.numel():
         statistics[..., 0], statistics[..., 1] = 0, torch.finfo(statistics.dtype).min
-    elif launch := _run(device, y, *arguments, statistics=statistics):
-        launch.start()
+    return _run(device, y, *arguments, statistics=statistics)
 
 
 def _allocate_backward(grad: Tensor, output: Tensor, *terms: Any) -> Tensor:

@@ -1,15 +1,23 @@
 """Registers ops with torch."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from hpex_hidet._ops import fallback, shortcuts
-from hpex_hidet._ops.autograd import tracks_gradient
+from hpex_hidet._ops.autograd import for_plain_tensors, tracks_gradient
 from hpex_hidet._ops.bypass import Guard, is_direct, is_watched
-from hpex_hidet._ops.shortcuts import Launch, Shortcut, geometry, is_dense_at_any_length, jagged_geometry
+from hpex_hidet._ops.shortcuts import (
+    DECLINED,
+    Launch,
+    Shortcut,
+    geometry,
+    growing_geometry,
+    is_dense_at_any_length,
+    jagged_geometry,
+)
 from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.device import Device
 
@@ -30,6 +38,8 @@ class Op:
     """Calling it is the same as calling `registered`, the op in torch's dispatcher. `define` describes its parts."""
 
     registered: Callable[..., Any]
+    with_gradient: Callable[..., Any] | None = None
+    """From `differentiate_with`: where a call with a gradient goes when it may skip the dispatcher."""
 
     def __init__(
         self,
@@ -38,12 +48,15 @@ class Op:
         run: Callable[..., Launch | Shortcut | None],
         reference: Callable[..., Any],
         jagged: Collection[str],
+        growing: Mapping[str, int],
     ) -> None:
         self.name, self.allocate, self._run, self.reference = schema.partition("(")[0], allocate, run, reference
         parameters = torch._C.parse_schema(schema).arguments
         self._tensor_count = sum(str(parameter.type) in ("Tensor", "Optional[Tensor]") for parameter in parameters)
         self._jagged = [position for position, parameter in enumerate(parameters) if parameter.name in jagged]
-        self._fixed_tensors = [position for position in range(self._tensor_count) if position not in self._jagged]
+        self._growing = {position: growing[one.name] for position, one in enumerate(parameters) if one.name in growing}
+        self._free_axes = dict.fromkeys(self._jagged, -1) | self._growing
+        self._fixed_tensors = [position for position in range(self._tensor_count) if position not in self._free_axes]
         self._settings = slice(self._tensor_count, len(parameters) - (len(parameters) - 1 in self._jagged))
         self._has_had_shortcut = False  # many ops never do, and need not look for one
 
@@ -51,7 +64,7 @@ class Op:
         return str(self.registered)
 
     def __call__(self, *arguments: Any) -> Any:
-        if is_dynamo_compiling() or not self._has_had_shortcut or is_watched():
+        if is_dynamo_compiling() or not (self._has_had_shortcut or self.with_gradient) or is_watched():
             return self.registered(*arguments)
         try:
             # With a guard, this tells as much as `_key` does. The first shape only keeps the list of guards short.
@@ -61,23 +74,32 @@ class Op:
         except (AttributeError, RuntimeError, TypeError):  # not a dense tensor, or a symbolic size
             return self.registered(*arguments)
         for guard in guards:
-            if guard.accepts(arguments):
-                return guard.shortcut(*arguments)
-        if not is_direct(arguments) or not (shortcut := plans.shortcuts.get(self._key(arguments))):
+            if guard.accepts(arguments) and (result := guard.shortcut(*arguments)) is not DECLINED:
+                return result
+        if not (shortcut := self._past_dispatcher(arguments)) or (result := shortcut(*arguments)) is DECLINED:
             return self.registered(*arguments)
         if Guard.can_accept(arguments):
-            plans.keep(outline, (Guard(arguments, self._jagged, shortcut), *guards)[:_MOST_GUARDS])
-        return shortcut(*arguments)
+            plans.keep(outline, (Guard(arguments, self._free_axes, shortcut), *guards)[:_MOST_GUARDS])
+        return result
+
+    def _past_dispatcher(self, arguments: tuple[Any, ...]) -> Shortcut | None:
+        """Where the dispatcher would send the call, if that is known and all that it would do."""
+        if tracks_gradient(*arguments):
+            return self.with_gradient if is_direct(arguments, has_gradient=True) else None
+        if self._has_had_shortcut and is_direct(arguments, has_gradient=False):
+            return plans.shortcuts.get(self._key(arguments))
+        return None
 
     def _key(self, arguments: tuple[Any, ...]) -> Hashable:
         fixed = [geometry(arguments[position]) for position in self._fixed_tensors]
         jagged = [jagged_geometry(arguments[position]) for position in self._jagged]
-        return self, _get_threads(), _is_deterministic(), arguments[self._settings], *fixed, *jagged
+        growing = [growing_geometry(arguments[position], axis) for position, axis in self._growing.items()]
+        return self, _get_threads(), _is_deterministic(), arguments[self._settings], *fixed, *jagged, *growing
 
     def implementation(self, *arguments: Any) -> Any:
         key = self._key(arguments) if self._has_had_shortcut else None
-        if shortcut := plans.shortcuts.get(key):
-            return shortcut(*arguments)
+        if (shortcut := plans.shortcuts.get(key)) and (result := shortcut(*arguments)) is not DECLINED:
+            return result
         outputs, device = self.allocate(*arguments), self._device_for(arguments)
         if isinstance(device, str):
             fallback.report(events.FellBack(self.name, device))
@@ -107,7 +129,10 @@ class Op:
     def _shortcut_from(self, done: Launch | Shortcut | None, arguments: Sequence[Any], outputs: Any) -> Shortcut | None:
         if not all(is_dense_at_any_length(arguments[position]) for position in self._jagged):
             return None
-        return shortcuts.repeating(done, arguments, self._tensor_count, outputs) if isinstance(done, Launch) else done
+        if not isinstance(done, Launch):
+            return done
+        assert done.regrow or not self._growing, "nothing would check the lengths"
+        return shortcuts.repeating(done, arguments, self._tensor_count, outputs)
 
 
 def define(
@@ -117,6 +142,7 @@ def define(
     reference: Callable[..., Any],
     dynamic_fake: Callable[..., Any] | None = None,
     jagged: Collection[str] = (),
+    growing: Mapping[str, int] | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> Op:
     """Registers an op whose tensors come first in its schema, and returns it.
@@ -129,9 +155,10 @@ def define(
     `run` may return a `Launch`, or a `Shortcut` of its own once it has done the work. Later calls with the same
     geometries and other arguments then skip `allocate` and `run`. `jagged` names vectors that may have any length in
     those calls, and perhaps a last argument that is such a length. The op's own shortcut must read and check them.
-    It gets only dense ones.
+    It gets only dense ones. `growing` has, by a tensor's name, an axis that may have any length in those calls, counted
+    from the end. Its outer strides may change too, the outputs' shapes may not, and the `Launch` needs a `regrow`.
     """
-    op = Op(schema, allocate, run, reference, jagged)
+    op = Op(schema, allocate, run, reference, jagged, growing or {})
     tags = (*tags, torch.Tag.dynamic_output_shape) if dynamic_fake else tags
     op.registered = register(schema, op.implementation, dynamic_fake or allocate, tags)
     definitions[op.name] = op
@@ -160,7 +187,8 @@ def differentiate_with(apply: Callable[..., Any], op: Any, library: torch.librar
 
     So it keeps its gradient wherever it ends up: under `vmap`, or in a traced or exported graph.
     """
-    op = op.registered if isinstance(op, Op) else op
+    if isinstance(op, Op):
+        op.with_gradient, op = for_plain_tensors(apply), op.registered
     implementation, is_plain = _implementations[op], dict[int, bool]()
 
     def autograd_kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Any:

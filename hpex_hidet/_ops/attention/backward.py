@@ -8,7 +8,7 @@ from torch import Tensor
 from _hpex_kernels.attention.schedule import BACKWARD
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
-from hpex_hidet._ops.op import define
+from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -31,13 +31,13 @@ def allocate(*arguments: Any) -> tuple[Tensor, ...]:
     return *[empty_like_heads(tensor, tensor.shape[3]) for tensor in (q, k, v)], dscores
 
 
-def run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any, scaling: Scaling = UNSCALED) -> None:
+def run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any, scaling: Scaling = UNSCALED) -> Launch | None:
     operands, (out, statistics, grad, causal, scale, dropout_p, keeps_scores) = Operands(*arguments[:6]), arguments[6:]
     dq, dk, dv, dscores = outputs
     if not (out.numel() and dv.numel()):
         for output in outputs:
             output.zero_()
-        return
+        return None
     operands, out, grad = operands.readable(), layout.with_dense_rows(out), layout.with_dense_rows(grad)
     if not dq.numel():  # the heads have no channels, and `readable` gave them one
         dq, dk = torch.empty_like(operands.q), torch.empty_like(operands.k)
@@ -52,8 +52,10 @@ def run(device: Device, outputs: tuple[Tensor, ...], *arguments: Any, scaling: S
     splits = chosen.schedule.splits(sizes, device.processors())
     scratch = out.new_empty(chosen.schedule.scratch_floats(problem, sizes, splits), dtype=torch.float32)
     inputs = *operands[:4], out, *operands[4:], statistics.contiguous(), grad
-    scalars = *operands.scalars(out, scale, dropout_p), *strides(grad, dq, dk, dv), splits, *scaling.numbers
-    chosen.launch((*inputs, dq, dk, dv, dscores.zero_() if keeps_scores else None, scratch, *scaling.tensors), scalars)
+    tensors = *inputs, dq, dk, dv, dscores.zero_() if keeps_scores else None, scratch, *scaling.tensors
+    forward_scalars = *sizes, *strides(*operands[:4]), *operands.last_scalars(out, scale, dropout_p)
+    scalars = *forward_scalars, *strides(grad, dq, dk, dv), splits, *scaling.numbers
+    return Launch(chosen, tensors, scalars, scratch, zeroed=dscores if keeps_scores else scaling.amaxes)
 
 
 gradients_op = define(

@@ -20,10 +20,10 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         checks.is_tensor(name, tensor)
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have axes of tokens and of channels, got shape {list(tensor.shape)}")
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"key must have shape [..., tokens, {q.shape[-1]}], as query has, got {list(k.shape)}")
-    if v.shape[-2] != k.shape[-2]:
-        raise ValueError(f"value must have shape [..., {k.shape[-2]}, channels], as key has, got {list(v.shape)}")
+    if (k_shape := k.shape)[-1] != q.shape[-1]:
+        raise ValueError(f"key must have shape [..., tokens, {q.shape[-1]}], as query has, got {list(k_shape)}")
+    if v.shape[-2] != k_shape[-2]:
+        raise ValueError(f"value must have shape [..., {k_shape[-2]}, channels], as key has, got {list(v.shape)}")
     if mask is not None:
         checks.is_tensor("attn_mask", mask)
 
@@ -35,8 +35,8 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _needs_no_broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     if not q.dim() == k.dim() == v.dim() == 4:
         return False
-    (batch, heads), kv_axes = q.shape[:2], k.shape[:2]
-    return kv_axes == v.shape[:2] and kv_axes[0] == batch and (kv_axes[1] == heads or (grouped and heads > 1))
+    (batch, heads, _, _), (k_batch, k_heads, _, _), (v_batch, v_heads, _, _) = q.shape, k.shape, v.shape
+    return batch == k_batch == v_batch and k_heads == v_heads and (k_heads == heads or (grouped and heads > 1))
 
 
 def _leading_shape(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[list[int], int]:
@@ -151,7 +151,13 @@ def summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, d
     """From the op's rank 4 to an input's own shape and dtype."""
     if leading is not None:
         gradient = gradient.reshape(*leading[:-1], *gradient.shape[1:])
-    return gradient.sum_to_size(shape).to(dtype)
+    is_ready = gradient.shape == shape and gradient.dtype is dtype
+    return gradient if is_ready else gradient.sum_to_size(shape).to(dtype)
+
+
+def _saved_from_op(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    mask = arguments[3]
+    return saved_for_backward(ctx, Call(*arguments), *arguments[: 4 if mask is not None and mask.requires_grad else 3])
 
 
 class Attention(Function):
@@ -159,21 +165,27 @@ class Attention(Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        inputs = [q, k, v, mask] if mask is not None and mask.requires_grad else [q, k, v]
-        out, statistics = saved_for_backward(ctx, Call(q, k, v, mask, *rest), *inputs)
-        ctx.mark_non_differentiable(statistics)
-        return out, statistics
+        return _saved_from_op(ctx, q, k, v, mask, *rest)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return gradients_for(ctx)
         saved, has_mask_gradient = ctx.saved_tensors, len(ctx.inputs) == 4
-        grad = grad.reshape(saved[6].shape)
+        if grad.shape != saved[6].shape:
+            grad = grad.reshape(saved[6].shape)
         gradients = first_derivative(gradients_op, *saved, grad, *ctx.options, has_mask_gradient)
         summed = [summed_for(gradients[i], ctx.leading, shape, dtype) for i, (shape, dtype) in enumerate(ctx.inputs)]
         return gradients_for(ctx, *summed)
 
 
-differentiate_with(Attention.apply, statistics_op)
-differentiate_with(lambda *arguments: Attention.apply(*arguments)[0], output_op)
+class _AttentionWithStatistics(Attention):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
+        out, statistics = _saved_from_op(ctx, q, k, v, mask, *rest)
+        ctx.mark_non_differentiable(statistics)
+        return out, statistics
+
+
+differentiate_with(Attention.apply, output_op)
+differentiate_with(_AttentionWithStatistics.apply, statistics_op)

@@ -1,7 +1,8 @@
 """The forward ops: the output alone, the output with what backward needs, the probabilities, and dropout's mask."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -9,12 +10,14 @@ from torch import Tensor
 from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD, is_worth_splitting
 from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops import checks, softmax
+from hpex_hidet._ops.attention.growth import GROWING, regrower
 from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
 from hpex_hidet._ops.op import Launch, define, register
+from hpex_hidet._ops.shortcuts import Extent
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._reference import dropout
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import device_for, plan
+from hpex_hidet._runtime.plans import Plan, device_for, plan
 
 _DECODE_ROWS = 16  # with more rows to a head of keys, and more than one query, the forward kernel's tiles fill up
 _ARGUMENTS = f"{SCHEMA}, bool causal, float scale, float dropout_p"
@@ -26,6 +29,23 @@ def _allocate(*arguments: Any) -> Tensor:
     return empty_like_heads(operands.q, operands.v.shape[3])
 
 
+def _launch(
+    device: Device,
+    operands: Operands,
+    chosen: Plan[Any],
+    tensors: Sequence[Tensor | None],
+    scaling: Scaling,
+    ending: Callable[[int], Extent | None],
+    has_partials: bool,
+) -> Launch:
+    sizes = operands.sizes
+    last_scalars, partial_floats = cast(Extent, ending(sizes.keys))
+    partials = operands.q.new_empty(partial_floats, dtype=torch.float32) if has_partials else None
+    tensors = *tensors, *[partials] * has_partials, *scaling.tensors
+    scalars = *sizes, *strides(*operands[:4]), *last_scalars
+    return Launch(chosen, tensors, scalars, partials, zeroed=scaling.amaxes, regrow=regrower(device, operands, ending))
+
+
 def _forward(
     device: Device,
     operands: Operands,
@@ -35,30 +55,38 @@ def _forward(
     kept: Tensor | None = None,
     scaling: Scaling = UNSCALED,
 ) -> Launch:
-    causal, scale, dropout_p = options
-    problem = operands.problem(device, causal, out)._replace(keeps=keeps, scaled_to=scaling.dtype)
-    tensors, scalars = [*operands[:4], out, *operands[4:], kept], operands.scalars(out, scale, dropout_p)
-    sizes, processors = operands.sizes, device.processors()
-    problem = problem._replace(split=is_worth_splitting(problem, sizes, device.target, processors))
-    chosen, partials = plan(FORWARD, problem, device, sizes), None
-    if problem.split:
-        splits = chosen.schedule.forward_splits(problem, sizes, processors)
-        partials = out.new_empty((*out.shape[:3], splits, problem.partial_floats), dtype=torch.float32)
-        tensors, scalars = [*tensors, partials], (*scalars, splits)
-    return Launch(chosen, (*tensors, *scaling.tensors), (*scalars, *scaling.numbers), scratch=partials)
+    (causal, scale, dropout_p), sizes, processors = options, operands.sizes, device.processors()
+    whole = operands.problem(device, causal, out)._replace(keeps=keeps, scaled_to=scaling.dtype)
+    problem = whole._replace(split=is_worth_splitting(whole, sizes, device.target, processors))
+    chosen, rows = plan(FORWARD, problem, device, sizes), math.prod(sizes[:4])
+    settings, numbers = operands.last_scalars(out, scale, dropout_p), scaling.numbers
+
+    def ending(keys: int) -> Extent | None:
+        grown = sizes if keys == sizes.keys else sizes._replace(keys=keys)
+        if grown is not sizes and is_worth_splitting(whole, grown, device.target, processors) != problem.split:
+            return None
+        if not problem.split:
+            return (*settings, *numbers), 0
+        splits = chosen.schedule.forward_splits(problem, grown, processors)
+        return (*settings, splits, *numbers), rows * splits * problem.partial_floats
+
+    tensors = *operands[:4], out, *operands[4:], kept
+    return _launch(device, operands, chosen, tensors, scaling, ending, has_partials=problem.split)
 
 
 def _decode(device: Device, operands: Operands, out: Tensor, scale: float, scaling: Scaling) -> Launch:
-    batch, kv_heads, group, queries, keys = sizes = operands.sizes
+    batch, kv_heads, group, queries, _ = sizes = operands.sizes
     problem, rows = operands.problem(device, False, out)._replace(scaled_to=scaling.dtype), group * queries
     if device.target.is_cpu:  # the number of queries varies from call to call, so it gets few programs
         problem = problem._replace(rows=min(rows if queries == 1 else next_power_of_two(rows), _DECODE_ROWS))
-    chosen = plan(DECODE, problem, device, sizes)
-    splits = chosen.schedule.splits(batch * kv_heads, rows, keys, device.processors())
-    partial_floats = batch * kv_heads * rows * splits * problem.partial_floats
-    partials = out.new_empty(partial_floats, dtype=torch.float32) if splits > 1 else None
-    scalars = *sizes, *strides(*operands[:4], out), scale, splits, *scaling.numbers
-    return Launch(chosen, (*operands[:4], out, partials, *scaling.tensors), scalars, scratch=partials)
+    chosen, heads, processors = plan(DECODE, problem, device, sizes), batch * kv_heads, device.processors()
+    settings, numbers, split_floats = (*strides(out), scale), scaling.numbers, heads * rows * problem.partial_floats
+
+    def ending(keys: int) -> Extent:
+        splits = chosen.schedule.splits(heads, rows, keys, processors)
+        return (*settings, splits, *numbers), splits * split_floats if splits > 1 else 0
+
+    return _launch(device, operands, chosen, (*operands[:4], out), scaling, ending, has_partials=True)
 
 
 def run(
@@ -139,12 +167,13 @@ def _run_dropout_mask(device: Device, kept: Tensor, seed: Tensor, *arguments: An
         plan(DROPOUT_MASK, None, device).launch((seed, kept), scalars)
 
 
-output_op = define(f"attention({_ARGUMENTS}) -> Tensor", _allocate, _run, reference.forward)
+output_op = define(f"attention({_ARGUMENTS}) -> Tensor", _allocate, _run, reference.forward, growing=GROWING)
 statistics_op = define(
     f"attention_with_statistics({_ARGUMENTS}) -> (Tensor, Tensor)",
     _allocate_with_statistics,
     _run_with_statistics,
     reference.forward_with_statistics,
+    growing=GROWING,
 )
 natural_tops_op = register(  # an op, so that a traced graph does not fix the target
     "attention_natural_tops(Tensor statistics, ScalarType dtype, bool has_bias) -> Tensor",

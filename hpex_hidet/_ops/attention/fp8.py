@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.attention import backward, forward
+from hpex_hidet._ops.attention.growth import GROWING
 from hpex_hidet._ops.attention.operands import NAMES, SCHEMA, Operands, Scaling, empty_like_heads
 from hpex_hidet._ops.checks import FP8
 from hpex_hidet._ops.fp8_scales import check_single
@@ -68,19 +69,20 @@ def _allocate_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return dq, dk, dv, dq.new_empty(1, dtype=torch.float32)
 
 
-def _run_gradients(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
+def _run_gradients(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> Launch | None:
     scaling = Scaling(NAMES[outputs[0].dtype], (*arguments[9:15], outputs[3].zero_()), arguments[18:])
-    backward.run(device, outputs, *arguments[:9], *arguments[15:18], False, scaling=scaling)
+    return backward.run(device, outputs, *arguments[:9], *arguments[15:18], False, scaling=scaling)
 
 
 _FORWARD = f"{SCHEMA}, {_schema_of(_FORWARD_SCALES)}, ScalarType dtype"
 
-output_op = define(f"attention_fp8({_FORWARD}) -> Tensor", _allocate, _run, reference.output)
+output_op = define(f"attention_fp8({_FORWARD}) -> Tensor", _allocate, _run, reference.output, growing=GROWING)
 measured_op = define(
     f"attention_fp8_measured({_FORWARD}, bool keeps_statistics) -> (Tensor, Tensor, Tensor)",
     _allocate_measured,
     _run_measured,
     reference.measured,
+    growing=GROWING,
 )
 """The output, `[amax_s, amax_o]`, and the statistics if they are kept."""
 gradients_op = define(

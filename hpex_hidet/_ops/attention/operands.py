@@ -28,6 +28,11 @@ class Scaling(NamedTuple):
     tensors: Sequence[Tensor | None]
     numbers: Sequence[float]
 
+    @property
+    def amaxes(self) -> Tensor | None:
+        """They start as zeros."""
+        return self.tensors[-1] if self.tensors else None
+
 
 UNSCALED = Scaling(None, (), ())
 
@@ -87,10 +92,9 @@ class Operands(NamedTuple):
         extras = spans is not None, seed is not None
         return Problem(NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, *extras)
 
-    def scalars(self, out: Tensor, scale: float, dropout_p: float) -> tuple[float, ...]:
-        """Those of the forward kernel."""
-        steps = strides(self.q, self.k, self.v, self.mask, out, self.spans)
-        return *self.sizes, *steps, scale, dropout.threshold(dropout_p), dropout.boost(dropout_p)
+    def last_scalars(self, out: Tensor, scale: float, dropout_p: float) -> tuple[float, ...]:
+        """Those of the forward kernel that follow the mask's strides."""
+        return *strides(out, self.spans), scale, dropout.threshold(dropout_p), dropout.boost(dropout_p)
 
 
 def _check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

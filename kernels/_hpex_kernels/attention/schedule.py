@@ -13,7 +13,7 @@ _HOPPER_TIME = 0.6  # of a key with `wgmma`, against `mma.sync`: 483 to 293 TFLO
 class DecodeSchedule(Protocol):
     def splits(self, heads: int, rows: int, keys: int, processors: int) -> int:
         """Into how many parts to cut the keys of each of `heads` heads, which serve `rows` query rows each.
-        With one part, `partials` is null."""
+        With one part, `partials` is not used."""
 
 
 class BackwardSchedule(Protocol):
