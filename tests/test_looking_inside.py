@@ -1,6 +1,7 @@
 """`force`, `inspect`, `benchmark` and `draw`."""
 
 import time
+from importlib import metadata
 from xml.etree import ElementTree
 
 import matplotlib
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpex_hidet import functional, script, tuning
+from hpex_hidet.tuning import _machine_code
 
 matplotlib.use("agg")
 X = torch.linspace(-2, 2, 4 * 64).view(4, 64)
@@ -37,6 +39,65 @@ def test_inspect_gives_a_gpus_resources_without_one():
     assert 32 < info.registers <= 255 and info.spilled_bytes == 0 and info.threads % 32 == 0
     assert info.shared_bytes >= 2 * 64 * 64 and "Registers" in repr(found)
     assert tuning.inspect(normalize)[0].target.startswith("cpu")
+
+
+def test_inspect_counts_the_products_of_attentions_main_loop():
+    q = torch.zeros(1, 2, 128, 64, dtype=torch.bfloat16)
+    (info,) = found = tuning.inspect(functional.scaled_dot_product_attention, q, q, q, is_causal=True, arch="sm_80")
+    (stage,) = info.stages
+    loop, warps = stage.main_loop, stage.threads // 32
+    multiplications = 2 * info.schedule.rows * info.schedule.keys * 64  # of the scores, and of the weighted values
+    assert loop.is_loop and loop.products == loop.opcodes["HMMA"] == multiplications // (warps * 16 * 8 * 16)
+    assert loop.products < loop.instructions == sum(loop.opcodes.values()) < stage.sass.count(";")
+    assert list(loop.opcodes.values()) == sorted(loop.opcodes.values(), reverse=True)
+    assert 1 <= stage.resident_blocks <= 65536 // (stage.registers * stage.threads)
+    assert all(f"{loop.products} HMMA" in text for text in (repr(found), found._repr_html_()))
+
+
+def test_a_stage_with_no_loop_is_counted_whole():
+    x = torch.zeros(4, 4096, dtype=torch.float16)
+    ((stage,),) = (info.stages for info in tuning.inspect(functional.softmax, x, -1, arch="sm_90"))
+    counts, columns = stage.main_loop, 4096 // stage.threads
+    assert not counts.is_loop and counts.products == 0
+    assert counts.opcodes["LDG"] == counts.opcodes["STG"] == columns // 8 and counts.opcodes["MUFU"] >= columns
+
+
+NESTED_LOOPS = """
+    .L_x_0: LDG.E R0, [R2]
+    .L_x_1: HMMA.16816.F32 R4, R0, R1, R4
+    @!P0 BRA `(.L_x_4)
+    .L_x_2: BRA.U !UP0, `(.L_x_3)
+    FSEL R4, R4, -INF, P1
+    .L_x_3: IMAD.MOV.U32 R1, RZ, RZ, R0
+    @P2 BRA `(.L_x_1)
+    HMMA.16816.F32 R4, R0, R1, R4
+    @P3 BRA `(.L_x_0)
+    EXIT
+    .L_x_4: SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R3
+    @!P0 BRA `(.L_x_4)
+    BRA `(.L_x_2)
+"""
+
+
+def test_the_count_takes_the_inner_loop_and_skips_its_edge_and_its_second_wait():
+    lines = (line.strip().rpartition(": ") for line in NESTED_LOOPS.strip().splitlines())
+    text = "".join(f"{label}{colon}\n  /*0000*/ {instruction} ;\n" for label, colon, instruction in lines)
+    counts = _machine_code.count(_machine_code.parse(text))
+    assert counts == _machine_code.InstructionCounts(True, 5, 1, {"BRA": 3, "HMMA": 1, "MOV": 1})
+
+
+@pytest.mark.parametrize("tool", [None, "echo unknown ELF version >&2; exit 1"], ids=["missing", "too old"])
+def test_without_nvdisasm_inspect_says_how_to_get_it(tool, monkeypatch, tmp_path):
+    found = tuning.inspect(functional.softmax, torch.zeros(4, 4096, dtype=torch.float16), -1, arch="sm_90")
+    if tool:
+        (tmp_path / "nvdisasm").write_text(f"#!/bin/sh\n{tool}\n")
+        (tmp_path / "nvdisasm").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(metadata, "distributions", lambda name: [])
+    _machine_code.disassemble.cache_clear()
+    assert "Resident blocks" in repr(found) and "pip install --upgrade nvidia-cuda-nvdisasm" in repr(found)
+    with pytest.raises(RuntimeError, match="unknown ELF version" if tool else "needs nvdisasm"):
+        _ = found[0].stages[0].main_loop
 
 
 def test_force_takes_a_schedule_its_fields_or_the_emulator():

@@ -1,25 +1,49 @@
-"""What a call runs: each program's schedule, source and resources."""
+"""What a call runs: each program's schedule, source, resources and machine code."""
 
 import functools
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 from _hpex_kernels.kernel import Target
-from hpex_hidet._runtime import compiler, events, plans
+from hpex_hidet._runtime import compiler, events, occupancy, plans
 from hpex_hidet._runtime.device import Launch
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
-from hpex_hidet._runtime.program import Program
+from hpex_hidet._runtime.program import Program, Stage
+from hpex_hidet.tuning import _machine_code
 from hpex_hidet.tuning._forcing import checked_arch
 from hpex_hidet.tuning._tables import Table, fields_text
+
+_COMMONEST_OPCODES = 5
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    """One kernel of a CUDA program. Its two properties need nvdisasm, and raise an error that says how to get it."""
+
+    name: str
+    threads: int
+    registers: int
+    shared_bytes: int
+    spilled_bytes: int
+    resident_blocks: int
+    """How many fit on a multiprocessor at once."""
+    _cubin: bytes = field(repr=False)
+
+    @property
+    def sass(self) -> str:
+        return _machine_code.disassemble(self._cubin)[self.name]
+
+    @functools.cached_property
+    def main_loop(self) -> _machine_code.InstructionCounts:
+        return _machine_code.count(_machine_code.parse(self.sass))
 
 
 @dataclass(frozen=True)
 class KernelInfo:
-    """One program. The last four fields are None unless it is CUDA's, and are the largest over its stages."""
+    """One program. Only CUDA's has stages, and the four counts, which are the largest over them."""
 
     name: str
     target: str
@@ -31,6 +55,35 @@ class KernelInfo:
     registers: int | None = None
     shared_bytes: int | None = None
     spilled_bytes: int | None = None
+    stages: Sequence[StageInfo] = field(default=(), repr=False)
+
+
+class _Resources(Table):
+    def __init__(self, stages: Sequence[StageInfo]) -> None:
+        self._stages = stages
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
+        counts = *occupancy.Resources._fields, "resident_blocks"
+        rows = [[stage.name, *(f"{getattr(stage, count):,}" for count in counts)] for stage in self._stages]
+        return ["Stage", *(count.replace("_", " ").capitalize() for count in counts)], rows
+
+
+class _MainLoops(Table):
+    def __init__(self, stages: Sequence[StageInfo]) -> None:
+        self._stages = stages
+
+    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
+        try:
+            rows = [[stage.name, *self._cells(stage.main_loop)] for stage in self._stages]
+        except _machine_code.DisassemblyError as error:
+            return ["No instruction counts"], [[str(error)]]
+        return ["Stage", "Counted", "Instructions", "Products", "Commonest"], rows
+
+    @staticmethod
+    def _cells(counts: _machine_code.InstructionCounts) -> list[str]:
+        commonest = [f"{count} {opcode}" for opcode, count in counts.opcodes.items()][:_COMMONEST_OPCODES]
+        counted = "main loop" if counts.is_loop else "whole stage"
+        return [counted, f"{counts.instructions:,}", f"{counts.products:,}", ", ".join(commonest)]
 
 
 class Inspection(Table, Sequence[KernelInfo]):
@@ -50,14 +103,18 @@ class Inspection(Table, Sequence[KernelInfo]):
         return self._kernels[index]
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
-        headers = ["Kernel", "Target", "Launches", "Schedule"]
         rows = [[info.name, info.target, str(info.launches), fields_text(info.schedule)] for info in self]
-        if any(info.registers for info in self):
-            headers += ["Threads", "Registers", "Shared bytes", "Spilled bytes"]
-            for row, info in zip(rows, self, strict=True):
-                counts = info.threads, info.registers, info.shared_bytes, info.spilled_bytes
-                row += ["-" if count is None else f"{count:,}" for count in counts]
-        return headers, rows
+        return ["Kernel", "Target", "Launches", "Schedule"], rows
+
+    def _tables_of_stages(self) -> list[Table]:
+        stages = [stage for info in self for stage in info.stages]
+        return [_Resources(stages), _MainLoops(stages)] if stages else []
+
+    def __repr__(self) -> str:
+        return "\n\n".join([super().__repr__(), *map(repr, self._tables_of_stages())])
+
+    def _repr_html_(self) -> str:
+        return "\n".join([super()._repr_html_(), *(table._repr_html_() for table in self._tables_of_stages())])
 
 
 @functools.cache  # loaded programs are kept by device
@@ -75,27 +132,19 @@ class _AbsentGpu:
         return lambda tensors, scalars: None
 
 
-def _resources(program: Program) -> dict[str, int]:
-    """From the log of ptxas, which has a part for each stage."""
-    parts = dict(re.findall(r"entry function '(\w+)'(.*?)(?=entry function|\Z)", program.log, re.DOTALL))
-
-    def logged(stage: str, unit: str) -> int:
-        found = re.search(rf"(\d+) {unit}", parts[stage])
-        return int(found[1]) if found else 0
-
-    return {
-        "threads": max(stage.threads for stage in program.stages),
-        "registers": max(logged(stage.name, "registers") for stage in program.stages),
-        "shared_bytes": max(stage.shared_bytes + logged(stage.name, "bytes smem") for stage in program.stages),
-        "spilled_bytes": max(logged(stage.name, "bytes spill stores") for stage in program.stages),
-    }
+def _describe_stage(program: Program, stage: Stage, target: Target) -> StageInfo:
+    resources = occupancy.resources(program, stage)
+    return StageInfo(stage.name, *resources, resources.resident_blocks(target), program.binary)
 
 
 def _describe(build: events.Build, launches: int) -> KernelInfo:
     program, space = compiler.compiled(build), list(build.kernel.space(build.problem, build.target))
-    resources = _resources(program) if build.target.kind == "cuda" else {}
-    name, target = build.kernel.name, str(build.target)
-    return KernelInfo(name, target, launches, build.schedule, space, program.source, **resources)
+    info = KernelInfo(build.kernel.name, str(build.target), launches, build.schedule, space, program.source)
+    if build.target.kind != "cuda":
+        return info
+    stages = [_describe_stage(program, stage, build.target) for stage in program.stages]
+    largest = {count: max(getattr(stage, count) for stage in stages) for count in occupancy.Resources._fields}
+    return replace(info, stages=stages, **largest)
 
 
 def inspect(function: Callable[..., Any], /, *args: Any, arch: str | None = None, **kwargs: Any) -> Inspection:
