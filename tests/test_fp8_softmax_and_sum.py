@@ -62,6 +62,14 @@ def test_every_schedule_of_a_softmax_with_fp8_at_both_ends(width):
 
 
 @pytest.mark.slow
+def test_every_schedule_of_a_softmax_with_a_float32_mask():
+    """A thread has four values at a time, which are one word of FP8."""
+    masked = fp8_cast.softmax((5, 208), e4m3)
+    sample = dataclasses.replace(masked, arguments=lambda make: (*masked.arguments(make)[:3], make.normal(5, 208)))
+    run_every_schedule(sample, emulated("sm_90"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [fp32, bf16, e4m3])
 def test_schedules_of_a_sum_of_aligned_columns(dtype):
     assert_no_spills(run_two_schedules(fp8_cast.total((3, 150, 48), 1, dtype), emulated("sm_90")), "sm_80", "sm_90")

@@ -14,6 +14,7 @@ from hpex_hidet import functional
 from hpex_hidet import hpu as device_api
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cases.masked_softmax import ours, plain, sample
+from hpex_hidet._ops.masked_softmax import statistics_op
 from hpex_hidet._reference import masked_softmax as reference
 from hpex_hidet._runtime import compiler, events, nvrtc, plans, tuned
 from hpex_hidet._runtime.recording import Site
@@ -123,6 +124,26 @@ def test_hidden_columns_do_not_matter(width, dtype, has_mask, garbage, make):
     )
     assert_equal(dirty, tidy)
     assert all(result.isfinite().all() and not result[hidden].any() for result in dirty)
+
+
+SPANS = st.lists(st.tuples(st.integers(0, 70000), st.integers(0, 70000)), min_size=1, max_size=3)
+
+
+@pytest.mark.slow
+@property_test(spans=SPANS)
+def test_a_few_long_rows_with_any_spans(spans, make):
+    """On CUDA blocks share such rows, and most of their parts are wholly hidden or wholly visible."""
+    make, (starts, ends) = Inputs(make.device), torch.tensor(spans, device=make.device).T
+    x = make.normal(len(spans), 70000, dtype=fp16, scale=4)
+    x[reference.hidden_columns(x, starts[:, None], ends[:, None], False)] = math.nan
+    assert_matches(lambda x: ours(x, 0.5, None, False, starts, ends), x, make, 0.5, starts=starts, ends=ends)
+
+
+def test_a_few_long_rows_keep_their_statistics(make):
+    x = make.normal(3, 70000, dtype=fp16, scale=4)
+    ends = torch.tensor([[70000], [0], [33333]], device=make.device)
+    terms = x, None, None, ends, 0.5, False, fp16
+    torch.testing.assert_close(statistics_op(*terms), reference.forward_with_statistics(*terms))
 
 
 def test_a_visible_nan_stays_inside_its_span(make):

@@ -8,7 +8,7 @@ from helpers import assert_accurate, far_apart, property_test, recorded, views
 from hpex_hidet import functional
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cases.softmax import plain
-from hpex_hidet._runtime import events
+from hpex_hidet._runtime import events, plans
 from hpex_hidet.kernels import CustomSoftmax
 
 fp32, bf16, fp16 = torch.float32, torch.bfloat16, torch.float16
@@ -37,6 +37,34 @@ def test_special_values_land_where_torch_puts_them(width, make):
     x[4] = torch.finfo(bf16).min
     assert_accurate(Sample("special", CustomSoftmax.apply, plain, lambda m: (x, 0)), make)
     assert not CustomSoftmax.apply(x, 0)[0, : width - 3].any()
+
+
+@property_test(
+    rows=st.integers(1, 4),
+    chunks=st.integers(4097, 9000),
+    special=st.sampled_from([-math.inf, math.inf, math.nan, -1e38, 80.0]),
+    run=st.tuples(st.integers(0, 40000), st.sampled_from([1, 10000, 10**6])),
+)
+def test_few_long_rows_with_a_run_of_special_values(rows, chunks, special, run, make):
+    """On CUDA blocks share such rows, and a run may cover the whole part of some."""
+    x, (start, length) = Inputs(make.device).normal(rows, 8 * chunks, dtype=bf16, scale=4), run
+    x[0, start : start + length] = special
+    assert_accurate(Sample("run", CustomSoftmax.apply, plain, lambda m: (x, 0), (0,)), Inputs(make.device))
+
+
+def test_a_shared_row_of_nothing_but_minus_infinity_is_nan(make):
+    assert CustomSoftmax.apply(make.normal(1, 40000, dtype=bf16).fill_(-math.inf), 0).isnan().all()
+
+
+def test_shared_rows_give_the_same_bits_in_any_order_of_blocks_and_from_a_shortcut():
+    x, results = Inputs("cpu").normal(2, 40000, dtype=bf16, scale=4).requires_grad_(), []
+    for order in range(3):
+        with plans.override(host=plans.emulator("sm_90", order)):
+            for _ in range(2):
+                y = CustomSoftmax.apply(x, 0)
+                results.append((y, *torch.autograd.grad(y, x, x.detach())))
+            assert plans.shortcuts
+    assert all(all(map(torch.equal, results[0], other)) for other in results)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (0, 8), (3, 0), (3, 1)])

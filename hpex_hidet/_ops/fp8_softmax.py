@@ -14,6 +14,7 @@ from hpex_hidet._ops.fp8_cast.ops import NAMES, check_dtype
 from hpex_hidet._ops.fp8_scales import check_single
 from hpex_hidet._ops.masked_softmax import broadcast_rows
 from hpex_hidet._ops.op import Launch, define
+from hpex_hidet._ops.softmax import launch_over_rows
 from hpex_hidet._reference import fp8_softmax as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -52,10 +53,10 @@ def _run(device: Device, y: Tensor, input: Tensor, mask: Tensor | None, *rest: A
         layout.aligned(device, x, y, mask),
         None if mask is None else checks.DTYPE_NAMES[mask.dtype],
     )
-    scalars = rows, width, layout.cpu_workers(device, x), *x_rows, factor, *_NO_SPANS, *mask_rows, output_factor
-    return Launch(
-        plan(SCALED_FORWARD, problem, device, (rows, width)), (x, y, None, None, mask, None, *scales), scalars
-    )
+    tensors = x, y, None, None, mask, None, *scales
+    scalars = *x_rows, factor, *_NO_SPANS, *mask_rows, output_factor
+    chosen = plan(SCALED_FORWARD, problem, device, (rows, width))
+    return launch_over_rows(chosen, y, tensors, scalars, layout.cpu_workers(device, x))
 
 
 softmax_op = define(

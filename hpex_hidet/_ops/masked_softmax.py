@@ -13,6 +13,7 @@ from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.op import Launch, define, differentiate_with
+from hpex_hidet._ops.softmax import launch_over_rows
 from hpex_hidet._reference import masked_softmax as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -82,8 +83,7 @@ def _launch(
     *leading, width = output.shape
     rows, spans, workers = size // width, terms.causal or bool(terms.bounds), layout.cpu_workers(device, output)
     readable, strides = zip(*(layout.as_rows(tensor, rows, width) for tensor in inputs), strict=True)
-    scalars: list[float] = [rows, width, workers * _SHARES_PER_THREAD if spans and workers > 1 else workers]
-    scalars += [*sum(strides, ()), terms.scale, leading[-1] if terms.causal else 0]
+    scalars: list[float] = [*sum(strides, ()), terms.scale, leading[-1] if terms.causal else 0]
     bounds = [broadcast_rows(bound, (*leading, 1), rows) for bound in (terms.starts, terms.ends)]
     for bound, bound_rows in bounds:
         scalars += [0 if bound is None else bound.itemsize, *bound_rows]
@@ -97,7 +97,9 @@ def _launch(
         spans,
     )
     tensors = *readable, output, *(bound for bound, _ in bounds), mask, statistics
-    return Launch(plan(kernel, problem, device, (rows, width)), tensors, [*scalars, *mask_rows])
+    shares = workers * _SHARES_PER_THREAD if spans and workers > 1 else workers
+    chosen = plan(kernel, problem, device, (rows, width))
+    return launch_over_rows(chosen, output, tensors, [*scalars, *mask_rows], shares)
 
 
 def _check_bounds(input: Tensor, mask: Tensor | None, starts: Tensor | None, ends: Tensor | None) -> None:

@@ -1,18 +1,20 @@
 """Softmax over the last axis."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, capacity_for
+from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, blocks_per_row, capacity_for
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import softmax as reference
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import plan
+from hpex_hidet._runtime.occupancy import resident_blocks
+from hpex_hidet._runtime.plans import Plan, plan
 
 INPUT = "input (inp)"  # torch's name and Gaudi's
 
@@ -22,6 +24,20 @@ def _allocate(input: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
     return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def launch_over_rows(
+    chosen: Plan[Any], output: Tensor, tensors: Sequence[Tensor | None], scalars: Sequence[float], threads: int
+) -> Launch:
+    """For every softmax kernel. Its scalars start with the rows, their width and the workers, and `scalars` are the
+    rest. The workers are `threads` on the CPU. On CUDA they are each row's blocks, whose sums follow `tensors`."""
+    width = output.shape[-1] if output.dim() else 1
+    rows, device = output.numel() // width, chosen.device
+    if device.target.is_cpu:
+        return Launch(chosen, tensors, (rows, width, threads, *scalars))
+    blocks = blocks_per_row(chosen.schedule, rows, width, device.processors(), resident_blocks(chosen.build, stage=-1))
+    partials = output.new_empty((rows, blocks, 2), dtype=torch.float32) if blocks > 1 else None
+    return Launch(chosen, (*tensors, partials), (rows, width, blocks, *scalars), scratch=partials)
+
+
 def _launch(
     kernel: Any, device: Device, output: Tensor, inputs: tuple[Tensor, ...], fast: bool = False
 ) -> Launch | None:
@@ -29,15 +45,12 @@ def _launch(
         return None
     checks.fits_kernels(INPUT, output)
     width = output.shape[-1] if output.dim() else 1
-    tensors, scalars = [], [size // width, width, layout.cpu_workers(device, output)]
-    for tensor in inputs:
-        readable, rows = layout.as_rows(tensor, size // width, width)
-        tensors.append(readable)
-        scalars += rows
+    tensors, strides = zip(*(layout.as_rows(tensor, size // width, width) for tensor in inputs), strict=True)
     aligned = layout.aligned(device, *tensors, output)
     dtypes = DTYPE_NAMES[inputs[0].dtype], DTYPE_NAMES[output.dtype]
     problem = Problem(*dtypes, capacity_for(width, device.target), aligned, fast)
-    return Launch(plan(kernel, problem, device, (size // width, width)), (*tensors, output), scalars)
+    chosen = plan(kernel, problem, device, (size // width, width))
+    return launch_over_rows(chosen, output, (*tensors, output), sum(strides, ()), layout.cpu_workers(device, output))
 
 
 def run(device: Device, y: Tensor, input: Tensor, dtype: torch.dtype, fast: bool) -> Launch | None:

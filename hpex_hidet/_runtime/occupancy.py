@@ -54,7 +54,7 @@ def resources(program: Program, stage: Stage) -> Resources:
 
 
 @functools.cache
-def resident_blocks(build: Build) -> int:
-    """How many blocks of the program's first stage fit on a multiprocessor."""
+def resident_blocks(build: Build, stage: int = 0) -> int:
+    """How many blocks of one of the program's stages fit on a multiprocessor."""
     program = compiler.compiled(build)
-    return resources(program, program.stages[0]).resident_blocks(build.target)
+    return resources(program, program.stages[stage]).resident_blocks(build.target)

@@ -19,9 +19,9 @@ class CudaRows(NamedTuple):
     lanes: int
     """Values that a thread moves in one access."""
     unroll: int = 4
-    """For a row that is not held: the accesses that a thread has in flight."""
+    """For a row that is not held: the accesses to each tensor that a thread has in flight."""
     resident: int = 4
-    """For RMSNorm's backward, whose blocks take rows in turn: how many blocks each multiprocessor gets."""
+    """Where the host chooses the grid: the blocks that each multiprocessor gets, if so many fit on it."""
 
 
 class CpuRows(NamedTuple):
@@ -62,15 +62,17 @@ def cuda_row_space(width: int, lanes: int, values: int, most_values: int) -> lis
     """A thread takes `values` columns by default, `lanes` at a time, and has registers for `most_values`."""
     if lanes == 1:  # each column then needs an address and a predicate too
         values, most_values = values // 2, most_values // 2
+    unroll = min(max(most_values // (2 * lanes), 2), 8)  # half of the registers, so that more blocks fit
 
     def taking(columns: int, block_threads: int = _BLOCK_THREADS, lanes: int = lanes) -> CudaRows:
         # Fewer than eight threads to a row would leave part of each 128-byte line unread.
         wanted = max(ceil_div(width, min(columns, most_values)), min(ceil_div(width, lanes), 8))
         threads = min(next_power_of_two(wanted), _MAX_ROW_THREADS)
-        held = width <= threads * most_values
-        return CudaRows(threads, max(block_threads // threads, 1) if held else 1, held, lanes)
+        if width > threads * most_values:
+            return rereading(threads)
+        return CudaRows(threads, max(block_threads // threads, 1), True, lanes)
 
-    def rereading(threads: int, unroll: int = 4) -> CudaRows:
+    def rereading(threads: int, unroll: int = unroll) -> CudaRows:
         return CudaRows(threads, 1, False, lanes, unroll)
 
     space = [
@@ -90,5 +92,5 @@ def cuda_row_space(width: int, lanes: int, values: int, most_values: int) -> lis
     if width >= _MIN_REREAD_WIDTH:
         space += [rereading(512), rereading(256)]
     if width > _MAX_ROW_THREADS * values:
-        space += [rereading(512, 8), rereading(512, 2), rereading(256, 8), rereading(128, 8)]
+        space += [rereading(128), *(rereading(threads, unroll // 2) for threads in (512, 256, 128))]
     return list(dict.fromkeys(space))

@@ -1,11 +1,12 @@
 """RMSNorm on CUDA. A row is read once, and held in its threads' registers until it is written."""
 
-from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, shared_tensor, spatial
+from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, shared_tensor, spatial, u32
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
 from _hpex_kernels.kernel import Target, access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.reduce import WARP, add
+from _hpex_kernels.lib.cuda.row_reader import RowReader
 from _hpex_kernels.lib.cuda.row_tile import RowTile
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import script, unrolled
@@ -13,31 +14,31 @@ from _hpex_kernels.rms_norm.maths import input_gradient, inverse_rms, projection
 from _hpex_kernels.rms_norm.schedule import Problem
 from _hpex_kernels.row_schedule import CudaRows
 
+_MOST_GAIN_SLOTS = 8  # a thread that holds more of a row has no registers for as much of the weight
+
 
 def _elements(problem: Problem, lanes: int) -> list[Elements]:
     return [Elements(dtype or "float32", lanes) for dtype in (problem.input, problem.weight, problem.output)]
 
 
-def _gain_loader(problem: Problem, weights: Elements, lanes: int):
-    weighted = problem.weight is not None
+def _ones(count: int):
+    """A function that starts the gains, which stay so if there is no weight."""
 
     @script
-    def load_gain(gain: ~f32, weight: weights.pointer):
-        if weighted:
-            weights.load(gain, weight)
-        else:
-            for i in unrolled(lanes):
-                gain[i] = 1.0
+    def fill(gains: ~f32):
+        for i in unrolled(count):
+            gains[i] = 1.0
 
-    return load_gain
+    return fill
 
 
 def forward(problem: Problem, schedule: CudaRows, target: Target):
-    width, lanes = problem.width, schedule.lanes
+    width, lanes, weighted = problem.width, schedule.lanes, problem.weight is not None
     inputs, weights, outputs = _elements(problem, lanes)
     tile = RowTile(schedule, width)
-    load_gain, total = _gain_loader(problem, weights, lanes), tile.reducer(add)
-    stores_r = problem.statistics
+    x_reader, gain_reader = RowReader(tile, inputs), RowReader(tile, weights if weighted else None)
+    fill_ones, total, stores_r = _ones(lanes), tile.reducer(add), problem.statistics
+    has_room_for_gains = tile.slots <= _MOST_GAIN_SLOTS
 
     @script
     def rms_norm(
@@ -52,39 +53,63 @@ def forward(problem: Problem, schedule: CudaRows, target: Target):
     ):
         attrs.cuda.grid_dim = ceil_div(rows, tile.rows)
         attrs.cuda.block_dim = tile.block_threads
+        packed_x, packed_gains = x_reader.registers(), gain_reader.registers()
         values, gain = register_tensor(f32, tile.registers), register_tensor(f32, [lanes])
         row = blockIdx.x * tile.rows + tile.row
         source = x + row_offset(tile.row_to_read(row, rows), *x_rows)
 
         squares = 0.0
-        for slot, column in tile.chunks(width):
-            inputs.load(~values[slot, 0], source + column)
-            for i in unrolled(lanes):
-                squares += values[slot, i] * values[slot, i]
+        for start in tile.batches(0, width):
+            x_reader.fetch(packed_x, source, start, 0, width)
+            if tile.held and has_room_for_gains:  # they arrive during the reduction
+                gain_reader.fetch(packed_gains, weight, 0, 0, width)
+            for slot, _ in tile.chunks(width, start):
+                x_reader.unpack(~values[slot, 0], packed_x, slot)
+                for i in unrolled(lanes):
+                    squares += values[slot, i] * values[slot, i]
         r = inverse_rms(total(squares), width, eps)
 
         if row < rows:
             if stores_r and tile.member == 0:
                 statistics[row] = r
-            for slot, column in tile.chunks(width):
+            fill_ones(gain)
+            for start in tile.batches(0, width):
                 if not tile.held:
-                    inputs.load(~values[slot, 0], source + column)
-                load_gain(gain, weight + column)
-                for i in unrolled(lanes):
-                    values[slot, i] = values[slot, i] * r * gain[i]
-                outputs.store(y + cast(row, i64) * width + column, ~values[slot, 0])
+                    x_reader.fetch(packed_x, source, start, 0, width)
+                    gain_reader.fetch(packed_gains, weight, start, 0, width)
+                for slot, column in tile.chunks(width, start):
+                    if not tile.held:
+                        x_reader.unpack(~values[slot, 0], packed_x, slot)
+                    if has_room_for_gains:
+                        gain_reader.unpack(gain, packed_gains, slot)
+                    elif weighted:
+                        weights.load(gain, weight + column)
+                    for i in unrolled(lanes):
+                        values[slot, i] = values[slot, i] * r * gain[i]
+                    outputs.store(y + cast(row, i64) * width + column, ~values[slot, 0])
 
     return [rms_norm]
 
 
 def backward(problem: Problem, schedule: CudaRows, target: Target):
-    """Each of `workers` blocks takes rows in turn and sums the weight's gradient over them, with no atomics."""
+    """Each of `workers` blocks takes rows in turn and sums the weight's gradient over them, with no atomics.
+
+    Few blocks fit on a multiprocessor, and only one if the row is wide. So a block that holds its row loads the next
+    while it works on this one, and memory is not idle during the reductions.
+    """
     width, lanes, weighted = problem.width, schedule.lanes, problem.weight is not None
     inputs, weights, grads = _elements(problem, lanes)
     floats, tile = Elements("float32", lanes), RowTile(schedule, width)
-    load_gain, total = _gain_loader(problem, weights, lanes), tile.reducer(add)
+    reader, gain_reader = RowReader(tile, inputs, grads), RowReader(tile, weights if weighted else None)
+    fill_ones, total = _ones(lanes), tile.reducer(add)
     store_partial, is_given_r = _partial_storer(tile, width), problem.statistics
     sums_in_memory, sums_in_registers = weighted and not tile.held, weighted and tile.held
+
+    @script
+    def fetch(
+        packed: ~u32, row: i32, start: i32, x: inputs.pointer, grad: grads.pointer, x_rows: Rows, grad_rows: Rows
+    ):
+        reader.fetch(packed, x + row_offset(row, *x_rows), grad + row_offset(row, *grad_rows), start, 0, width)
 
     @script
     def rms_norm_backward(
@@ -103,51 +128,65 @@ def backward(problem: Problem, schedule: CudaRows, target: Target):
     ):
         attrs.cuda.grid_dim = workers
         attrs.cuda.block_dim = tile.block_threads
+        packed, packed_gains = reader.registers(), gain_reader.registers()
         values, incoming, sums = [register_tensor(f32, tile.registers) for _ in [0, 1, 2]]
         gain = register_tensor(f32, [lanes])
+        fill_ones(gain)
         partial = partials + cast(blockIdx.x, i64) * width
-        for slot, column in tile.chunks(width):
-            for i in unrolled(lanes):
-                sums[slot, i] = 0.0
-            if sums_in_memory:
-                floats.store(partial + column, ~sums[slot, 0])
+        for start in tile.batches(0, width):
+            for slot, column in tile.chunks(width, start):
+                for i in unrolled(lanes):
+                    sums[slot, i] = 0.0
+                if sums_in_memory:
+                    floats.store(partial + column, ~sums[slot, 0])
 
         first_row = blockIdx.x * tile.rows
+        if tile.held:
+            fetch(packed, tile.row_to_read(first_row + tile.row, rows), 0, x, grad, *x_rows, *grad_rows)
+            gain_reader.fetch(packed_gains, weight, 0, 0, width)
         while first_row < rows:
             row = first_row + tile.row
             read_row = tile.row_to_read(row, rows)
-            this_grad, this_x = grad + row_offset(read_row, *grad_rows), x + row_offset(read_row, *x_rows)
-
-            squares, products = 0.0, 0.0
-            for slot, column in tile.chunks(width):
-                inputs.load(~values[slot, 0], this_x + column)
-                grads.load(~incoming[slot, 0], this_grad + column)
-                load_gain(gain, weight + column)
-                for i in unrolled(lanes):
-                    squares += values[slot, i] * values[slot, i]
-                    products += incoming[slot, i] * gain[i] * values[slot, i]
+            first_row += cast(workers, i32) * tile.rows
             r = 0.0
             if is_given_r:
                 r = statistics[read_row]
-            else:
+
+            squares, products = 0.0, 0.0
+            for start in tile.batches(0, width):
+                if not tile.held:
+                    fetch(packed, read_row, start, x, grad, *x_rows, *grad_rows)
+                    gain_reader.fetch(packed_gains, weight, start, 0, width)
+                for slot, _ in tile.chunks(width, start):
+                    reader.unpack(~values[slot, 0], ~incoming[slot, 0], packed, slot)
+                    gain_reader.unpack(gain, packed_gains, slot)
+                    for i in unrolled(lanes):
+                        squares += values[slot, i] * values[slot, i]
+                        products += incoming[slot, i] * gain[i] * values[slot, i]
+            if tile.held and first_row < rows:
+                fetch(packed, tile.row_to_read(first_row + tile.row, rows), 0, x, grad, *x_rows, *grad_rows)
+            if not is_given_r:
                 r = inverse_rms(total(squares), width, eps)
             projected = projection(total(products), r, width)
 
             if row < rows:
-                for slot, column in tile.chunks(width):
+                for start in tile.batches(0, width):
                     if not tile.held:
-                        inputs.load(~values[slot, 0], this_x + column)
-                        grads.load(~incoming[slot, 0], this_grad + column)
+                        fetch(packed, row, start, x, grad, *x_rows, *grad_rows)
+                        gain_reader.fetch(packed_gains, weight, start, 0, width)
                     if sums_in_memory:
-                        floats.load(~sums[slot, 0], partial + column)
-                    load_gain(gain, weight + column)
-                    for i in unrolled(lanes):
-                        sums[slot, i] += incoming[slot, i] * (values[slot, i] * r)
-                        values[slot, i] = input_gradient(incoming[slot, i] * gain[i], values[slot, i], r, projected)
-                    inputs.store(dx + cast(row, i64) * width + column, ~values[slot, 0])
-                    if sums_in_memory:
-                        floats.store(partial + column, ~sums[slot, 0])
-            first_row += cast(workers, i32) * tile.rows
+                        for slot, column in tile.chunks(width, start):
+                            floats.load(~sums[slot, 0], partial + column)
+                    for slot, column in tile.chunks(width, start):
+                        if not tile.held:
+                            reader.unpack(~values[slot, 0], ~incoming[slot, 0], packed, slot)
+                        gain_reader.unpack(gain, packed_gains, slot)
+                        for i in unrolled(lanes):
+                            sums[slot, i] += incoming[slot, i] * (values[slot, i] * r)
+                            values[slot, i] = input_gradient(incoming[slot, i] * gain[i], values[slot, i], r, projected)
+                        inputs.store(dx + cast(row, i64) * width + column, ~values[slot, 0])
+                        if sums_in_memory:
+                            floats.store(partial + column, ~sums[slot, 0])
 
         if sums_in_registers:
             store_partial(partial, sums)
