@@ -18,6 +18,8 @@ from hpex_hidet._runtime import events
 from hpex_hidet.tuning import _plots
 from hpex_hidet.tuning._tables import Table
 
+Gpus = frozenset[torch.device]
+
 # Loose enough for a contender that rounds at every step, or multiplies in TensorFloat-32.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -68,17 +70,32 @@ def _refuse_emulator(event: events.Event) -> None:
         raise RuntimeError("benchmark cannot time the emulator, whose time says nothing of a GPU's")
 
 
-def _warm_up(calls: Mapping[str, clocks.Call], case: Hashable, check: bool) -> bool:
-    """Calls each once, which compiles it. Returns whether any result is on a GPU."""
+def _gpus_of(tensors: Sequence[Tensor]) -> Gpus:
+    return frozenset(tensor.device for tensor in tensors if tensor.is_cuda)
+
+
+def _warm_up(calls: Mapping[str, clocks.Call], case: Hashable, check: bool) -> set[Gpus]:
+    """Calls each once, which compiles it. Returns where each one's results lie."""
     first, *others = calls
     with events.subscribe(_refuse_emulator):
         expected = [tensor.clone() for tensor in _tensors(calls[first]())]
+        places = {_gpus_of(expected)}
         for name in others:
             results = _tensors(calls[name]())
             if check and (len(results) != len(expected) or not all(map(_agree, results, expected))):
                 place = "" if case == "" else f" in the case {case!r}"
                 raise ArithmeticError(f"{name!r} and {first!r} give different results{place}; check=False allows that")
-    return any(tensor.is_cuda for tensor in expected)
+            places.add(_gpus_of(results))
+    return places
+
+
+def _rules(places: set[Gpus], seconds: float) -> Rules:
+    """`places` are the GPUs that each contender uses. Events can time only work that is all on one."""
+    if not (gpus := frozenset[torch.device]().union(*places)):
+        return Rules(clocks.host_time, seconds)
+    if len(places) == len(gpus) == 1:
+        return Rules(functools.partial(clocks.kernel_time, gpu=next(iter(gpus))), seconds, most_calls=16)
+    return Rules(functools.partial(clocks.wall_time, gpus=gpus), seconds)
 
 
 def _check_arguments(contenders: Any, cases: Mapping[Any, Any], seconds: Any) -> None:
@@ -107,7 +124,7 @@ def benchmark(
     timings = {}
     for case, arguments in named.items():
         calls = {str(name): functools.partial(function, *arguments) for name, function in contenders.items()}
-        on_gpu = _warm_up(calls, case, check) or any(tensor.is_cuda for tensor in _tensors(arguments))
-        rules = Rules(clocks.kernel_time, seconds, most_calls=16) if on_gpu else Rules(clocks.host_time, seconds)
+        given = _gpus_of(_tensors(arguments))
+        rules = _rules({given | used for used in _warm_up(calls, case, check)}, seconds)
         timings[case] = race({name: [call] for name, call in calls.items()}, rules)
     return Benchmark(timings)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.probes.schedule import ECHO, Problem
+from hpex_hidet import tuning
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.isolation import Finding
@@ -121,3 +122,14 @@ def on_a_second_gpu(place: torch.device) -> Finding:
     if torch.cuda.current_device() != place.index:
         return Finding("failed", "the launch changed the current device")
     return echo.finding()
+
+
+def timed_on_a_second_gpu(place: torch.device) -> Finding:
+    """Events on the wrong GPU would see none of the work."""
+    if torch.cuda.device_count() < 2:
+        return Finding("skipped", "there is one GPU")
+    gpus = place, torch.device("cuda", (place.index + 1) % torch.cuda.device_count())
+    cases = {gpu: (torch.ones(1 << 26, device=gpu),) for gpu in gpus}
+    here, there = (row["exp"] for row in tuning.benchmark({"exp": torch.exp}, cases, seconds=0.1).seconds.values())
+    detail = f"{here * 1e6:.0f} µs on the current GPU, {there * 1e6:.0f} µs on the other"
+    return Finding("passed" if there > here / 10 else "failed", detail)
