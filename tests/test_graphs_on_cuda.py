@@ -20,24 +20,24 @@ device = graphs.device  # the fixture
 @torch.no_grad()
 def test_a_cache_that_stays_in_place_is_not_copied_and_one_that_moves_is_not_recaptured_for_ever():
     step = hpu.wrap_in_hpu_graph_func(lambda cache, x: cache.add_(x).sum())
-    with cuda_graphs() as graphs:
+    with cuda_graphs() as gpu:
         for cache in (first := torch.zeros(3), second := torch.zeros(3)):
             assert [step(cache, torch.ones(3)).item() for _ in range(4)] == [3, 6, 9, 12]
-        assert [graph.replay.call_count for graph in graphs] == [3, 4]
+        assert gpu.replays() == [3, 4]
         for cache in (first, second) * 3:
             step(cache, torch.ones(3))
         assert first.tolist() == second.tolist() == [7] * 3
-        assert [graph.replay.call_count for graph in graphs] == [3, 4, 1, 5]
+        assert gpu.replays() == [3, 4, 1, 5]
 
 
 @needs_no_gpu
 def test_training_replays_two_cuda_graphs():
-    with cuda_graphs() as graphs:
+    with cuda_graphs() as gpu:
         model = cached(Net())
         for _ in range(4):
             loss = model(normal(5, 8)).sum()  # while the last step's is still alive
             loss.backward()
-    assert [graph.replay.call_count for graph in graphs] == [3, 3]
+    assert gpu.replays() == [3, 3]
 
 
 @needs_no_gpu
@@ -46,13 +46,14 @@ def test_without_a_cuda_graph_the_tape_is_replayed(fails, reason):
     def function(x):
         return x + 1 if fails else x.index_put((x == x,), x + 1)
 
-    with cuda_graphs(fails) as graphs, pytest.warns(UserWarning, match=f"op by op.*{reason}") as caught:
+    with cuda_graphs() as gpu, pytest.warns(UserWarning, match=f"op by op.*{reason}") as caught:
+        gpu.failures = int(fails)
         wrapped = hpu.wrap_in_hpu_graph_func(function)
         for _ in range(3):
             assert_same(wrapped(x := normal(3)), x + 1)
     assert len(caught) == 1
     # A capture that succeeds must follow one that fails, or torch's generator stays in capture mode.
-    assert [graph.capture_end.call_count for graph in graphs] == [1, 1] * fails
+    assert [graph.has_ended for graph in gpu.graphs] == [True, True] * fails
 
 
 @needs_no_gpu
@@ -105,6 +106,6 @@ def test_the_gpu_reports_streams_and_memory(check):
 
 @needs_no_gpu
 def test_the_gpu_reports_decode_step_is_one_cuda_graph():
-    with cuda_graphs() as graphs:
+    with cuda_graphs() as gpu:
         assert shim.decode_step(DEVICE).status == "passed"
-    assert len(graphs) == 1
+    assert len(gpu.graphs) == 1

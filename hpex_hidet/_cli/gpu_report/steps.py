@@ -21,6 +21,7 @@ from hpex_hidet._cli.gpu_report import (
     ops,
     programs,
     sanitizer,
+    sharing,
     shim,
     timings,
     tuner,
@@ -128,6 +129,7 @@ class Checklist:
             self._task("first loaded in a global capture", launches.first_loaded_in_a_capture, "global"),
             self._task("first loaded in a relaxed capture", launches.first_loaded_in_a_capture, "relaxed"),
             self._task("on a second GPU", launches.on_a_second_gpu),
+            self._task("timed on a second GPU", launches.timed_on_a_second_gpu),
         ]
         return [*_one_each(LAUNCHES, anywhere), *self._gpu_only(_one_each(LAUNCHES, on_a_gpu))]
 
@@ -136,6 +138,8 @@ class Checklist:
         tasks = [
             self._task("a cold HPUGraph of a training step", shim.cold_training_step, seconds=90),
             self._task("ModuleCacher, with two forwards before a backward", shim.cached_module),
+            self._task("graphs outlive each other's destruction", sharing.outlive_each_other),
+            self._task("graphs of many shapes share their memory", sharing.share_memory),
             self._task("streams and events", shim.streams_and_events),
             self._task("memory statistics", shim.memory_statistics),
         ]
@@ -159,11 +163,16 @@ class Checklist:
         capturable = [op for op, cases in ALL_CASES.items() if not cases.reads_back]
         replays = [self._task(f"{op} replays in a graph", ops.replays_in_a_graph, op) for op in capturable]
         replays.append(self._task("dropout and its backward pass replay in a graph", ops.dropout_replays_in_a_graph))
+        trees = [
+            self._task(f"{op} with reduce-overhead", sharing.survives_reduce_overhead, op, seconds=120)
+            for op in sharing.OPS_FOR_INDUCTOR
+        ]
         return [
             *self._launches(),
             Step(INTEGRATION, [self._task(f"fullgraph with {backend}", ops.compiles_whole, backend, seconds=90)]),
             *_in_steps(INSTRUCTIONS, probes),
             *self._gpu_only(_in_steps(INTEGRATION, replays)),
+            *self._gpu_only(_one_each(INTEGRATION, trees)),
         ]
 
     def users_kernels(self) -> list[Step]:

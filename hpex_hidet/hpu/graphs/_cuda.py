@@ -4,62 +4,22 @@ It is the tape that is captured, and not the user's code. So the kernels are war
 user's stream does not matter.
 """
 
-import functools
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from hpex_hidet._ops import capture
 from hpex_hidet._runtime import card
+from hpex_hidet.hpu.graphs._capturing import captured
+from hpex_hidet.hpu.graphs._memory import Pool, is_unowned, memory_of, unowned
 from hpex_hidet.hpu.graphs._program import Program, flat
 from hpex_hidet.hpu.graphs._tape import untracked
 
-_capturing = threading.Lock()
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int]) -> None:
-    """If CUDA rejects a capture, torch may leave its allocator and generator capturing, so that dropout raises."""
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        with suppress(RuntimeError):  # where torch has done this itself
-            torch._C._cuda_endAllocateToPool(device.index, pool)
-            torch._C._cuda_releasePool(device.index, pool)
-        with suppress(RuntimeError):  # only a capture that succeeds resets the generator
-            (trivial := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
-            try:
-                torch.zeros(1, device=device)
-            finally:
-                trivial.capture_end()
-        raise
-
-
-@contextmanager
-def _captured_into(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
-    with _capturing, torch.cuda.device(device):
-        current, side = torch.cuda.current_stream(device), _side_stream(device)
-        side.wait_stream(current)
-        torch.cuda.set_stream(side)
-        try:
-            torch.cuda.current_blas_handle()  # which cannot be made during a capture
-            graph.capture_begin(pool := torch.cuda.graph_pool_handle(), capture_error_mode="thread_local")
-            try:
-                yield
-            finally:
-                _end_capture(graph, device, pool)
-        finally:
-            torch.cuda.set_stream(current)
-            current.wait_stream(side)
+_one_at_a_time = threading.Lock()
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -71,27 +31,37 @@ def _like(tensor: Tensor, buffer: Tensor, offset: int) -> Tensor:
     return buffer.as_strided(tensor.shape, tensor.stride(), offset)
 
 
+def _buffer(like: Tensor, elements: int) -> Tensor:
+    """In deterministic mode torch fills new tensors with NaN, which each replay would do again, over its inputs."""
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        return like.new_empty(elements)
+    finally:
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)
+
+
 class _Graph:
-    """The inputs in `bound` are used where they lie. The others pass through buffers, of `spans` elements each."""
+    """The inputs in `spans` pass through buffers of so many elements. The others are used where they lie."""
 
-    def __init__(self, program: Program, inputs: Sequence[Tensor], spans: Sequence[int], bound: Sequence[int]) -> None:
-        self._spans, self._addresses = spans, {number: inputs[number].data_ptr() for number in bound}
-        self._buffers = {n: t.new_zeros(spans[n]) for n, t in enumerate(inputs) if n not in self._addresses}
-        self._written = [number for number in program.written if number in self._buffers]
-        self._device, self._graph, self.replays = card.device(), torch.cuda.CUDAGraph(), 0
-        staged = [_like(t, self._buffers[n], 0) if n in self._buffers else t for n, t in enumerate(inputs)]
-        with _captured_into(self._graph, self._device):
-            self._outputs = program(staged)
-        self._stream = torch.cuda.current_stream(self._device)
+    def __init__(self, program: Program, inputs: Sequence[Tensor], spans: dict[int, int], pool: Pool) -> None:
+        self._spans, self._written = spans, [number for number in program.written if number in spans]
+        self._addresses = {number: tensor.data_ptr() for number, tensor in enumerate(inputs) if number not in spans}
+        with captured(device := card.device(), pool.handle) as graph:
+            buffers = {number: _buffer(inputs[number], span) for number, span in spans.items()}
+            outputs = program([_like(t, buffers[n], 0) if n in buffers else t for n, t in enumerate(inputs)])
 
-    def fits(self, inputs: Sequence[Tensor]) -> bool:
-        return all(inputs[number].data_ptr() == address for number, address in self._addresses.items())
+        def released(tensor: Tensor) -> Tensor:
+            return unowned(tensor, graph) if tensor.device == device and tensor.untyped_storage().nbytes() else tensor
+
+        self._buffers = {number: released(buffer) for number, buffer in buffers.items()}
+        self._graph, self._outputs, self.replays = graph, list(map(released, outputs)), 0
+
+    def moved(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [inputs[number] for number, address in self._addresses.items() if inputs[number].data_ptr() != address]
 
     def replay(self, inputs: Sequence[Tensor], lent: int) -> list[Tensor]:
-        if (stream := torch.cuda.current_stream(self._device)) != self._stream:
-            stream.wait_stream(self._stream)  # the last replay may still be using the buffers
-            self._stream = stream
-        spans = {number: inputs[number].as_strided((self._spans[number],), (1,)) for number in self._buffers}
+        spans = {number: inputs[number].as_strided((span,), (1,)) for number, span in self._spans.items()}
         _copy(list(self._buffers.values()), list(spans.values()))
         self._graph.replay()
         self.replays += 1
@@ -106,7 +76,7 @@ class _Graph:
 
 
 class Runner:
-    """Outputs are the caller's to keep, except the last `lent`, which the next `run` may overwrite.
+    """Outputs are the caller's to keep, except the last `lent`, for which it must hold a token from `borrow`.
 
     Inputs that the program writes, such as a KV cache, and the last `borrowed`, are expected to stay where they are.
     """
@@ -115,12 +85,13 @@ class Runner:
         self, program: Program, spans: Sequence[int], needs_host: Sequence[str], *, lent: int = 0, borrowed: int = 0
     ) -> None:
         self.program, self._spans, self._lent = program, spans, lent
-        self._bound = sorted({*program.written, *range(len(spans) - borrowed, len(spans))})
+        self._bound = {*program.written, *range(len(spans) - borrowed, len(spans))}
         self.uses_cuda = card.is_gpu() and card.device() in program.devices
-        self._graph: _Graph | None = None
         lent_to_it = range(len(spans) - borrowed, len(spans)) if self.uses_cuda else ()
         self._seeds = [number for number in lent_to_it if program.input_devices[number].type == "cpu"]
-        self._lock = threading.Lock()
+        self._memory = memory_of(card.device())
+        self._arena, self._loan = self._memory.scratch, StorageWeakRef(torch.UntypedStorage())
+        self._own_pool: Pool | None = None
         if self.uses_cuda and needs_host:
             self._give_up(needs_host[0])
 
@@ -128,22 +99,60 @@ class Runner:
         self.uses_cuda = False
         warnings.warn(f"an HPU graph is replayed op by op, and not as a CUDA graph, as {reason}", stacklevel=1)
 
-    def _capture(self, inputs: Sequence[Tensor]) -> None:
-        if self._graph and self._graph.replays == 1:
-            self._bound = []  # they move at every call, and copying them costs less than capturing again
-        self._graph = None
+    def borrow(self) -> Tensor | None:
+        """A token that reserves the memory of the next `run`'s lent outputs, unless the last one is still held."""
+        with _one_at_a_time:
+            if not self.uses_cuda or not self._loan.expired():
+                return None
+            token = torch.empty(1, device="cpu")
+            self._loan = StorageWeakRef(token.untyped_storage())
+            if self._lent:
+                if (arena := self._memory.spare_arena(self._arena)) is not self._arena:
+                    if pool := self._arena.pool():
+                        pool.graphs.pop(self, None)
+                    self._arena, self._own_pool = arena, None
+                arena.loan = self._loan
+            return token
+
+    def _capture(self, inputs: Sequence[Tensor]) -> _Graph:
+        if torch.cuda.get_allocator_backend() != "native":
+            raise RuntimeError("graphs can share memory only with torch's native allocator")
+        spans = {number: span for number, span in enumerate(self._spans) if number not in self._bound}
+        peak_bytes = self.program.peak_bytes + sum(span * inputs[number].itemsize for number, span in spans.items())
+        if (pool := self._arena.pool()) is None or pool.peak_bytes < peak_bytes:
+            pool = self._own_pool = self._arena.renew(peak_bytes)
+        if self not in pool.graphs:
+            # A pool cannot use what the recording, or an earlier pool, has left in the allocator's cache.
+            torch.cuda.synchronize(card.device())
+            torch.cuda.empty_cache()
+        # Any old graph goes only now, as torch cannot capture into a pool that has lost all its graphs.
+        graph = pool.graphs[self] = _Graph(self.program, inputs, spans, pool)
+        return graph
+
+    def _fitting_graph(self, inputs: Sequence[Tensor]) -> _Graph | None:
+        if (pool := self._arena.pool()) is None or (graph := pool.graphs.get(self)) is None:
+            return None
+        if not (moved := graph.moved(inputs)):
+            return graph
+        if graph.replays == 1 and not all(map(is_unowned, moved)):
+            self._bound = set()  # they move at every call, and copying them costs less than capturing again
+        return None
+
+    def _new_graph(self, inputs: Sequence[Tensor]) -> _Graph | None:
         try:
-            self._graph = _Graph(self.program, inputs, self._spans, self._bound)
+            return self._capture(inputs)
         except RuntimeError as error:
+            self._arena.clear()  # torch may refuse to capture into this pool again
             self._give_up(f"its capture failed: {str(error.__context__ or error).partition(chr(10))[0]}")
+            return None
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self.uses_cuda and not capture.is_under_way():
-            with self._lock, torch._C.DisableTorchFunction(), untracked():
-                if not (self._graph and self._graph.fits(inputs)):
-                    self._capture(inputs)
-                if self._graph:
-                    return self._graph.replay(inputs, self._lent)
+            with _one_at_a_time, torch._C.DisableTorchFunction(), untracked():
+                self._memory.queue.join(stream := torch.cuda.current_stream(card.device()))
+                self._arena.queue.join(stream)  # a backward pass outside any graph may be reading the last loan
+                if graph := self._fitting_graph(inputs) or self._new_graph(inputs):
+                    return graph.replay(inputs, self._lent)
         return self.run_op_by_op(inputs)
 
     def run_op_by_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:

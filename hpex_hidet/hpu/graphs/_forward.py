@@ -1,6 +1,5 @@
 """The graph that stands for a recorded call."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu.graphs._arguments import Arguments
@@ -68,7 +66,6 @@ class CallGraph:
         needs_host = [f"it returns a tensor on {slot.device}" for slot in made if slot.device != card.device()]
         program = Program(recorder.steps, inputs, made + saved)
         self._runner = Runner(program, spans(inputs, recorder.steps), recorder.needs_host + needs_host, lent=len(saved))
-        self._loan, self._lock = StorageWeakRef(torch.UntypedStorage()), threading.Lock()
         self._recorded: list[Tensor] | None = [slot.tensor() for slot in made + saved]
 
     def _bind_arguments(self, call: RecordedCall) -> list[Ref]:
@@ -122,18 +119,10 @@ class CallGraph:
             torch.autograd.graph.increment_version([*(tensors[n] for n in self._written_numbers), *self._versioned])
         return inputs + made
 
-    def _borrow(self) -> Tensor | None:
-        """A CUDA graph saves into the same memory each time, so it is lent until autograd drops this token."""
-        with self._lock:
-            if not self._runner.uses_cuda or self._recorded is not None or not self._loan.expired():
-                return None
-            token = torch.empty(1, device="cpu")
-            self._loan = StorageWeakRef(token.untyped_storage())
-            return token
-
     def forward(self, ctx: Any, arguments: Arguments) -> tuple[Tensor, ...]:
         assert self.backward
-        token = self._borrow()
+        # A CUDA graph saves into the same memory each time, so that is lent until autograd drops this token.
+        token = self._runner.borrow() if self._recorded is None else None
         bases = self._run(arguments.tensors, may_graph=token is not None)
         outputs = tuple([make(bases) for make in self._makers])
         carried = [*(bases[n] for n in self.backward.saved_inputs), *bases[len(bases) - len(self.backward.saved) :]]

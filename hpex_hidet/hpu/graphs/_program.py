@@ -81,6 +81,16 @@ def _last_uses(steps: Sequence[Step], outputs: Sequence[Slot]) -> dict[int, list
     return by_step
 
 
+def _peak_bytes(steps: Sequence[Step], last_uses: dict[int, list[Slot]]) -> int:
+    """Of the tensors that a replay makes, without what the ops allocate for themselves."""
+    live = peak = 0
+    for number, step in enumerate(steps):
+        live += sum(slot.layout.end_byte for slot in leaves(Slot, step.results))
+        peak = max(peak, live)
+        live -= sum(slot.layout.end_byte for slot in last_uses[number])
+    return peak
+
+
 class Program:
     """Takes a tensor for each of `inputs`, laid out alike but at any offset, and returns one for each of `outputs`.
 
@@ -95,6 +105,7 @@ class Program:
         text = "\n    ".join([f"def replay({', '.join(source.parameters)}):", *source.lines, f"return [{returned}]"])
         exec(compile(text, "<hpu graph>", "exec"), source.constants)
         self._replay: Callable[..., list[Tensor]] = source.constants.pop("replay")
+        self.peak_bytes = _peak_bytes(steps, last_uses)
         self.written = [number for number, ref in enumerate(inputs) if ref.slot.is_written]
         self.input_devices = [ref.slot.device for ref in inputs]
         self.devices = {ref.slot.device for step in steps for ref in step.operands()}
