@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._runtime import card, plans
+from hpex_hidet._runtime import card, plans, verdicts
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -40,3 +40,21 @@ def make(backend):
 def atomics(monkeypatch):
     """Attention's default backward pass, although `measure` turns deterministic mode on for new tensors of NaN."""
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: False)
+
+
+@pytest.fixture
+def start_process(monkeypatch, tmp_path):
+    """A function that makes CPU tensors go to a device, as in a new process. The verdicts on disk stay."""
+    monkeypatch.delenv("HPEX_HIDET_STRICT")
+    monkeypatch.setattr(verdicts, "folder", lambda: tmp_path / "verdicts")
+
+    def start(device):
+        monkeypatch.setattr(plans, "_open", lambda place: device)
+        monkeypatch.setattr(verdicts, "_known", {})
+        for module in ("_runtime.admission", "_ops.fallback", "integrations.transformers._race"):
+            monkeypatch.setattr(f"hpex_hidet.{module}._warned", set())
+        plans.forget()
+        return device
+
+    yield start
+    plans.forget()

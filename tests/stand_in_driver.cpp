@@ -1,5 +1,6 @@
 // A libcuda.so.1 that runs nothing: it keeps a real driver's rules of contexts and attributes, and logs each call.
-// It has three devices: sm_90, sm_86 and sm_75. The context of device d has the handle 0x1000 + d.
+// Its devices are sm_90, sm_86, sm_75, and two that NVRTC does not know.
+// The context of device d has the handle 0x1000 + d.
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,13 +15,15 @@
 namespace {
 enum { OK = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201 };
 enum { INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900 };
-enum { GLOBAL_MODE = 0, RELAXED_MODE = 2, FIRST_CONTEXT = 0x1000, MAX_DYNAMIC_SHARED = 8 };
+enum { GLOBAL_MODE = 0, RELAXED_MODE = 2, EXCLUSIVE = 3, OWN_STREAM = 77, FIRST_CONTEXT = 0x1000, MAX_DYNAMIC_SHARED = 8 };
 
 struct Device { int major, minor, processors, shared_bytes; };
 struct Module { uintptr_t context; };
 struct Function { std::string name; uintptr_t context; unsigned shared_limit = 48 << 10; };
 
-const Device devices[] = {{9, 0, 132, 227 << 10}, {8, 6, 82, 99 << 10}, {7, 5, 40, 64 << 10}};
+const Device devices[] = {
+    {9, 0, 132, 227 << 10}, {8, 6, 82, 99 << 10}, {7, 5, 40, 64 << 10}, {12, 9, 48, 99 << 10}, {19, 0, 200, 227 << 10}};
+int driver_release = 13000;
 thread_local std::vector<uintptr_t> contexts;
 thread_local int capture_mode = GLOBAL_MODE;
 std::map<std::string, std::vector<int>> parameter_sizes;
@@ -40,12 +43,21 @@ template <class... Words> int logged(const Words &...words) {
 }
 
 int init(unsigned) { return planted("cuInit"); }
-int device_get(int *device, int index) { return *device = index, index < 3 ? OK : INVALID_DEVICE; }
+int device_get(int *device, int index) { return *device = index, index < 5 ? OK : INVALID_DEVICE; }
 int device_name(char *name, int room, int device) { return snprintf(name, room, "Stand-in %d", device), OK; }
 int retain(uintptr_t *context, int device) { return *context = FIRST_CONTEXT + device, OK; }
 int get_current(uintptr_t *context) { return *context = current(), OK; }
 int push(uintptr_t context) { return contexts.push_back(context), logged("push", context - FIRST_CONTEXT); }
 int exchange_mode(int *mode) { return std::swap(*mode, capture_mode), OK; }
+
+int create_stream(uintptr_t *stream, unsigned flags) {
+    return current() ? *stream = OWN_STREAM, logged("stream", flags) : INVALID_CONTEXT;
+}
+
+int wait_for_stream(uintptr_t stream) {
+    if (capture_mode != RELAXED_MODE) return CAPTURE_UNSUPPORTED;
+    return stream == OWN_STREAM ? planted("cuStreamSynchronize") : INVALID_HANDLE;
+}
 
 int pop(uintptr_t *context) {
     if (contexts.empty()) return INVALID_CONTEXT;
@@ -54,7 +66,8 @@ int pop(uintptr_t *context) {
 
 int attribute(int *value, int which, int index) {
     const Device &d = devices[index];
-    std::map<int, int> known = {{16, d.processors}, {75, d.major}, {76, d.minor}, {97, d.shared_bytes}};
+    std::map<int, int> known = {{16, d.processors}, {20, index == 1 ? EXCLUSIVE : 0},
+                                {75, d.major}, {76, d.minor}, {97, d.shared_bytes}};
     return known.count(which) ? *value = known[which], OK : INVALID_VALUE;
 }
 
@@ -102,7 +115,7 @@ int launch(Function *function, unsigned x, unsigned y, unsigned z, unsigned thre
 }  // namespace
 
 extern "C" {
-int cuDriverGetVersion(int *version) { return *version = 13000, OK; }
+int cuDriverGetVersion(int *version) { return *version = driver_release, OK; }
 
 int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) {
     static const std::map<std::string, void *> calls = {
@@ -116,6 +129,8 @@ int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) 
         {"cuCtxPushCurrent", (void *)push},
         {"cuCtxPopCurrent", (void *)pop},
         {"cuThreadExchangeStreamCaptureMode", (void *)exchange_mode},
+        {"cuStreamCreate", (void *)create_stream},
+        {"cuStreamSynchronize", (void *)wait_for_stream},
         {"cuModuleLoadData", (void *)load_module},
         {"cuModuleGetFunction", (void *)get_function},
         {"cuFuncSetAttribute", (void *)set_attribute},
@@ -143,6 +158,7 @@ int cuTensorMapEncodeTiled(uint64_t *map, int item, unsigned rank, uint64_t addr
 // For the tests.
 void declare(const char *name, int count, const int *sizes) { parameter_sizes[name].assign(sizes, sizes + count); }
 void fail_once(const char *call, int status) { failures[call] = status; }
+void set_release(int release) { driver_release = release; }
 int current_capture_mode() { return capture_mode; }
 const char *take_log() {
     static std::string taken;

@@ -6,8 +6,11 @@ The stand-in replaces the driver for a whole process, so each scenario runs in o
 import dataclasses
 import functools
 import multiprocessing
+import pickle
 import struct
+import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,9 +23,10 @@ from _hpex_kernels.probes.schedule import ECHO, Problem
 from helpers import recorded, run_python
 from hpex_hidet._cases import ALL_CASES, rms_norm
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._runtime import compiler, cuda, events, nvrtc, plans
+from hpex_hidet._runtime import compiler, cuda, events, nvrtc, plans, verdicts
 from hpex_hidet._runtime.device import Table
 from hpex_hidet._runtime.program import CompileError
+from hpex_hidet.functional import rms_norm as rms_norm_of
 from hpex_hidet.functional import scaled_dot_product_attention
 from hpex_hidet.optimizers import FusedSGD
 from stand_in_driver import StandInDriver, current_device, host_tensors_on, made_current, parameter_sizes
@@ -47,8 +51,9 @@ def program_for(driver, gpu, kernel=ECHO, problem=Problem()):  # noqa: B008
     return program
 
 
-def open_gpu(index=0, stream=lambda index: 0):
-    return cuda.Gpu(index, stream)
+def open_gpu(index=0, stream=lambda index: 0, arch="sm_90"):
+    with mock.patch.dict("os.environ", HPEX_HIDET_ARCH=arch):
+        return cuda.Gpu(index, stream)
 
 
 @scenario
@@ -62,8 +67,56 @@ def a_device_is_described_by_its_attributes(driver):
 @scenario
 def each_cuda_index_gets_its_own_device_and_an_old_one_none(driver):
     first, second, old = (plans.device_for(torch.device("cuda", index)) for index in range(3))
-    assert (first.target.arch, second.target.arch) == ("sm_90", "sm_86")
+    assert (first.target.arch, second.target.arch) == ("sm_90a", "sm_86")
     assert old == "the GPU is sm_75, older than sm_80"
+
+
+@scenario
+def a_gpu_that_nvrtc_does_not_know_gets_an_older_ones_cubins_or_none(driver):
+    later, unknown = (plans.device_for(torch.device("cuda", index)) for index in (3, 4))
+    assert later.target.arch in ("sm_120", "sm_121")
+    assert unknown == f"{nvrtc.version()} cannot compile for this GPU, an sm_190"
+
+
+@scenario
+def an_nvrtc_that_is_newer_than_the_driver_is_named(driver):
+    driver.library.set_release(12080)
+    try:
+        assert open_gpu().obstacle.startswith(f"{nvrtc.version()} is newer than the driver's CUDA 12.8")
+    finally:
+        driver.library.set_release(13000)
+
+
+@scenario
+def a_check_has_a_stream_and_a_capture_mode_of_its_own(driver):
+    """This driver runs nothing, so every schedule fails."""
+    gpu, x = open_gpu(1), torch.randn(5, 64)
+    load = gpu.load
+
+    def declare_and_load(self, program):
+        driver.declare(program)
+        return load.__func__(self, program)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(verdicts, "folder", lambda: Path(folder)),
+        mock.patch.object(cuda.Gpu, "load", declare_and_load),
+        mock.patch.object(plans, "_open", lambda place: gpu),
+        mock.patch.dict("os.environ", HPEX_HIDET_STRICT="0"),
+        plans.override(),
+        pytest.warns(UserWarning, match="as the kernel rms_norm disagrees with its reference"),
+    ):
+        mode = driver.library.current_capture_mode()
+        torch.testing.assert_close(rms_norm_of(x, (64,)), torch.rms_norm(x, (64,)))
+    assert driver.calls("stream") == [[str(int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))]]
+    assert driver.library.current_capture_mode() == mode
+
+
+@scenario
+def a_narrowed_gpu_has_small_grids_in_another_process_too(driver):
+    gpu = pickle.loads(pickle.dumps(open_gpu().narrowed()))
+    assert (gpu.processors(), gpu.target.arch, open_gpu().processors()) == (4, "sm_90", 132)
+    assert (gpu.is_exclusive, open_gpu(1).is_exclusive) == (False, True)
 
 
 @scenario
@@ -89,15 +142,16 @@ def shared_memory_above_48_kib_is_asked_for(driver):
 
 
 @scenario
-def only_a_hopper_is_opted_in(driver):
-    with mock.patch.dict("os.environ", HPEX_HIDET_ARCH="sm_90a"):
-        assert [open_gpu(index).name for index in range(2)] == ["Stand-in 0 (sm_90a)", "Stand-in 1 (sm_86)"]
+def only_a_hopper_is_sm_90a_and_it_can_opt_out(driver):
+    for arch in ("", "sm_90a"):
+        assert [open_gpu(index, arch=arch).name for index in range(2)] == ["Stand-in 0 (sm_90a)", "Stand-in 1 (sm_86)"]
+    assert open_gpu(arch="sm_90").name == "Stand-in 0 (sm_90)"
 
 
 @scenario
 def tensor_maps_are_encoded_and_passed_by_value(driver):
     q, k, v = (torch.zeros(3, 700, heads, 128, dtype=torch.bfloat16).transpose(1, 2) for heads in (16, 4, 4))
-    with mock.patch.dict("os.environ", HPEX_HIDET_ARCH="sm_90a"), host_tensors_on(driver, open_gpu()) as programs:
+    with host_tensors_on(driver, open_gpu(arch="")) as programs:
         out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     (seen,), (program,) = driver.launches(), programs
     assert (seen.blocks, seen.threads) == (132, 384)
@@ -261,7 +315,9 @@ def a_failed_launch_raises_and_the_next_one_works(driver):
     gpu = open_gpu()
     launch = gpu.load(program_for(driver, gpu))
     driver.library.fail_once(b"cuLaunchKernel", LAUNCH_FAILED)
-    with pytest.raises(cuda.DriverError, match="cuLaunchKernel failed with CUDA_ERROR_LAUNCH_FAILED"):
+    with pytest.raises(
+        cuda.DriverError, match=r"cuLaunchKernel failed with CUDA_ERROR_LAUNCH_FAILED for hpex_hidet's \w*echo"
+    ):
         launch(NO_TENSORS, (0.0, 1))
     assert current_device() is None
     launch(NO_TENSORS, (0.0, 2))
@@ -271,7 +327,7 @@ def a_failed_launch_raises_and_the_next_one_works(driver):
 @scenario
 def a_missing_device_is_named(driver):
     with pytest.raises(cuda.DriverError, match="cuDeviceGet failed with CUDA_ERROR_INVALID_DEVICE"):
-        open_gpu(3)
+        open_gpu(5)
     driver.library.fail_once(b"cuInit", NO_DEVICE)
     with pytest.raises(cuda.DriverError, match="cuInit failed with CUDA_ERROR_NO_DEVICE"):
         open_gpu(0)

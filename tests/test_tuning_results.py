@@ -66,7 +66,7 @@ def test_a_result_serves_only_its_number_of_threads(job, file):
 
 
 def test_a_result_lapses_when_the_kernel_changes(job, file, monkeypatch):
-    monkeypatch.setattr(compiler, "_sources_digest", lambda family, target: "edited")
+    monkeypatch.setattr(compiler, "sources_digest", lambda family, target: "edited")
     assert schedule_used() == job.space[0]
 
 

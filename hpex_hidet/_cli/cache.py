@@ -8,11 +8,12 @@ from pathlib import Path
 from tabulate import tabulate
 
 from hpex_hidet._cli.errors import UsageError, file_errors
-from hpex_hidet._runtime import cache
+from hpex_hidet._runtime import cache, settings
 
 # HPEX_HIDET_CACHE may name a folder that holds other things, so only names that we could have made are ours.
 _ENTRY = re.compile(r"\w+-(cpu|cuda|emulator)-\w+-[0-9a-f]{24}\.zip")
 _DRAFT = re.compile(r"[0-9a-f]{32}\.draft")
+_VERDICT = re.compile(r"[0-9a-f]{32}\.json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "action",
         nargs="?",
         choices=["clear", "build"],
-        help="clear: remove them, but keep tuning results; build: compile all that a program needs",
+        help="clear: remove them and their verdicts, but not tuning results; build: compile all that a program needs",
     )
     parser.add_argument("--recording", type=Path, metavar="FILE", help="build for the calls that FILE holds")
     parser.add_argument("--save-recording", type=Path, metavar="FILE", help="keep the calls that COMMAND makes")
@@ -66,6 +67,9 @@ def _clear() -> None:
     entries = _sizes(_ENTRY)
     for file in [*entries, *_sizes(_DRAFT)]:
         file.unlink(missing_ok=True)
+    for file in settings.cache_folder().glob("verdicts/*/*.json"):
+        if _VERDICT.fullmatch(file.name):
+            file.unlink(missing_ok=True)
     print(f"Removed {_amount(entries)} from {cache.folder()}")
 
 

@@ -13,6 +13,7 @@ from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cli.common import device_with_kernels, known_ops, progress
 from hpex_hidet._runtime import cxx, events, nvrtc, plans
+from hpex_hidet._runtime.admission import UNTRIED
 from hpex_hidet._runtime.isolation import Finding, Task, run_tasks
 
 _SECONDS_A_SAMPLE = 180  # with its compiles, on a slow machine
@@ -35,6 +36,8 @@ def check_sample(sample: Sample, device: torch.device) -> Finding:
     for event in seen:
         if isinstance(event, events.FellBack):
             return Finding("failed", f"{event.op} ran in plain PyTorch, as {event.reason}")
+        if isinstance(event, events.Refused) and not event.complaint.startswith(UNTRIED):
+            return Finding("failed", f"at first use, {event.build.kernel.name} {event.complaint}")
     if not any(isinstance(event, events.Launched) for event in seen):
         return Finding("failed", "no kernel ran")
     if wrong := [str(comparison) for comparison in comparisons if not comparison.passed]:

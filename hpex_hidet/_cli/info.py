@@ -3,9 +3,11 @@
 import argparse
 import os
 import platform
+from collections import Counter
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import cast
 
 import torch
 from tabulate import tabulate
@@ -13,9 +15,19 @@ from tabulate import tabulate
 import hpex_hidet
 from hpex_hidet._cli import cache
 from hpex_hidet._cli.common import device_at_hand
-from hpex_hidet._runtime import cpu, cxx, nvrtc, plans, settings
+from hpex_hidet._runtime import cpu, cxx, nvrtc, plans, settings, verdicts
+from hpex_hidet._runtime.device import CudaDevice
+from hpex_hidet._runtime.events import is_hoppers
+from hpex_hidet._runtime.verdicts import Verdict
 
-_VARIABLES = ("HPEX_HIDET_BACKEND", "HPEX_HIDET_ARCH", "HPEX_HIDET_STRICT", "HPEX_HIDET_CACHE", "CXX")
+_VARIABLES = (
+    "HPEX_HIDET_BACKEND",
+    "HPEX_HIDET_ARCH",
+    "HPEX_HIDET_STRICT",
+    "HPEX_HIDET_TORCH_OPS",
+    "HPEX_HIDET_CACHE",
+    "CXX",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +82,30 @@ def _cache() -> str:
     return f"{cache.summary()}\nnot writable, so each process compiles anew; set HPEX_HIDET_CACHE to another folder"
 
 
+def _verdicts(test: str) -> list[Verdict]:
+    device = plans.device_for(device_at_hand())
+    if isinstance(device, str) or device.target.is_cpu:
+        return []
+    return sorted(verdict for verdict in verdicts.stored(cast(CudaDevice, device)) if verdict.test == test)
+
+
+def _checks() -> str:
+    if not (found := _verdicts("check")):
+        return "none: a CUDA program is checked when it is first needed"
+    passed = Counter(f"{one.name}{' for sm_90a' * is_hoppers(one.subject)}" for one in found if one.passed)
+    lines = [f"passed: {', '.join(f'{name} ({count})' for name, count in passed.items()) or 'none'}"]
+    return "\n".join(
+        [*lines, *(f"not used: {one.name} {one.finding}: {one.subject}" for one in found if not one.passed)]
+    )
+
+
+def _races() -> str:
+    lines = [
+        f"{'ours' if one.passed else 'stock'}: {one.name}, {one.subject} ({one.finding})" for one in _verdicts("race")
+    ]
+    return "\n".join(lines) or "none: on a GPU, `patch` times each kind of call against the model's own"
+
+
 def _variables() -> str:
     return "\n".join(f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ) or "none set"
 
@@ -82,6 +118,8 @@ _FACTS: dict[str, Callable[[], str]] = {
     "CUDA compiler": _nvrtc,
     "C++ compiler": cxx.version,
     "Cache": _cache,
+    "Checks": _checks,
+    "Races": _races,
     "Variables": _variables,
     "Python": platform.python_version,
     "torch": lambda: str(torch.__version__),

@@ -7,8 +7,9 @@ which would otherwise refuse a backward pass that comes after another forward pa
 import torch
 from torch import Tensor
 
-from _hpex_kernels.delayed_scaling.schedule import RECORD, UPDATE, Problem
+from _hpex_kernels.delayed_scaling.schedule import AT_ONCE, RECORD, UPDATE, Problem
 from hpex_hidet._ops import checks
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import delayed_scaling as reference
 from hpex_hidet._runtime.device import Device
@@ -80,12 +81,23 @@ def _record(
     plan(RECORD, Problem(), device, history.shape).launch((history, newest, progress, amaxes), scalars)
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    """The state is small as it is. The scales are due."""
+    reals = [name for name in ("scales", "history", "amaxes") if name in call]
+    small = {name: make.tensor(call[name], call[name].shape, make.between(0.5, 4)) for name in reals}
+    newest = make.tensor(call["newest"], call["newest"].shape, make.integers(0, call["history"].shape[1]))
+    return small | {"newest": newest, "progress": torch.tensor([3, AT_ONCE])}
+
+
+_FAMILY = Family("delayed_scaling", _small_call)
+
 update_op = define(
     "update_scales(Tensor(a!) scales, Tensor(b!) progress, Tensor history, Tensor newest, int forward_slots, "
     "float forward_limit, float backward_limit, int margin, int interval, int source) -> Tensor",
     _allocate_update,
     _update,
     reference.update_,
+    _FAMILY,
 )
 """Counts a step, computes the scales anew if that is due, and returns a copy of them for the step to keep."""
 
@@ -95,5 +107,6 @@ record_op = define(
     _check_record,
     _record,
     reference.record_,
+    _FAMILY,
 )
 """Appends to `count` slots from `first` on. The amaxes repeat, so that two formats can share one measurement."""

@@ -12,10 +12,13 @@ from _hpex_kernels.kernel import access_lanes
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import fast_math as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
+
+_SMALL_CALL = 10_000  # elements
 
 
 def _allocate(input: Tensor, function: Name, dtype: torch.dtype) -> Tensor:
@@ -69,14 +72,27 @@ def _run_backward(
     return _launch(device, dx, (output, grad), function)
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    tensors = {name: call[name] for name in ("input", "output", "grad") if name in call}
+    real = next(iter(tensors.values())).shape
+    shape = [
+        make.width(size, round(_SMALL_CALL ** (1 / len(real)))) if len(real) < 4 else make.capped(size, 4)
+        for size in real
+    ]
+    return {name: make.tensor(tensor, shape, make.between(0.25, 4)) for name, tensor in tensors.items()}
+
+
+_FAMILY = Family("fast_math", _small_call)
+
 forward_op = define(
-    "fast_math(Tensor input, str function, ScalarType dtype) -> Tensor", _allocate, _run, reference.forward
+    "fast_math(Tensor input, str function, ScalarType dtype) -> Tensor", _allocate, _run, reference.forward, _FAMILY
 )
 backward_op = define(
     "fast_math_backward(Tensor output, Tensor grad, str function, ScalarType dtype) -> Tensor",
     _allocate_backward,
     _run_backward,
     reference.backward,
+    _FAMILY,
 )
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from _hpex_kernels.softmax.schedule import SCALED_FORWARD, ScaledProblem, capacity_for
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.fp8_cast.ops import NAMES, check_dtype
 from hpex_hidet._ops.fp8_scales import check_single
 from hpex_hidet._ops.masked_softmax import broadcast_rows
 from hpex_hidet._ops.op import Launch, define
-from hpex_hidet._ops.softmax import launch_over_rows
+from hpex_hidet._ops.softmax import launch_over_rows, small_rows
 from hpex_hidet._reference import fp8_softmax as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -59,10 +60,20 @@ def _run(device: Device, y: Tensor, input: Tensor, mask: Tensor | None, *rest: A
     return launch_over_rows(chosen, y, tensors, scalars, layout.cpu_workers(device, x))
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    small = small_rows(call, make)
+    for name in ("scale", "second_scale", "output_scale"):
+        small[name] = make.broadcast(call[name], [], make.between(0.5, 1))
+    return small | {"mask": make.broadcast(call["mask"], small["input"].shape), "factor": 1.5, "output_factor": 256.0}
+
+
+_FAMILY = Family("softmax", _small_call)
+
 softmax_op = define(
     "softmax_fp8(Tensor input, Tensor? mask, Tensor? scale, Tensor? second_scale, Tensor? output_scale, float factor, "
     "float output_factor, ScalarType dtype) -> Tensor",
     _allocate,
     _run,
     reference.forward,
+    _FAMILY,
 )

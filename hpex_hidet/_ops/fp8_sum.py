@@ -9,6 +9,7 @@ from torch import Tensor
 from _hpex_kernels.fp8_sum.schedule import ALIGNMENT, SUM, Problem, piece_for
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.fp8_cast.ops import NAMES, check_dtype
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_sum as reference
@@ -63,4 +64,15 @@ def _run(device: Device, y: Tensor, input: Tensor, axes: int, dtype: torch.dtype
         x = sums
 
 
-sum_op = define("fp8_sum(Tensor input, int axes, ScalarType dtype) -> Tensor", _allocate, _run, reference.total)
+def _small_call(call: Named, make: Maker) -> Named:
+    """A summed axis keeps two pieces, if it has them."""
+    real, axes = call["input"].shape, call["axes"]
+    limits = [piece_for(axis == len(real) - 1) + 1 if axes >> axis & 1 else 8 for axis in range(len(real))]
+    return {"input": make.tensor(call["input"], [*map(make.capped, real, limits)])}
+
+
+_FAMILY = Family("fp8_cast", _small_call)
+
+sum_op = define(
+    "fp8_sum(Tensor input, int axes, ScalarType dtype) -> Tensor", _allocate, _run, reference.total, _FAMILY
+)

@@ -6,6 +6,7 @@ from torch import Tensor
 from _hpex_kernels.int4.schedule import DEQUANTIZE, PER_WORD, Problem, ZeroPoint
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import int4 as reference
 from hpex_hidet._runtime.device import Device
@@ -64,9 +65,27 @@ def _run(
     return Launch(plan(DEQUANTIZE, problem, device, sizes), (*tensors, y), scalars)
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    input, scale, zero_point = call["input"], call["scale"], call["zero_point"]
+    rows = groups = [min(size, 2) for size in input.shape[:-2]]
+    words = make.width(input.shape[-1], 32)
+    if input.dim() > 1:
+        groups, rows = [*groups, 3], [*rows, 3 * make.capped(input.shape[-2] // scale.shape[-2], 32)]
+    packed, is_packed = make.integers(-(2**31), 2**31), zero_point is not None and not zero_point.is_floating_point()
+    zero_shape = (*groups, words if is_packed else words * PER_WORD)
+    return {
+        "input": make.tensor(input, (*rows, words), packed),
+        "scale": make.tensor(scale, (*groups, words * PER_WORD)),
+        "zero_point": make.tensor(zero_point, zero_shape, packed if is_packed else None),
+    }
+
+
+_FAMILY = Family("int4", _small_call)
+
 dequantize_op = define(
     "int4(Tensor input, Tensor scale, Tensor? zero_point, bool signed, ScalarType dtype) -> Tensor",
     _allocate,
     _run,
     reference.dequantize,
+    _FAMILY,
 )

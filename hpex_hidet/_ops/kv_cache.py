@@ -11,6 +11,7 @@ from torch import Tensor
 from _hpex_kernels.kernel import Kernel, ceil_div
 from _hpex_kernels.kv_cache.schedule import BEAMS, INTERLEAVE, REORDER, CudaSchedule, Problem
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import define
 from hpex_hidet._reference import kv_cache as reference
 from hpex_hidet._runtime.device import Device
@@ -144,9 +145,26 @@ def _interleave(device: Device, nothing: None, cache: Tensor) -> None:
     torch.autograd.graph.increment_version(cache)
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    *leading, heads, positions, channels = call["cache"].shape
+    batch, positions = 3 if len(leading) == 2 else 3 * BEAMS, make.capped(positions, 24)
+    shape = batch, *leading[1:], make.capped(heads, 2), positions, make.capped(channels, 64)
+    small = {"cache": make.tensor(call["cache"], shape, make.integers(0, 100))}
+    ranges = {"start": (0, positions // 2 + 1), "end": (positions // 2, positions + 1), "beam_idx": (0, 256)}
+    return small | {
+        name: make.tensor(call[name], [batch], make.integers(*ranges[name])) for name in ranges if name in call
+    }
+
+
+_FAMILY = Family("kv_cache", _small_call)
+
 _CHOICE = "Tensor start, Tensor end, Tensor beam_idx"
-reorder_op = define(f"kv_reorder(Tensor cache, {_CHOICE}) -> Tensor", _allocate_reorder, _reorder, reference.reorder)
-reorder_in_place_op = define(
-    f"kv_reorder_in_place(Tensor(a!) cache, {_CHOICE}) -> ()", _check_reorder, _reorder, reference.reorder_
+reorder_op = define(
+    f"kv_reorder(Tensor cache, {_CHOICE}) -> Tensor", _allocate_reorder, _reorder, reference.reorder, _FAMILY
 )
-interleave_op = define("kv_interleave(Tensor(a!) cache) -> ()", _check_interleave, _interleave, reference.interleave_)
+reorder_in_place_op = define(
+    f"kv_reorder_in_place(Tensor(a!) cache, {_CHOICE}) -> ()", _check_reorder, _reorder, reference.reorder_, _FAMILY
+)
+interleave_op = define(
+    "kv_interleave(Tensor(a!) cache) -> ()", _check_interleave, _interleave, reference.interleave_, _FAMILY
+)

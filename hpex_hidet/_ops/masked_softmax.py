@@ -12,8 +12,9 @@ from _hpex_kernels.softmax.schedule import MASKED_BACKWARD, MASKED_FORWARD, Mask
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define, differentiate_with
-from hpex_hidet._ops.softmax import launch_over_rows
+from hpex_hidet._ops.softmax import launch_over_rows, small_rows
 from hpex_hidet._reference import masked_softmax as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
@@ -143,21 +144,39 @@ def _run_backward(device: Device, dx: Tensor, grad: Tensor, output: Tensor, *ter
     return _launch(MASKED_BACKWARD, device, dx, (grad, output), _Terms(*terms))
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    small = small_rows(call, make)
+    *leading, width = next(iter(small.values())).shape
+    for name, low, end in ("starts", 0, width // 4 + 1), ("ends", width // 2, width + 1):
+        small[name] = make.broadcast(call[name], (*leading, 1), make.integers(low, end))
+    mask = {"mask": make.broadcast(call["mask"], (*leading, width))} if "mask" in call else {}
+    return small | mask | {"scale": 0.75}
+
+
+def _without_lowest(call: Named, results: list[Tensor], device: Device | None) -> list[Tensor]:
+    """A hidden row's maximum is the dtype's lowest value, beside which no other error would show."""
+    return [results[0], *(statistics.where(statistics > -1e30, 0) for statistics in results[1:])]
+
+
+_FAMILY = Family("masked_softmax", _small_call, comparable=_without_lowest)
+
 _TERMS = "Tensor? starts, Tensor? ends, float scale, bool causal, ScalarType dtype"
 forward_op = define(
-    f"masked_softmax(Tensor input, Tensor? mask, {_TERMS}) -> Tensor", _allocate, _run, reference.forward
+    f"masked_softmax(Tensor input, Tensor? mask, {_TERMS}) -> Tensor", _allocate, _run, reference.forward, _FAMILY
 )
 statistics_op = define(
     f"masked_softmax_with_statistics(Tensor input, Tensor? mask, {_TERMS}) -> (Tensor, Tensor)",
     _allocate_with_statistics,
     _run_with_statistics,
     reference.forward_with_statistics,
+    _FAMILY,
 )
 backward_op = define(
     f"masked_softmax_backward(Tensor grad, Tensor output, {_TERMS}) -> Tensor",
     _allocate_backward,
     _run_backward,
     reference.backward,
+    _FAMILY,
 )
 
 

@@ -1,5 +1,6 @@
 """RMSNorm over the last axis. Its statistics are each row's 1 / rms, which Gaudi's operators hand to their caller."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.rms_norm.schedule import BACKWARD, FORWARD, Problem
 from _hpex_kernels.row_schedule import CudaRows
-from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops import checks, fallback, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import rms_norm as reference
 from hpex_hidet._runtime.device import Device
@@ -128,20 +130,57 @@ def _run_from_statistics(
     _run_backward(device, outputs, grad, input, weight, 0.0, r.float().contiguous())
 
 
+def _suits_torch(input: Tensor, weight: Tensor | None, dtype: torch.dtype) -> bool:
+    """Its fused kernel takes one dtype."""
+    return input.numel() > 0 and {input.dtype, input.dtype if weight is None else weight.dtype} == {dtype}
+
+
+def _in_torch(input: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    if not _suits_torch(input, weight, dtype):
+        return reference.forward(input, weight, eps, dtype)
+    return torch.rms_norm(input, input.shape[-1:], weight, eps)
+
+
+def _backward_in_torch(grad: Tensor, input: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
+    if weight is None or not _suits_torch(input, weight, grad.dtype):
+        return reference.backward(grad, input, weight, eps)
+    return fallback.gradients_of(partial(_in_torch, eps=eps, dtype=grad.dtype), (input, weight), grad)
+
+
+def _small_call(call: Named, make: Maker) -> Named:
+    *leading, width = call["input"].shape
+    rows = make.rows(leading, width)
+    small: Named = {name: make.tensor(call[name], (*rows, width)) for name in ("input", "grad") if name in call}
+    small["weight"] = make.tensor(call["weight"], [width])
+    if "inverse_rms" in call:
+        return small | {"inverse_rms": make.tensor(call["inverse_rms"], (*rows, 1), make.between(0.5, 1.5))}
+    return small | {"eps": 0.01}
+
+
+_FAMILY = Family("rms_norm", _small_call)
+
 forward_op = define(
-    "rms_norm(Tensor input, Tensor? weight, float eps, ScalarType dtype) -> Tensor", _allocate, _run, reference.forward
+    "rms_norm(Tensor input, Tensor? weight, float eps, ScalarType dtype) -> Tensor",
+    _allocate,
+    _run,
+    reference.forward,
+    _FAMILY,
+    stock=_in_torch,
 )
 backward_op = define(
     "rms_norm_backward(Tensor grad, Tensor input, Tensor? weight, float eps) -> (Tensor, Tensor)",
     _allocate_backward,
     _run_backward,
     reference.backward,
+    _FAMILY,
+    stock=_backward_in_torch,
 )
 statistics_op = define(
     "rms_norm_with_statistics(Tensor input, Tensor? weight, float eps, ScalarType dtype) -> (Tensor, Tensor)",
     _allocate_with_statistics,
     _run_with_statistics,
     reference.with_statistics,
+    _FAMILY,
 )
 backward_from_statistics_op = define(
     "rms_norm_backward_from_statistics(Tensor grad, Tensor input, Tensor? weight, Tensor inverse_rms)"
@@ -149,6 +188,7 @@ backward_from_statistics_op = define(
     _allocate_from_statistics,
     _run_from_statistics,
     reference.backward_from_statistics,
+    _FAMILY,
 )
 
 

@@ -15,6 +15,7 @@ from _hpex_kernels.rope.schedule import ROTATE, Pairing, Problem
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import rope as reference
 from hpex_hidet._runtime.device import Device
@@ -130,12 +131,29 @@ def _laid_out_like(
     return (copy(x), copy(cos), copy(sin), None) if ids is None else (copy(x), cos, sin, copy(ids[..., None])[..., 0])
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    p, cos, ids = call["p"], call["cos"], call["position_ids"]
+    rows, positions, turn = make.rows(p.shape[:-1], p.shape[-1]), 50, make.between(-1, 1)
+
+    def table(model: Tensor) -> Tensor:
+        if ids is None:
+            return make.broadcast(model, (*rows, cos.shape[-1]), turn)
+        return make.tensor(model, (positions, cos.shape[-1]), turn)
+
+    small = {"p": make.tensor(p, (*rows, p.shape[-1])), "cos": table(cos)}
+    small["sin"] = small["cos"] if call["pairing"] == "cached" else table(call["sin"])
+    return small | {"position_ids": make.broadcast(ids, rows, make.integers(0, positions))}
+
+
+_FAMILY = Family("rope", _small_call)
+
 rotate_op = define(
     "rope(Tensor p, Tensor cos, Tensor sin, Tensor? position_ids, str pairing, bool backward, ScalarType dtype)"
     " -> Tensor",
     _allocate,
     _run,
     reference.rotate,
+    _FAMILY,
 )
 
 

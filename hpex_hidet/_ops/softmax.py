@@ -10,6 +10,7 @@ from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, blocks_pe
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import softmax as reference
 from hpex_hidet._runtime.device import Device
@@ -17,6 +18,8 @@ from hpex_hidet._runtime.occupancy import resident_blocks
 from hpex_hidet._runtime.plans import Plan, plan
 
 INPUT = "input (inp)"  # torch's name and Gaudi's
+_WIDE_ROW = 40_000
+_FAST_SLACK = 0.01
 
 
 def _allocate(input: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
@@ -68,12 +71,26 @@ def _run_backward(device: Device, dx: Tensor, grad: Tensor, output: Tensor, dtyp
     return _launch(BACKWARD, device, dx, (grad, output))
 
 
-forward_op = define("softmax(Tensor input, ScalarType dtype, bool fast) -> Tensor", _allocate, run, reference.forward)
+def small_rows(call: Named, make: Maker) -> Named:
+    """The tensors of the result's shape. Their width chooses the program, up to the widest that there is."""
+    *leading, width = (call["input"] if "input" in call else call["output"]).shape or [1]
+    width = make.capped(width, _WIDE_ROW)
+    shape = (*make.rows(leading, width), width)
+    fills = {"input": None, "grad": None, "output": lambda shape: make.normal(shape).softmax(-1)}
+    return {name: make.tensor(torch.atleast_1d(call[name]), shape, fills[name]) for name in fills if name in call}
+
+
+_FAMILY = Family("softmax", small_rows, lambda call, device: _FAST_SLACK if call.get("fast") else 0.0)
+
+forward_op = define(
+    "softmax(Tensor input, ScalarType dtype, bool fast) -> Tensor", _allocate, run, reference.forward, _FAMILY
+)
 backward_op = define(
     "softmax_backward(Tensor grad, Tensor output, ScalarType dtype) -> Tensor",
     _allocate_backward,
     _run_backward,
     reference.backward,
+    _FAMILY,
 )
 
 

@@ -59,13 +59,17 @@ def forward(
     return (weights @ for_every_head(v, q)).to(q.dtype)
 
 
-def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Also each row's largest logit, and the reciprocal of its sum of weights, or 0 if it saw nothing."""
-    q, k, _, mask, spans, _, causal, scale, _ = arguments
+def statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """Each row's largest logit, and the reciprocal of its sum of weights, or 0 if it saw nothing."""
     scores = torch.nn.functional.pad(_logits(q, k, mask, spans, causal, scale), (0, 1), value=-math.inf)
     top = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     total = (scores - top).exp().sum(-1, keepdim=True)
-    return forward(*arguments), torch.cat([top, total.reciprocal().where(total != 0, 0)], -1)
+    return torch.cat([top, total.reciprocal().where(total != 0, 0)], -1)
+
+
+def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, k, _, mask, spans, _, causal, scale, _ = arguments
+    return forward(*arguments), statistics(q, k, mask, spans, causal, scale)
 
 
 def backward(

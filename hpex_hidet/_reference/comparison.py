@@ -51,7 +51,9 @@ def compare_codes(name: str, ours: Tensor, plain: Tensor) -> Comparison:
     return Comparison(name, _largest((ranks[0] - ranks[1])[~nans]) if nans_agree else torch.inf, 1)
 
 
-def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float = 0.0) -> Comparison:
+def compare(
+    name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float = 0.0, margin: float = 1.0
+) -> Comparison:
     """NaN and infinity must be exactly where plain PyTorch has them, or the error is infinite."""
     if not plain.is_floating_point():
         return compare_exactly(name, ours, plain)
@@ -63,4 +65,5 @@ def compare(name: str, ours: Tensor, plain: Tensor, exact: Tensor, slack: float 
     special_values_agree = bool(((ours == plain) | (ours.isnan() & plain.isnan()) | finite).all())
     error = _largest((ours - exact)[finite].nan_to_num(torch.inf, torch.inf)) if special_values_agree else torch.inf
     scale = max(_largest(exact[finite]), limits.smallest_normal)
-    return Comparison(name, error, 2 * _largest((plain - exact)[finite]) + (floor * limits.eps + slack) * scale)
+    allowed = 2 * _largest((plain - exact)[finite]) + (floor * limits.eps + slack) * scale
+    return Comparison(name, error, margin * allowed)

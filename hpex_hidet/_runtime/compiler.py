@@ -47,7 +47,7 @@ def flags(target: Target) -> tuple[str, ...]:
 
 
 @functools.cache
-def _sources_digest(family: str, target: Target) -> str:
+def sources_digest(family: str, target: Target) -> str:
     """Covers every file that can shape the family's programs. `worker.py` pins Hidet's version."""
     kernels, runtime = Path(_hpex_kernels.__file__).parent, Path(__file__).parent
     for_others = ("cuda", "hopper") if target.is_cpu else ("cpu",) if target.is_hopper else ("cpu", "hopper")
@@ -62,7 +62,7 @@ def _sources_digest(family: str, target: Target) -> str:
 
 def cache_key(name: str, family: str, target: Target, description: str) -> str:
     compiler = nvrtc.version() if target.kind == "cuda" else (cxx.command(), cxx.version())
-    ingredients = repr((_sources_digest(family, target), compiler, flags(target), description))
+    ingredients = repr((sources_digest(family, target), compiler, flags(target), description))
     return f"{name}-{target.kind}-{target.arch}-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
 
 
@@ -86,14 +86,18 @@ def from_source(name: str, program: Program, target: Target) -> tuple[Program, b
     return program, True
 
 
+def key_of(build: Build) -> str:
+    """For one of our own programs."""
+    return cache_key(build.kernel.name, build.kernel.family, build.target, build.description)
+
+
 def _from_builder(build: Build) -> tuple[Program, bool]:
-    target, description = build.target, f"{build.problem} {build.schedule}"
-    key = cache_key(build.kernel.name, build.kernel.family, target, description)
+    target, key = build.target, key_of(build)
     if program := cache.read(key):
         return program, False
     program = client.lower(build.kernel.builder(target), build.problem, build.schedule, target)
     program = _with_binary(program, target, flags(target))
-    cache.write(key, program, description)
+    cache.write(key, program, build.description)
     return program, True
 
 

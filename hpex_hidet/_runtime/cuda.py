@@ -2,24 +2,23 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
 from _hpex_kernels.kernel import Target
-from hpex_hidet._runtime import settings
-from hpex_hidet._runtime.device import Launch, Memory, Table, block_counter
-from hpex_hidet._runtime.program import Program, Stage
+from hpex_hidet._runtime import nvrtc, settings
+from hpex_hidet._runtime.device import FEW_PROCESSORS, DriverError, Launch, Memory, Table, block_counter
+from hpex_hidet._runtime.program import CompileError, Program, Stage
 from hpex_hidet._runtime.tensor_map import TensorMap, map_describer
 
 _C_TYPES = {"pointer": ctypes.c_void_p, "int64": ctypes.c_int64, "float32": ctypes.c_float, "table": None}
 _MAP_BYTES = 128
-
-
-class DriverError(RuntimeError):
-    """A call to the CUDA driver failed."""
+_OLDEST_GENERATION = 80
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -29,10 +28,30 @@ def _call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def _driver_release() -> tuple[int, int]:
+    major, rest = divmod(_call(driver.cuDriverGetVersion), 1000)
+    return major, rest // 10
+
+
 def driver_version() -> str:
     """The newest CUDA that the driver supports."""
-    major, rest = divmod(_call(driver.cuDriverGetVersion), 1000)
-    return f"{major}.{rest // 10}"
+    return "{}.{}".format(*_driver_release())
+
+
+def _obstacle(generation: int) -> str | None:
+    """Why a GPU cannot run our kernels."""
+    if generation < _OLDEST_GENERATION:
+        return f"the GPU is sm_{generation}, older than sm_{_OLDEST_GENERATION}"
+    try:
+        compiler = nvrtc.version()
+    except CompileError as error:
+        return f"there is no compiler ({error})"
+    if nvrtc.release()[0] > _driver_release()[0]:
+        remedy = "update the driver, or install a build of torch for its CUDA"
+        return f"{compiler} is newer than the driver's CUDA {driver_version()} ({remedy})"
+    if not nvrtc.generation_for(generation):
+        return f"{compiler} cannot compile for this GPU, an sm_{generation}"
+    return None
 
 
 @functools.cache
@@ -74,19 +93,38 @@ def _torch_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+@contextmanager
+def _synchronizing_allowed() -> Iterator[None]:
+    """A user may have asked torch to report each wait for the device, and that holds for every thread."""
+    if mode := torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 class Gpu:
     """One CUDA device. `stream` gives the handle to launch on, and is asked at every launch."""
+
+    is_hardware = True
 
     def __init__(self, index: int, stream: Callable[[int], int] = _torch_stream) -> None:
         _call(driver.cuInit, 0)
         self.index, self._stream, self._handle = index, stream, _call(driver.cuDeviceGet, index)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._handle)
         self._processors = self._attribute("MULTIPROCESSOR_COUNT")
-        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
-        arch = "sm_{}{}".format(*self.capability)
-        if settings.chosen_arch() == f"{arch}a":  # Hopper's own schedules are opt-in
+        generation = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.obstacle = _obstacle(generation)
+        arch = f"sm_{generation if self.obstacle else nvrtc.generation_for(generation)}"
+        if generation == 90 and settings.chosen_arch() in (None, "sm_90a"):
             arch += "a"
         self.target = Target("cuda", arch, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        self.driver = f"CUDA {driver_version()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gpu, (self.index,), {"_processors": self._processors, "target": self.target}
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -99,6 +137,39 @@ class Gpu:
 
     def processors(self) -> int:
         return self._processors
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether no second process may use it."""
+        return self._attribute("COMPUTE_MODE") != driver.CUcomputemode.CU_COMPUTEMODE_DEFAULT
+
+    def narrowed(self) -> "Gpu":
+        narrow = object.__new__(type(self))
+        vars(narrow).update(vars(self), _processors=FEW_PROCESSORS)
+        return narrow
+
+    @functools.cached_property
+    def _own_stream(self) -> Any:
+        """Not one of torch's, which it hands out in turn: that could be the very stream that is being captured."""
+        return self._in_context(
+            functools.partial(_call, driver.cuStreamCreate), driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        )
+
+    @contextmanager
+    def aside(self, place: torch.device) -> Iterator[None]:
+        """The thread keeps its new stream and capture mode, in which another thread's capture forbids it nothing."""
+        self._in_context(functools.partial(_call, driver.cuThreadExchangeStreamCaptureMode), _RELAXED)
+        if place.type != "cuda":
+            yield
+            return
+        torch._C._cuda_setDevice(self.index)  # Gaudi mode replaces the public functions
+        stream = torch.cuda.ExternalStream(int(self._own_stream), self.index)
+        torch._C._cuda_setStream(stream_id=stream.stream_id, device_index=self.index, device_type=stream.device_type)
+        with _synchronizing_allowed():
+            yield
+
+    def synchronize(self) -> None:
+        self._in_context(functools.partial(_call, driver.cuStreamSynchronize), self._own_stream)
 
     def _in_context(self, action: Callable[[Any], Any], argument: Any) -> Any:
         """The device guard. Another GPU may be current, and autograd's threads may have no context at all."""
@@ -113,8 +184,7 @@ class Gpu:
     def _load_functions(self, program: Program) -> list[Any]:
         """The module is never unloaded, since a captured graph may hold its functions."""
         # A first call may come during a graph capture, whose default mode can refuse a load.
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        previous_mode = _call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+        previous_mode = _call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
         try:
             module = _call(driver.cuModuleLoadData, program.binary)
             return [self._load_function(module, stage) for stage in program.stages]
@@ -150,7 +220,8 @@ class Gpu:
                 if stage.tensor_maps:
                     values += map(_encoded, describe_maps(arguments))
                 geometry = blocks, 1, 1, stage.threads, 1, 1, stage.shared_bytes
-                _call(driver.cuLaunchKernel, function, *geometry, stream, (tuple(values), types), 0)
+                if status := driver.cuLaunchKernel(function, *geometry, stream, (tuple(values), types), 0)[0]:
+                    raise DriverError(f"cuLaunchKernel failed with {status.name} for hpex_hidet's {stage.name}")
 
         return launch_stage
 

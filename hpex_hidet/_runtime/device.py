@@ -4,8 +4,10 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import Target
@@ -61,6 +63,30 @@ class Device(Protocol):
         """Torch's threads on the CPU, multiprocessors on a GPU."""
 
     def load(self, program: Program) -> Launch: ...
+
+
+class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
+
+FEW_PROCESSORS = 4
+"""So few that a small call makes blocks loop as a large one would, and enough that it splits its work."""
+
+
+class CudaDevice(Device, Protocol):
+    """A GPU, or the emulator. It can be pickled for another process."""
+
+    driver: str
+    is_hardware: bool
+
+    def narrowed(self) -> Device:
+        """The same device, as if it had `FEW_PROCESSORS`."""
+
+    def aside(self, place: torch.device) -> AbstractContextManager[None]:
+        """Keeps a new thread's work on tensors in `place` apart from the user's streams and captures."""
+
+    def synchronize(self) -> None:
+        """Waits for that work. Raises if a fault has ended the context."""
 
 
 def argument_packer(program: Program) -> Callable[..., bytes]:

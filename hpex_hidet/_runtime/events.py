@@ -20,17 +20,46 @@ class Build:
     schedule: Any
     target: Target
 
+    @property
+    def description(self) -> str:
+        return f"{self.problem} {self.schedule}"
+
     @functools.cached_property
     def recipe(self) -> str:
         """A short name that is the same in every process."""
-        digest = zlib.crc32(f"{self.problem} {self.schedule} {self.target.kind} {self.target.arch}".encode())
+        digest = zlib.crc32(f"{self.description} {self.target.kind} {self.target.arch}".encode())
         return f"{self.kernel.name}_{digest:08x}"
+
+    @property
+    def is_hoppers(self) -> bool:
+        """Whether it uses TMA and `wgmma`."""
+        return self.target.is_hopper and is_hoppers(self.schedule)
+
+
+def is_hoppers(schedule: object) -> bool:
+    return "Hopper" in repr(schedule)  # the name of its type, or of a field's
 
 
 @dataclass(frozen=True)
 class Compiled:
     build: Build
     seconds: float
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The program has passed its check at first use."""
+
+    build: Build
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A call wanted a program that has not."""
+
+    build: Build
+    complaint: str
 
 
 @dataclass(frozen=True)
@@ -44,7 +73,7 @@ class FellBack:
     reason: str
 
 
-Event = Compiled | Launched | FellBack
+Event = Compiled | Checked | Refused | Launched | FellBack
 
 listeners: list[Callable[[Event], None]] = []
 """While there is one, every launch is published too, which a small op can feel."""

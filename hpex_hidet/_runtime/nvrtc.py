@@ -9,6 +9,10 @@ from hpex_hidet._runtime.program import CompileError
 HOW_TO_INSTALL = "CUDA builds of torch bring it; otherwise run `pip install nvidia-cuda-nvrtc`."
 
 
+class Rejected(CompileError):
+    """NVRTC works, and will not have this source."""
+
+
 def _call(name: str, *arguments: Any) -> Any:
     from cuda.bindings import nvrtc
 
@@ -19,12 +23,21 @@ def _call(name: str, *arguments: Any) -> Any:
 
 
 @functools.cache
-def version() -> str:
+def release() -> tuple[int, int]:
     try:
         major, minor = _call("nvrtcVersion")
     except (ImportError, OSError, RuntimeError) as error:
         raise CompileError(f"Cannot load NVRTC, the CUDA compiler. {HOW_TO_INSTALL}") from error
-    return f"NVRTC {major}.{minor}"
+    return major, minor
+
+
+def version() -> str:
+    return "NVRTC {}.{}".format(*release())
+
+
+def generation_for(gpu: int) -> int | None:
+    """What to compile for. A cubin also runs on the later GPUs of its major version: 120's on 121."""
+    return max((own for own in _call("nvrtcGetSupportedArchs") if own // 10 == gpu // 10 and own <= gpu), default=None)
 
 
 def _fetch(program: Any, what: str) -> bytes:
@@ -45,6 +58,7 @@ def compile_source(source: str, flags: Sequence[str], output: str = "CUBIN") -> 
         _call("nvrtcCompileProgram", program, len(flags), [flag.encode() for flag in flags])
         return _fetch(program, output), _log(program)
     except CompileError as error:
-        raise CompileError(f"{compiler}: {error}\n{_log(program)[:4000]}") from None
+        failure = Rejected if str(error).endswith("NVRTC_ERROR_COMPILATION") else CompileError
+        raise failure(f"{compiler}: {error}\n{_log(program)[:4000]}") from None
     finally:
         _call("nvrtcDestroyProgram", program)

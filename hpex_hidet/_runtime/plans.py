@@ -3,18 +3,20 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import torch
 
 from _hpex_kernels.kernel import Kernel, Problem, Schedule
-from hpex_hidet._runtime import compiler, cpu, events, ledger, recording, settings, tuned
-from hpex_hidet._runtime.device import Device, Launch, Memory
+from hpex_hidet._runtime import admission, compiler, cpu, events, ledger, recording, settings, tuned
+from hpex_hidet._runtime.device import CudaDevice, Device, Launch, Memory
 from hpex_hidet._runtime.emulator.launcher import Emulator
 from hpex_hidet._runtime.recording import Site
 
 Chooser = Callable[[Kernel[Any, Any], Sequence[Any]], Any]
-"""Picks one schedule from a kernel's space."""
+"""Picks one schedule from a kernel's space, or gives `DEFAULT`."""
+DEFAULT = object()
+"""Stands for the first schedule that passes its check, whatever has been tuned."""
 Loader = Callable[[events.Build, Device], Launch]
 
 _MOST_SHORTCUTS = 4096
@@ -28,6 +30,8 @@ _devices: dict[torch.device, Device | str] = {}
 _plans: dict[tuple[Any, Any, Device], "Plan[Any]"] = {}
 _tuned_plans: dict[Hashable, "Plan[Any]"] = {}
 """For problems with stored results, whose plans depend on more."""
+_unserved: dict[Hashable, str] = {}
+"""For problems whose every schedule has failed, the reason."""
 shortcuts: dict[Hashable, Any] = {}
 """Whatever holds a plan, put here by `keep`. It is emptied whenever a plan would be chosen differently."""
 
@@ -46,6 +50,25 @@ class Plan(Generic[Schedule]):
         self._run(tensors, scalars)
 
 
+class _QuietPlan(Plan[Any]):
+    """Its launches are none of the user's, so no listener hears of them."""
+
+    def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
+        self._run(tensors, scalars)
+
+
+class Pinned:
+    """Stands in for a device during a trial. `programs(kernel, problem)` gives each schedule and its launch."""
+
+    def __init__(self, device: Device, programs: Callable[[Kernel[Any, Any], Any], tuple[Any, Launch]]) -> None:
+        self._device, self._programs = device, programs
+        self.target, self.name, self.processors, self.load = device.target, device.name, device.processors, device.load
+
+    def plan(self, kernel: Kernel[Any, Any], problem: Any) -> Plan[Any]:
+        schedule, launch = self._programs(kernel, problem)
+        return _QuietPlan(events.Build(kernel, problem, schedule, self.target), self._device, lambda *_: launch)
+
+
 @functools.cache
 def load(build: events.Build, device: Device) -> Launch:
     launch = device.load(compiler.compiled(build))
@@ -53,19 +76,37 @@ def load(build: events.Build, device: Device) -> Launch:
     return launch
 
 
+def _is_checked(site: Site) -> bool:
+    """Whether a program must pass its check first. Whoever forces a device or a loader wants to see it as it is."""
+    is_ours = not isinstance(site.kernel, compiler.UserKernel)
+    return is_ours and not (site.device.target.is_cpu or site.device is _forced_host or _forced_loader)
+
+
 def choose(
     kernel: Kernel[Problem, Schedule], problem: Problem, device: Device, sizes: tuple[int, ...] = ()
 ) -> Schedule:
-    """An override, else a stored result, else the default."""
-    space = kernel.space(problem, device.target)
-    if _forced_chooser:
-        return _forced_chooser(kernel, space)
+    """An override, else a stored result, else the default. On a GPU, one that has failed gives way to the next."""
+    site, space = Site(kernel, problem, device, sizes), kernel.space(problem, device.target)
+    if _forced_chooser and (forced := _forced_chooser(kernel, space)) is not DEFAULT:
+        return forced
     # Schedules sum in different orders, so with stored results the bits would depend on what was tuned.
-    return space[0] if _is_deterministic() else tuned.schedule_for(Site(kernel, problem, device, sizes), space)
+    wanted = space[0] if _forced_chooser or _is_deterministic() else tuned.schedule_for(site, space)
+    if not _is_checked(site):
+        return wanted
+    try:
+        return admission.admit(events.Build(kernel, problem, wanted, device.target), space, cast(CudaDevice, device))
+    except admission.Unserved as reason:
+        _unserved[kernel, problem, device] = str(reason)
+        raise
 
 
 def is_schedule_forced() -> bool:
     return _forced_chooser is not None
+
+
+def is_observed() -> bool:
+    """Whether a tool is forcing or recording what the kernels do."""
+    return bool(_forced_host or _forced_chooser or _forced_loader or recording.listeners)
 
 
 def _new_plan(site: Site) -> Plan[Any]:
@@ -76,10 +117,17 @@ def _new_plan(site: Site) -> Plan[Any]:
 def plan(
     kernel: Kernel[Problem, Schedule], problem: Problem, device: Device, sizes: tuple[int, ...] = ()
 ) -> Plan[Schedule]:
-    """`sizes` are those that are known only at run time. Rounded up to powers of two, they pick a stored result."""
+    """`sizes` are those that are known only at run time. Rounded up to powers of two, they pick a stored result.
+
+    Raises `admission.Unserved` if no schedule passes its check.
+    """
     key = kernel, problem, device
     if found := _plans.get(key):
         return found
+    if isinstance(device, Pinned):
+        return device.plan(kernel, problem)
+    if key in _unserved:
+        raise admission.Unserved(_unserved[key])
     if recording.listeners:
         recording.publish(site := Site(*key, sizes))
         return _new_plan(site)
@@ -112,7 +160,7 @@ def _open(place: torch.device) -> Device | str:
         from hpex_hidet._runtime.cuda import gpu
 
         device = gpu(torch.cuda.current_device() if place.index is None else place.index)
-        return device if device.capability >= (8, 0) else f"the GPU is {device.target.arch}, older than sm_80"
+        return device.obstacle or device
     return f"there are no kernels for the device {place}"
 
 
@@ -129,7 +177,7 @@ def device_for(place: torch.device) -> Device | str:
 def forget() -> None:
     """Each call will choose its device and schedule afresh, from the results that are stored by then."""
     tuned.forget()
-    for memo in (_devices, _plans, _tuned_plans, shortcuts):
+    for memo in (_devices, _plans, _tuned_plans, _unserved, shortcuts):
         memo.clear()
 
 

@@ -17,6 +17,11 @@ def strict() -> bool:
     return choice("HPEX_HIDET_STRICT", ("0", "1", "false", "true")) in ("1", "true")
 
 
+def torch_ops() -> str:
+    """The ops that the user sends to PyTorch, as they wrote them."""
+    return os.environ.get("HPEX_HIDET_TORCH_OPS", "")
+
+
 def gaudi_flag(variable: str) -> bool:
     """One of Gaudi's variables, where anything but a word for "yes" means no."""
     return os.environ.get(variable, "").strip().lower() in ("1", "y", "yes", "t", "true", "on")

@@ -33,7 +33,7 @@ def bucket(sizes: Sequence[int]) -> tuple[int, ...]:
 
 def _version(kernel: Kernel[Any, Any], device: Device) -> str:
     """A user's kernel has a `version`. Ours change with their sources."""
-    return getattr(kernel, "version", None) or compiler._sources_digest(kernel.family, device.target)[:16]
+    return getattr(kernel, "version", None) or compiler.sources_digest(kernel.family, device.target)[:16]
 
 
 def key_for(site: Site) -> Key:
@@ -77,6 +77,11 @@ def _problems(device: Device) -> set[tuple[str, str]]:
 def forget() -> None:
     _stored.cache_clear()
     _problems.cache_clear()
+
+
+def last_change(device: Device) -> float:
+    """When the device's latest result was measured, or 0."""
+    return max((result.measured_at for result in _stored(device).values()), default=0.0)
 
 
 def has_results(kernel: Kernel[Any, Any], problem: Any, device: Device) -> bool:

@@ -2,26 +2,25 @@
 
 import functools
 import importlib
-import math
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 import _hpex_kernels
 from _hpex_kernels.kernel import Kernel, Target, ceil_div
 from hpex_hidet._bench import clocks
+from hpex_hidet._ops.trial import Poisoned, trial_of
 from hpex_hidet._reference import comparison
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Device, Launch
 from hpex_hidet._runtime.events import Build
 from hpex_hidet.tuning._calls import Call
-from hpex_hidet.tuning._replays import Expected, replay_type
+from hpex_hidet.tuning._replays import OpReplay, replay_type
 
 
 def _kernels() -> Iterator[Kernel[Any, Any]]:
@@ -35,23 +34,7 @@ KERNELS = {kernel.name: kernel for kernel in _kernels()}
 
 # Between two schedules, as a share of the largest value. This catches what goes wrong only at full size.
 _AGREEMENT = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_ALLOCATORS = torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided
 _MOST_COPIES = 16
-
-
-class _ScratchStartsAsNan(TorchFunctionMode):
-    """Or a schedule could pass on what the last one left. Deterministic mode fills too, but picks other programs."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        return result.fill_(math.nan) if function in _ALLOCATORS and result.is_floating_point() else result
-
-
-def _compare(name: str, ours: Tensor, expected: Expected) -> comparison.Comparison:
-    plain, exact, slack = expected
-    if ours.is_floating_point() and ours.itemsize == 1:  # FP8 is rounded at random, to either neighbour
-        ours, plain, slack = ours.float(), plain.float(), torch.finfo(ours.dtype).eps
-    return comparison.compare(name, ours, plain, exact, slack)
 
 
 def _agree(ours: Tensor, default: Tensor) -> bool:
@@ -101,9 +84,8 @@ class _Workbench:
         if place.type == "cuda":  # each copy must have left the cache before it is used again
             cache_bytes = torch.cuda.get_device_properties(place).L2_cache_size
             copies = min(ceil_div(3 * cache_bytes, max(replay.nbytes(call), 1)), _MOST_COPIES)
-        self._subject = subject
-        self._small = replay(call, place, is_small=True)
-        self._expected = self._small.expected()
+        self._subject, self._place = subject, place
+        self._defaults_results: list[Tensor] = []
         self._copies = [replay(call, place) for _ in range(copies)]
 
     @contextmanager
@@ -126,24 +108,32 @@ class _Workbench:
         with plans.override(chooser=choose, loader=load):
             yield launches
 
-    def _results(self, results: Callable[[], list[Tensor]], number: int) -> list[Tensor]:
-        with self._forced(number), _ScratchStartsAsNan():
-            return results()
+    def _results(self, replay: OpReplay, number: int) -> list[Tensor]:
+        with self._forced(number), Poisoned():
+            return replay.results()
 
-    @functools.cached_property
-    def _defaults_results(self) -> list[Tensor]:
-        return [result.clone() for result in self._results(self._copies[0].results, 0)]
+    def _small_complaint(self, number: int) -> str:
+        device: Any = plans.device_for(self._place)
+        devices = [device] if device.target.is_cpu else [device.narrowed(), device]
+
+        def default(kernel: Kernel[Any, Any], problem: Any) -> Any:
+            return kernel.space(problem, device.target)[0]
+
+        trial = trial_of(self._subject.build(number), *self._copies[0].as_checkable(), devices, default)
+        return trial.complaint(trial.results([plans.load(build, trial.device) for build in trial.builds], self._place))
 
     def check(self, number: int) -> str | None:
-        for position, pair in enumerate(zip(self._results(self._small.results, number), self._expected, strict=False)):
-            if not (found := _compare(f"result {position}", *pair)).passed:
-                return str(found)
-        if number and not self._small.is_in_place:
-            pairs = zip(self._defaults_results, self._results(self._copies[0].results, number), strict=True)
-            for position, (default, ours) in enumerate(pairs):
-                if not _agree(ours, default):
+        if complaint := self._small_complaint(number):
+            return complaint
+        if number and isinstance(replay := self._copies[0], OpReplay):
+            self._defaults_results = self._defaults_results or [result.clone() for result in self._results(replay, 0)]
+            for position, pair in enumerate(zip(self._results(replay, number), self._defaults_results, strict=True)):
+                if not _agree(*pair):
                     return f"result {position} differs from the default schedule's at full size"
         return None
+
+    def calls_in_torch(self) -> list[clocks.Call]:
+        return [replay.in_torch() for replay in self._copies]
 
     def calls(self, number: int) -> list[clocks.Call]:
         calls: list[clocks.Call] = []

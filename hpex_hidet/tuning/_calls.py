@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hpex_hidet._ops.family import without_broadcast
 from hpex_hidet._runtime.recording import OpCall
 
 MULTI_TENSOR = "multi_tensor"
@@ -33,10 +34,6 @@ class Noise:
         for part in taken.split(_DRAWN):
             part.copy_(block[: len(part)])
         return taken
-
-
-def without_broadcast(tensor: Tensor) -> Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 class Geometry(NamedTuple):

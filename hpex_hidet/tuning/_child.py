@@ -3,6 +3,7 @@
 import functools
 import pickle
 import random
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from hpex_hidet.tuning._subject import Workbench
 _TURN_SECONDS = 0.003
 _MOST_CPU_CALLS, _MOST_GPU_CALLS = 1000, 64  # in a turn; a GPU's launch queue must hold them all
 _MOST_ROUNDS = 200
+_TORCH_SECONDS = 0.15
 
 
 class _Track:
@@ -44,6 +46,14 @@ class _Track:
                 samples[number].append(self._clock(turns[number]) / len(turns[number]))
         return samples
 
+    def torch_seconds(self) -> float | None:
+        if not (calls := self.workbench.calls_in_torch()):
+            return None
+        deadline, turns = time.monotonic() + _TORCH_SECONDS, [self._clock(calls)]
+        while len(turns) < _MOST_ROUNDS and time.monotonic() < deadline:
+            turns.append(self._clock(calls))
+        return statistics.median(turns[1:] or turns) / len(calls)
+
 
 _tracks: list[_Track] = []
 
@@ -64,6 +74,10 @@ def check(number: int) -> Finding:
         return Finding("failed", complaint, data="wrong")
     _tracks[0].calls(number)
     return Finding("passed")
+
+
+def time_torch() -> Finding:
+    return Finding("passed", data=_tracks[0].torch_seconds())
 
 
 def race(numbers: Sequence[int], rounds: int, seconds: float) -> Finding:

@@ -46,6 +46,14 @@ class Contest:
             self._check(number)
         return search(self._still_in(range(1, len(self._job.space))), self._measure)
 
+    def torch_seconds(self) -> float | None:
+        """None if it cannot be timed, which does not spoil the job."""
+        try:
+            outcome = self._ask(_child.time_torch, _LEAST_SECONDS + _PATIENCE * self._check_seconds[0])
+        except (Abandoned, OutOfTime):
+            return None
+        return outcome.data if outcome.is_good else None
+
     def candidates(self) -> list[Candidate]:
         return [self._candidate(number) for number in range(len(self._job.space))]
 

@@ -26,8 +26,10 @@ class _Chooser:
     def __call__(self, kernel: Kernel[Any, Any], space: Sequence[Any]) -> Any:
         if not self.wanted.keys() <= set(getattr(space[0], "_fields", ())):
             self.passed_over[kernel.name] = space[0]
-            return space[0]
+            return plans.DEFAULT
         self.has_applied = True
+        if not self.wanted:
+            return plans.DEFAULT
         for schedule in space:
             if all(getattr(schedule, name) == value for name, value in self.wanted.items()):
                 return schedule

@@ -45,6 +45,8 @@ class Case:
     note: str = ""
     candidates: Sequence[Candidate] = field(default=(), repr=False)
     """The kernel's whole space with the default first, if this run tuned the case."""
+    torch_seconds: float | None = None
+    """Of the whole op in PyTorch, if this run tuned the case."""
 
     @property
     def speedup(self) -> float | None:
@@ -55,7 +57,10 @@ class Case:
         return _text(changed) or "default"
 
     def _row(self) -> list[str]:
-        times = [time_text(seconds) if seconds else "-" for seconds in (self.default_seconds, self.seconds)]
+        times = [
+            time_text(seconds) if seconds else "-"
+            for seconds in (self.torch_seconds, self.default_seconds, self.seconds)
+        ]
         if self.speedup is None:
             return [self.kernel, self.label, str(self.calls), *times, "-", self.status]
         choice = self._changes(self.schedule) + (" (stored)" if self.status == "stored" else "")
@@ -82,7 +87,9 @@ class Report(Table):
         return default / sum(case.calls * (case.seconds or 0) for case in self.cases) if default else None
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
-        return ["Kernel", "Call", "Calls", "Default", "Best", "Gain", "Schedule"], [case._row() for case in self.cases]
+        return ["Kernel", "Call", "Calls", "PyTorch", "Default", "Best", "Gain", "Schedule"], [
+            case._row() for case in self.cases
+        ]
 
     def _remarks(self) -> list[str]:
         if not self.cases:

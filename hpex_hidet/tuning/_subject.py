@@ -18,6 +18,9 @@ class Workbench(Protocol):
     def calls(self, number: int) -> Sequence[Call]:
         """What is timed: a launch on each of one or more copies of the tensors. A GPU needs enough to outgrow L2."""
 
+    def calls_in_torch(self) -> Sequence[Call]:
+        """The whole op as PyTorch would run it in our place, if that is known."""
+
 
 class Subject(Protocol):
     """One call of a kernel. It is pickled, before and after `compile`, to processes without the user's code."""

@@ -46,7 +46,8 @@ def _tune(job: Job, case: Case, contest: Contest, search: _search.Search) -> Cas
         return replace(case, status="failed", note=str(reason), candidates=contest.candidates())
     result = Result(job.key, job.space[number], job.label, seconds, default_seconds, _store.stamp_for(job.key))
     _store.save(result)
-    return replace(_with_result(case, result), status="tuned" if number else "default", candidates=contest.candidates())
+    case = replace(_with_result(case, result), status="tuned" if number else "default")
+    return replace(case, candidates=contest.candidates(), torch_seconds=contest.torch_seconds())
 
 
 class _Progress:

@@ -147,6 +147,10 @@ class _Workbench:
                 return str(found)
         return None
 
+    def calls_in_torch(self) -> list[clocks.Call]:
+        """None, as the user's reference stays in their own process."""
+        return []
+
     def calls(self, number: int) -> list[clocks.Call]:
         launch = self._launch(number)
         return [functools.partial(launch, [*tensors, None], self._subject.scalars) for tensors in self._copies]

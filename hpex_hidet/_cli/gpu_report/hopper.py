@@ -1,4 +1,4 @@
-"""Checks and times the opt-in schedules for sm_90a, in a process that has `HPEX_HIDET_ARCH=sm_90a`."""
+"""Checks and times the schedules for sm_90a, in a process that has `HPEX_HIDET_ARCH=sm_90a`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,15 +16,12 @@ from hpex_hidet._cli.check import check_sample
 from hpex_hidet._cli.gpu_report import ops
 from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
 from hpex_hidet._runtime import plans
+from hpex_hidet._runtime.events import is_hoppers
 from hpex_hidet._runtime.isolation import Finding
 
 VARIABLES = {"HPEX_HIDET_ARCH": "sm_90a"}
 TIMING = Rules(clocks.kernel_time, seconds=0.3, most_calls=16)
 _PORTABLE = "mma.sync"
-
-
-def is_hoppers(schedule: object) -> bool:
-    return "Hopper" in repr(schedule)  # the name of its type, or of a field's
 
 
 class Chooser:

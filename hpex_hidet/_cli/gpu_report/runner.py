@@ -41,8 +41,8 @@ def _place() -> torch.device:
     # The steps fill the cores already, so none gets a pool of compilers or many threads of its own.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", "2")
-    if settings.chosen_arch() == "sm_90a":  # its schedules may hang, so only their own steps have them
-        del os.environ["HPEX_HIDET_ARCH"]
+    if settings.chosen_arch() in (None, "sm_90a"):  # its schedules are forced here and may hang, so they come last
+        os.environ["HPEX_HIDET_ARCH"] = "sm_90"
     if torch.cuda.is_available() and not settings.emulated_arch():
         return torch.device("cuda", 0)
     os.environ["HPEX_HIDET_BACKEND"] = "emulator"

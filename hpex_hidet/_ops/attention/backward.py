@@ -7,7 +7,9 @@ from torch import Tensor
 
 from _hpex_kernels.attention.schedule import BACKWARD
 from hpex_hidet._ops import checks, layout
+from hpex_hidet._ops.attention import stock
 from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
+from hpex_hidet._ops.attention.small_calls import ATTENTION
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._runtime.device import Device
@@ -64,4 +66,6 @@ gradients_op = define(
     allocate,
     run,
     reference.backward,
+    ATTENTION,
+    stock=stock.backward,
 )

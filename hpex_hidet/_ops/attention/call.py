@@ -1,18 +1,22 @@
 """Brings a caller's attention arguments, of any rank and with broadcasting, to the ops, and differentiates them."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops import checks, fallback
+from hpex_hidet._ops.attention import stock
 from hpex_hidet._ops.attention.backward import gradients_op
 from hpex_hidet._ops.attention.forward import dropout_mask_op, output_op, probabilities_op, statistics_op
+from hpex_hidet._ops.attention.operands import Operands
 from hpex_hidet._ops.attention.spans import up_to_itself
 from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.op import differentiate_with
+from hpex_hidet._runtime import events
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -187,5 +191,22 @@ class _AttentionWithStatistics(Attention):
         return out, statistics
 
 
-differentiate_with(Attention.apply, output_op)
+def _wholly_in_torch(*arguments: Any) -> Callable[..., Tensor] | None:
+    """If no kernel will serve either pass, torch's attention brings its own gradient and needs no statistics."""
+    if (
+        type(q := arguments[0]) is not Tensor
+        or q.is_meta
+        or not isinstance(reason := output_op.device_for(arguments), str)
+    ):
+        return None
+
+    def attend(*arguments: Any) -> Tensor:
+        Operands(*arguments[:6]).check(causal=arguments[6])
+        fallback.report(events.FellBack(output_op.name, reason))
+        return stock.forward(*arguments)
+
+    return attend if stock.takes(*arguments[:6]) else None
+
+
+differentiate_with(Attention.apply, output_op, instead=_wholly_in_torch)
 differentiate_with(_AttentionWithStatistics.apply, statistics_op)

@@ -10,14 +10,17 @@ from torch import Tensor
 from _hpex_kernels.attention.schedule import DECODE, DROPOUT_MASK, FORWARD, is_worth_splitting
 from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops import checks, softmax
+from hpex_hidet._ops.attention import stock
 from hpex_hidet._ops.attention.growth import GROWING, regrower
 from hpex_hidet._ops.attention.operands import SCHEMA, UNSCALED, Operands, Scaling, empty_like_heads, strides
+from hpex_hidet._ops.attention.small_calls import ATTENTION
+from hpex_hidet._ops.attention.statistics import natural_tops
 from hpex_hidet._ops.op import Launch, define, register
 from hpex_hidet._ops.shortcuts import Extent
 from hpex_hidet._reference import attention as reference
 from hpex_hidet._reference import dropout
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import Plan, device_for, plan
+from hpex_hidet._runtime.plans import Plan, plan
 
 _DECODE_ROWS = 16  # with more rows to a head of keys, and more than one query, the forward kernel's tiles fill up
 _ARGUMENTS = f"{SCHEMA}, bool causal, float scale, float dropout_p"
@@ -124,13 +127,6 @@ def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], *argume
     return run(device, outputs[0], Operands(*arguments[:6]), arguments[6:], statistics=outputs[1])
 
 
-def _natural_tops(statistics: Tensor, dtype: torch.dtype, has_bias: bool) -> Tensor:
-    """The CUDA kernels keep a row's largest logit in base 2, unless there is a bias."""
-    device = device_for(statistics.device)
-    is_natural = has_bias or dtype is torch.float64 or isinstance(device, str) or device.target.is_cpu
-    return statistics[..., :1] * (1.0 if is_natural else math.log(2))
-
-
 def _allocate_probabilities(
     q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
@@ -167,17 +163,27 @@ def _run_dropout_mask(device: Device, kept: Tensor, seed: Tensor, *arguments: An
         plan(DROPOUT_MASK, None, device).launch((seed, kept), scalars)
 
 
-output_op = define(f"attention({_ARGUMENTS}) -> Tensor", _allocate, _run, reference.forward, growing=GROWING)
+output_op = define(
+    f"attention({_ARGUMENTS}) -> Tensor",
+    _allocate,
+    _run,
+    reference.forward,
+    ATTENTION,
+    stock=stock.forward,
+    growing=GROWING,
+)
 statistics_op = define(
     f"attention_with_statistics({_ARGUMENTS}) -> (Tensor, Tensor)",
     _allocate_with_statistics,
     _run_with_statistics,
     reference.forward_with_statistics,
+    ATTENTION,
+    stock=stock.forward_with_statistics,
     growing=GROWING,
 )
 natural_tops_op = register(  # an op, so that a traced graph does not fix the target
     "attention_natural_tops(Tensor statistics, ScalarType dtype, bool has_bias) -> Tensor",
-    _natural_tops,
+    natural_tops,
     fake=lambda statistics, *_: statistics[..., :1] * 1.0,
 )
 probabilities_op = define(
@@ -186,6 +192,7 @@ probabilities_op = define(
     _allocate_probabilities,
     _run_probabilities,
     reference.probabilities,
+    ATTENTION,
 )
 dropout_mask_op = define(
     "attention_dropout_mask(Tensor seed, SymInt batch, SymInt heads, SymInt queries, SymInt keys, float dropout_p)"
@@ -193,4 +200,5 @@ dropout_mask_op = define(
     _allocate_dropout_mask,
     _run_dropout_mask,
     dropout.mask,
+    ATTENTION,
 )

@@ -13,11 +13,14 @@ from hpex_hidet._ops import checks
 from hpex_hidet._ops.attention import backward, forward
 from hpex_hidet._ops.attention.growth import GROWING
 from hpex_hidet._ops.attention.operands import NAMES, SCHEMA, Operands, Scaling, empty_like_heads
+from hpex_hidet._ops.attention.small_calls import FP8_ATTENTION
+from hpex_hidet._ops.attention.statistics import as_kept_on
 from hpex_hidet._ops.checks import FP8
 from hpex_hidet._ops.fp8_scales import check_single
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_attention as reference
 from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import device_for
 
 _SHARED_SCALES = "d_scale_q", "d_scale_k", "d_scale_v", "q_scale_s", "d_scale_s"
 _FORWARD_SCALES, _BACKWARD_SCALES = (*_SHARED_SCALES, "q_scale_o"), (*_SHARED_SCALES, "d_scale_do")
@@ -63,6 +66,11 @@ def _run_measured(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) 
     return forward.run(device, out, *call, statistics if keeps_statistics else None)
 
 
+def _measured_in_torch(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (out, amaxes, natural), mask = reference.measured(*arguments), arguments[3]
+    return out, amaxes, as_kept_on(device_for(out.device), natural, mask) if natural.numel() else natural
+
+
 def _allocate_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     dq, dk, dv, _ = backward.allocate(*arguments[:9], *arguments[15:18], False)
     _check_scales(_BACKWARD_SCALES, arguments[9:15], arguments[0])
@@ -76,12 +84,16 @@ def _run_gradients(device: Device, outputs: tuple[Tensor, ...], *arguments: Any)
 
 _FORWARD = f"{SCHEMA}, {_schema_of(_FORWARD_SCALES)}, ScalarType dtype"
 
-output_op = define(f"attention_fp8({_FORWARD}) -> Tensor", _allocate, _run, reference.output, growing=GROWING)
+output_op = define(
+    f"attention_fp8({_FORWARD}) -> Tensor", _allocate, _run, reference.output, FP8_ATTENTION, growing=GROWING
+)
 measured_op = define(
     f"attention_fp8_measured({_FORWARD}, bool keeps_statistics) -> (Tensor, Tensor, Tensor)",
     _allocate_measured,
     _run_measured,
     reference.measured,
+    FP8_ATTENTION,
+    stock=_measured_in_torch,
     growing=GROWING,
 )
 """The output, `[amax_s, amax_o]`, and the statistics if they are kept."""
@@ -91,5 +103,6 @@ gradients_op = define(
     _allocate_gradients,
     _run_gradients,
     reference.backward,
+    FP8_ATTENTION,
 )
 """The gradients of the dequantised q, k and v, and amax_ds. Its FP8 tensors come widened, but not scaled."""

@@ -26,6 +26,16 @@ def _positions(q: Tensor) -> Tensor:
     return torch.arange(q.shape[-2], device=q.device)
 
 
+def causal(q: Tensor) -> Tensor:
+    positions = _positions(q)
+    return between(torch.zeros_like(positions), positions + 1)
+
+
+def as_mask(spans: Tensor, keys: int) -> Tensor:
+    key = torch.arange(keys, device=spans.device)
+    return (spans[..., :1] <= key) & (key < spans[..., -1:])
+
+
 def up_to_itself(spans: Tensor, q: Tensor) -> Tensor:
     """Adds causality."""
     return between(spans[..., 0], torch.minimum(spans[..., 1], _positions(q) + 1))

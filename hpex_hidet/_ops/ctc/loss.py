@@ -14,6 +14,7 @@ from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.ctc import validation
 from hpex_hidet._ops.ctc.launch import launch_for
+from hpex_hidet._ops.ctc.small_calls import CTC
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import ctc as reference
 from hpex_hidet._runtime.device import Device
@@ -71,6 +72,7 @@ forward_op = define(
     _allocate,
     _run,
     partial(_checked, reference.forward),
+    CTC,
     tags=capture.USES_THE_HOST,  # where the targets and lengths may be
 )
 backward_op = define(
@@ -78,6 +80,7 @@ backward_op = define(
     _allocate_backward,
     _run_backward,
     partial(_checked, reference.backward),
+    CTC,
     tags=capture.USES_THE_HOST,
 )
 

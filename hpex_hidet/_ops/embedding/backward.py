@@ -12,6 +12,7 @@ from hpex_hidet._ops import capture, checks, layout
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.embedding.bags import Arguments, Bags, alignment_of, is_vector
 from hpex_hidet._ops.embedding.pool import pool
+from hpex_hidet._ops.embedding.small_calls import EMBEDDING
 from hpex_hidet._ops.op import define
 from hpex_hidet._reference import embedding as reference
 from hpex_hidet._runtime.device import Device
@@ -106,6 +107,7 @@ backward_op = define(
     _allocate,
     _run,
     reference.backward,
+    EMBEDDING,
     tags=capture.USES_THE_HOST,
 )
 products_op = define(
@@ -113,5 +115,6 @@ products_op = define(
     _allocate_products,
     _run_products,
     reference.products,
+    EMBEDDING,
     tags=capture.USES_THE_HOST,
 )

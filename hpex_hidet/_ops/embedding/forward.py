@@ -13,6 +13,7 @@ from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.embedding.backward import SHARED_SCHEMA, backward_op, products_op
 from hpex_hidet._ops.embedding.bags import Arguments, Bags, alignment_of, index_counts, is_vector
 from hpex_hidet._ops.embedding.pool import pool
+from hpex_hidet._ops.embedding.small_calls import EMBEDDING
 from hpex_hidet._ops.embedding.tables import describe
 from hpex_hidet._ops.op import define, differentiate_with
 from hpex_hidet._ops.shortcuts import Shortcut, allocator
@@ -85,6 +86,7 @@ forward_op = define(
     _allocate,
     _run,
     _fall_back,
+    EMBEDDING,
     jagged=["indice_weights", "indices"],
     tags=capture.USES_THE_HOST,  # for the layout of the tables
 )

@@ -11,6 +11,7 @@ from _hpex_kernels.fp8_cast.schedule import CAST, GROUP, ROW_ALIGNMENT, Copy, Pr
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.checks import FP8_NAMES
+from hpex_hidet._ops.family import Family, Maker, Named
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_cast as reference
 from hpex_hidet._runtime.device import Device
@@ -151,6 +152,18 @@ def _run_back(
     return _launch(device, [y], input, [_Wanted(scale, dtype, factor)]) if y.numel() else None
 
 
+def _small_call(call: Named, make: Maker) -> Named:
+    real = call["input"].shape
+    shape = [*make.rows(real[:-1], 272), *(make.width(width, 272) for width in real[-1:])]
+    small = {"input": make.tensor(call["input"], shape), "factor": 1.5}
+    small |= {name: make.broadcast(call[name], shape, make.between(0.5, 4)) for name in call if name.endswith("scale")}
+    if "seed" in call:
+        small |= {"seed": make.tensor(call["seed"], [1], make.integers(0, 2**62)), "second_factor": 0.75}
+    return small
+
+
+_FAMILY = Family("fp8_cast", _small_call)
+
 _OPTIONS = "ScalarType? {0}dtype, float {0}factor, bool {0}stochastic, bool {0}plain, bool {0}transposed"
 cast_op = define(
     "fp8_cast(Tensor input, Tensor? scale, Tensor? second_scale, Tensor? seed, bool amax, "
@@ -158,6 +171,7 @@ cast_op = define(
     _allocate,
     _run,
     reference.cast,
+    _FAMILY,
 )
 """Returns, of these, those that were asked for: each copy and then its transpose, which is padded, and last amax."""
 cast_back_op = define(
@@ -165,4 +179,5 @@ cast_back_op = define(
     _allocate_back,
     _run_back,
     reference.cast_back,
+    _FAMILY,
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.fp8_gemm.launch import launch
+from hpex_hidet._ops.fp8_gemm.small_calls import FP8_GEMM
 from hpex_hidet._ops.fp8_scales import constant
 from hpex_hidet._ops.op import Launch, define
 from hpex_hidet._reference import fp8_gemm as reference
@@ -87,6 +88,7 @@ gemm_op = define(
     _allocate,
     _run,
     reference.gemm,
+    FP8_GEMM,
 )
 
 

@@ -12,6 +12,7 @@ from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.moe import matrices, validation
+from hpex_hidet._ops.moe.small_calls import MOE
 from hpex_hidet._ops.op import Launch, define, differentiate_with
 from hpex_hidet._reference import moe as reference
 from hpex_hidet._runtime.device import Device
@@ -99,12 +100,14 @@ mixture_op = define(
     _allocate,
     _run,
     reference.mixture,
+    MOE,
 )
 peaks_op = define(
     "moe_peaks(Tensor x, Tensor[] gate, Tensor[] up, bool permuted, str activation) -> Tensor",
     _allocate_peaks,
     _run_peaks,
     reference.peaks,
+    MOE,
 )
 
 

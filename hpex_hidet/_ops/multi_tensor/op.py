@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,18 @@ from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, Schedule, problem_for
-from hpex_hidet._ops import checks, fallback
+from hpex_hidet._ops import checks, fallback, first_use
+from hpex_hidet._ops.family import Named
 from hpex_hidet._ops.multi_tensor import validation
 from hpex_hidet._ops.multi_tensor.batch import ARGUMENTS, Batch, unflatten
+from hpex_hidet._ops.multi_tensor.small_calls import OPTIMIZERS, made_up_batch, results_of
 from hpex_hidet._ops.op import register
 from hpex_hidet._reference import multi_tensor as reference
 from hpex_hidet._runtime import events, plans, recording
-from hpex_hidet._runtime.device import Device, Table
+from hpex_hidet._runtime.admission import ExaminedBy, Unserved
+from hpex_hidet._runtime.device import CudaDevice, Device, Table
 
+_UNRECORDED = nullcontext()
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*checks.FLOATS, *checks.FP8)}
 
 
@@ -67,16 +72,17 @@ def _sorted_rows(batch: Batch, place: torch.device, copies: list[tuple[Tensor, T
     ]
 
 
+def _examine(call: recording.OpCall, build: events.Build, device: CudaDevice) -> None:
+    named = dict(zip(("rule", "columns", "settings"), call.arguments, strict=True))
+    first_use.examine(ANY_RULE, named, named["columns"][0][0].device, build, device)
+
+
 def _launches(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> Iterator[_Launch]:
     dtypes = tuple([_DTYPE_NAMES[column[0].dtype] for column in rows.columns])
     problem = problem_for(batch.rule, dtypes, len(rows.sizes), device.target)
-    site = MULTI_TENSOR, problem, device, (len(rows.sizes), sum(rows.sizes))
-    if is_recorded:
-        call = recording.OpCall("multi_tensor", (batch.rule, rows.columns, batch.settings))
-        with recording.coming_from(call):
-            plan = plans.plan(*site)
-    else:
-        plan = plans.plan(*site)
+    call = recording.OpCall("multi_tensor", (batch.rule, rows.columns, batch.settings))
+    with ExaminedBy(_examine, call), recording.coming_from(call) if is_recorded else _UNRECORDED:
+        plan = plans.plan(MULTI_TENSOR, problem, device, (len(rows.sizes), sum(rows.sizes)))
     chunk = plan.schedule.chunk
     for first in range(0, len(rows.sizes), problem.most_rows):
         part = slice(first, first + problem.most_rows)
@@ -98,20 +104,23 @@ def _has_doubtful_address(works: Sequence[_Work]) -> bool:
     return len(set(written)) < len(written)
 
 
-def prepare(batches: Sequence[Batch], is_recorded: bool = False) -> list[_Work] | str:
+def prepare(batches: Sequence[Batch], is_recorded: bool = False, pinned: Device | None = None) -> list[_Work] | str:
     """All that can fail: checking and compiling. Gives the launches, or the reason why there are no kernels."""
     place = batches[0].device
-    device, works = plans.device_for(place), [_Work(batch, [], []) for batch in batches]
+    device, works = pinned or fallback.device_for(OPTIMIZERS.name, place), [_Work(batch, [], []) for batch in batches]
     parts = [(work, rows) for work in works for rows in _sorted_rows(work.batch, place, work.copies)]
     for batch in batches:
         validation.check_shared_operands(batch, place)
     operands = [column[0] for _, rows in parts for column in rows.columns] + [batch.given for batch in batches]
     if any(tensor is not None and tensor.dtype is torch.float64 for tensor in operands):
-        return "there are no float64 kernels"
+        return fallback.NO_FLOAT64
     if isinstance(device, str):
         return device
-    for work, rows in parts:
-        work.launches.extend(_launches(work.batch, rows, device, is_recorded))
+    try:
+        for work, rows in parts:
+            work.launches.extend(_launches(work.batch, rows, device, is_recorded))
+    except Unserved as reason:
+        return str(reason)
     if _has_doubtful_address(works):
         validation.check_memory(batches)
     return works
@@ -164,4 +173,21 @@ def _implementation(*arguments: Any) -> Tensor:
     return found
 
 
+class _AnyRule:
+    """The op as a trial takes it."""
+
+    family = OPTIMIZERS
+
+    def results_on(self, device: Device, call: Named) -> list[Tensor]:
+        works = prepare([batch := made_up_batch(call)], pinned=device)
+        assert not isinstance(works, str), works
+        _launch(works[0], found := _allocate([batch], torch.float32))
+        return results_of(batch, found)
+
+    def results_by_reference(self, call: Named) -> list[Tensor]:
+        return results_of(batch := made_up_batch(call), reference.apply(*batch))
+
+
+ANY_RULE = _AnyRule()
+fallback.families.add(OPTIMIZERS.name)
 multi_tensor_op = register(f"multi_tensor({ARGUMENTS}) -> Tensor", _implementation, _fake)

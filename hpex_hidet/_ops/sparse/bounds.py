@@ -6,6 +6,7 @@ from torch import Tensor
 from _hpex_kernels.sparse.schedule import BOUNDS, Bounds
 from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.op import define
+from hpex_hidet._ops.sparse import small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector, scan_workers, scratches
 from hpex_hidet._reference import sparse as reference
 from hpex_hidet._reference.sparse import FATAL, IGNORE, NONE, WARNING
@@ -63,5 +64,6 @@ op = define(
     _check,
     _run,
     reference.bounds_check,
+    small_calls.BOUNDS,
     tags=capture.USES_THE_HOST,  # to raise, if the check is fatal
 )

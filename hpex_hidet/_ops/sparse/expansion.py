@@ -6,6 +6,7 @@ from _hpex_kernels.sparse.schedule import EXPAND, Expansion
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.op import define
 from hpex_hidet._ops.shortcuts import Shortcut
+from hpex_hidet._ops.sparse import small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector
 from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device, Fault
@@ -51,5 +52,6 @@ op = define(
     _allocate,
     _run,
     reference.expand_permute,
+    small_calls.EXPANSION,
     jagged=["output_size"],
 )

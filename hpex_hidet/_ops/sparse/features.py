@@ -11,6 +11,7 @@ from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
 from hpex_hidet._ops.op import Launch, define, differentiate_with
+from hpex_hidet._ops.sparse import small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scratch
 from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
@@ -87,13 +88,18 @@ def _run_backward(device: Device, dx: Tensor, grad: Tensor, indices: Tensor, fea
 
 
 forward_op = define(
-    "permute_features(Tensor input, Tensor indices) -> Tensor", _allocate, _run, reference.permute_features
+    "permute_features(Tensor input, Tensor indices) -> Tensor",
+    _allocate,
+    _run,
+    reference.permute_features,
+    small_calls.FEATURES,
 )
 backward_op = define(
     "permute_features_backward(Tensor grad, Tensor indices, SymInt features) -> Tensor",
     _allocate_backward,
     _run_backward,
     reference.permute_features_backward,
+    small_calls.FEATURES,
 )
 
 

@@ -11,7 +11,7 @@ from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES, MAX_EXTENT
 from hpex_hidet._ops.op import define, differentiate_with
 from hpex_hidet._ops.shortcuts import Shortcut
-from hpex_hidet._ops.sparse import features
+from hpex_hidet._ops.sparse import features, small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scratches
 from hpex_hidet._ops.sparse.prefix_sums import Scan, checked_size
 from hpex_hidet._reference import sparse as reference
@@ -145,6 +145,7 @@ forward_op = define(
     _allocate,
     _run,
     reference.permute_segments,
+    small_calls.SEGMENTS,
     dynamic_fake=_fake,
     jagged=["indices", "weights", "output_size"],
 )
@@ -153,6 +154,7 @@ backward_op = define(
     _allocate_backward,
     _run_backward,
     reference.permute_segments_backward,
+    small_calls.SEGMENTS,
 )
 
 

@@ -7,6 +7,7 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import resources
 
 import torch
@@ -14,12 +15,20 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cache, compiler, cxx
-from hpex_hidet._runtime.device import Aliased, Fault, Launch, Memory, Table, argument_packer, block_counter
+from hpex_hidet._runtime.device import (
+    FEW_PROCESSORS,
+    Aliased,
+    Fault,
+    Launch,
+    Memory,
+    Table,
+    argument_packer,
+    block_counter,
+)
 from hpex_hidet._runtime.program import Program, Stage
 from hpex_hidet._runtime.tensor_map import MAX_RANK, TensorMap, map_describer
 
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "sm_90a": 227 << 10}
-_PROCESSORS = 4  # few enough that small tests make blocks loop, and enough that they split keys
 _SOURCES = ("simt.h", "memory.cpp", "scheduler.cpp", "watch.cpp", "instructions.cpp")
 _HOPPER_SOURCES = ("barriers.cpp", "bulk.cpp", "wgmma.cpp")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -116,6 +125,8 @@ class Emulator:
     For sm_90a it also counts, by stage, the warps' accesses to shared memory and the turns lost to bank conflicts.
     """
 
+    driver, is_hardware = "no driver", False
+
     def __init__(self, arch: str, order: int = 0) -> None:
         self.target, self.order = Target("emulator", arch, SHARED_BYTES[arch]), order
         self.shared_accesses, self.bank_conflicts = Counter[str](), Counter[str]()
@@ -125,11 +136,20 @@ class Emulator:
         return str(self.target)
 
     def processors(self) -> int:
-        return _PROCESSORS
+        return FEW_PROCESSORS
+
+    def narrowed(self) -> "Emulator":
+        return self
+
+    def aside(self, place: torch.device) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        """A launch is over when it returns, and a fault leaves nothing behind."""
 
     def _stage_runner(self, program: Program, stage: Stage, library: ctypes.CDLL) -> Callable[[Sequence[float]], None]:
         entry, pack = library[f"launch_{stage.name}"], argument_packer(program)
-        count_blocks, describe_maps = block_counter(stage, _PROCESSORS), map_describer(stage)
+        count_blocks, describe_maps = block_counter(stage, FEW_PROCESSORS), map_describer(stage)
 
         def run_stage(arguments: Sequence[float]) -> None:
             if stage.shared_bytes > self.target.shared_bytes:

@@ -11,12 +11,13 @@ whose attention we know, in which every query's keys lie in one run around its o
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
 
 from hpex_hidet._ops import capture
 from hpex_hidet._ops.attention import spans
@@ -29,7 +30,24 @@ Rule = Callable[..., Any]
 """From indices of the batch, head, query and key, which broadcast, to whether that key is visible."""
 
 
-def make_mask(*, config: Any = None, mask_function: Rule = causal_mask_function, **options: Any) -> Tensor | None:
+class _Origin(NamedTuple):
+    """What a mask was made from. All layers share it, so each other form of it is made once."""
+
+    arguments: dict[str, Any]
+    forms: dict[str, Tensor | None]
+
+
+_origins = WeakIdKeyDictionary()
+
+
+def make_mask(**arguments: Any) -> Tensor | None:
+    mask = _our_mask(**arguments)
+    if mask is not None and not torch.compiler.is_compiling():
+        _origins[mask] = _Origin(arguments, {})
+    return mask
+
+
+def _our_mask(*, config: Any = None, mask_function: Rule = causal_mask_function, **options: Any) -> Tensor | None:
     if _needs_eager_masks(type(config)):
         raise NotImplementedError(
             f'hpex_hidet\'s attention serves models that support "sdpa", and {config.model_type} does not; '
@@ -53,11 +71,50 @@ def make_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
     return visible if options.get("attention_mask") is None else _with_padding(visible, padding[:, :, 0])
 
 
+def _holds_spans(mask: Tensor | None, queries: int) -> TypeGuard[Tensor]:
+    return mask is not None and mask.dtype is torch.int32 and queries > _FEW_QUERIES and mask.shape[-1] in (2, 3)
+
+
 def unpack(mask: Tensor | None, queries: int) -> tuple[Tensor | None, Tensor | None]:
     """Attention's mask and spans."""
-    if mask is None or mask.dtype is not torch.int32 or queries <= _FEW_QUERIES or mask.shape[-1] not in (2, 3):
+    if not _holds_spans(mask, queries):
         return mask, None  # a caller's own mask of integers goes on to be refused
     return mask[:, :, None, :, 2].bool() if mask.shape[3] == 3 else None, mask[:, :, :queries, :2]
+
+
+def is_known(mask: Tensor | None) -> bool:
+    """False for a caller's own mask, or for a copy of ours."""
+    return mask is None or (not torch.compiler.is_compiling() and mask in _origins)
+
+
+def for_flash_attention(mask: Tensor | None, name: str) -> Tensor | None:
+    """For a known mask, what transformers would have made in its place."""
+    if mask is None:
+        return None
+    arguments, forms = _origins[mask]
+    if name not in forms:
+        forms[name] = ALL_MASK_ATTENTION_FUNCTIONS[name](**arguments)
+    return forms[name]
+
+
+def for_sdpa(mask: Tensor | None, queries: int, keys: int) -> Tensor | None:
+    if not _holds_spans(mask, queries):
+        return mask
+    forms = _origins[mask].forms if is_known(mask) else {}
+    if "sdpa" not in forms:
+        real, visible = unpack(mask, queries)
+        assert visible is not None
+        forms["sdpa"] = spans.as_mask(visible, keys) if real is None else spans.as_mask(visible, keys) & real
+    return forms["sdpa"]
+
+
+def spans_of_positions(position_ids: Tensor) -> Tensor | None:
+    """For one row, in which a sequence starts wherever the lowest position comes again."""
+    positions = position_ids.flatten()
+    is_first, index = positions == positions.min(), torch.arange(len(positions), device=positions.device)
+    if _can_read_values(is_first) and not is_first[1:].any():
+        return None
+    return spans.between((index * is_first).cummax(0).values, torch.full_like(index, len(index)))[None, None]
 
 
 def _adds_keys(rule: Rule) -> bool:

@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from hpex_hidet.integrations.transformers._attention import NAME
+from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
 from hpex_hidet.integrations.transformers._modules import FAMILIES, FUSED, STOCK
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_STOCK_CONFIG = "_hpex_hidet_stock_config"  # the attribute in which a module keeps the config that it had
 
 
 def patch(model: Model) -> Model:
@@ -22,6 +20,8 @@ def patch(model: Model) -> Model:
 
     Only those families' own classes are replaced, and a warning names the norms and attention modules that were
     skipped. The model gets a copy of its config, so no other model changes. Patching twice is patching once.
+
+    On a GPU, each kind of call is timed once against what the model had, and keeps the faster.
     """
     modules = _modules_of(model)
     chosen = [module for module in modules if type(module) in FUSED and _can_change_class(module)]
@@ -39,7 +39,7 @@ def patch(model: Model) -> Model:
         _change_class(module, FUSED[type(module)])
     for module in modules:
         if private := configs.get(id(_config_of(module))):
-            vars(module).update({_STOCK_CONFIG: module.config, "config": private})
+            vars(module).update({STOCK_CONFIG: module.config, "config": private})
     return model
 
 
@@ -54,7 +54,7 @@ def unpatch(model: Model) -> Model:
     for module in fused:
         _change_class(module, STOCK[type(module)])
     for module in modules:
-        if stock := vars(module).pop(_STOCK_CONFIG, None):
+        if stock := vars(module).pop(STOCK_CONFIG, None):
             vars(module)["config"] = _restored_config(module.config, stock)
     return model
 

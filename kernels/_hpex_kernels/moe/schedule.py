@@ -6,15 +6,15 @@ from _hpex_kernels.moe.problem import MOST_EXPERTS, Problem, Sizes
 
 Schedule = cpu_schedule.CpuSchedule | cuda_schedule.CudaSchedule
 
-_FEW_EXPERTS = 160  # their addresses and the other arguments fit 4,096 bytes
-_FEW_ROWS = 16
+FEW_EXPERTS = 160  # their addresses and the other arguments fit 4,096 bytes
+FEW_ROWS = 16
 
 
 def for_cuda(problem: Problem, sizes: Sizes, aligned: bool) -> Problem:
     return problem._replace(
-        most_experts=_FEW_EXPERTS if sizes.experts <= _FEW_EXPERTS else MOST_EXPERTS,
+        most_experts=FEW_EXPERTS if sizes.experts <= FEW_EXPERTS else MOST_EXPERTS,
         aligned=aligned,
-        few_rows=sizes.tokens * sizes.top_k <= _FEW_ROWS * sizes.experts,
+        few_rows=sizes.tokens * sizes.top_k <= FEW_ROWS * sizes.experts,
     )
 
 

@@ -1,0 +1,49 @@
+"""The experts' small calls. Their widths are not compiled in, but their number and their share of tokens are."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from _hpex_kernels.moe.schedule import FEW_EXPERTS, FEW_ROWS
+from hpex_hidet._ops.family import Family, Maker, Named
+from hpex_hidet._ops.moe.validation import inner_size
+from hpex_hidet._reference.moe import by_expert
+from hpex_hidet._runtime.device import Device
+
+_ROWS_IN_ALL = 450  # several tiles for each of three experts
+
+
+def _small_call(call: Named, make: Maker) -> Named:
+    x, experts, permuted = call["x"], len(by_expert(call["gate"])), call["permuted"]
+    top_k = call["ids"].shape[1] if "ids" in call else experts
+    has_few_rows = len(x) * top_k <= FEW_ROWS * experts
+    experts = 3 if experts <= FEW_EXPERTS else FEW_EXPERTS + 1
+    top_k = 2 if "ids" in call else experts
+    tokens = 7 if has_few_rows else max(_ROWS_IN_ALL, (FEW_ROWS + 1) * experts) // top_k
+    hidden, inner = make.width(x.shape[1], 272), make.width(inner_size(call["gate"], call["up"], permuted), 144)
+
+    def matrices(models: Sequence[Tensor], outputs: int, inputs: int) -> list[Tensor]:
+        shape, fill = (outputs, inputs) if permuted else (inputs, outputs), make.between(-0.1, 0.1)
+        if models and models[0].dim() == 3:
+            return [make.tensor(models[0], (experts, *shape), fill)]
+        return [make.tensor(models[number % len(models)], shape, fill) for number in range(experts if models else 0)]
+
+    small = {
+        "x": make.tensor(x, (tokens, hidden)),
+        "gate": matrices(call["gate"], inner if call["up"] else 2 * inner, hidden),
+        "up": matrices(call["up"], inner, hidden),
+    }
+    if "ids" in call:
+        small["ids"] = make.integers(-1, experts)((tokens, top_k))
+        small["router_weights"] = make.tensor(call["router_weights"], (tokens, top_k), make.between(0, 1))
+        small |= {"down": matrices(call["down"], hidden, inner), "first_expert": 0}
+    return small
+
+
+def _slack(call: Named, device: Device) -> float:
+    """A peak is a float32 that holds one rounded value."""
+    return 0.0 if "ids" in call else torch.finfo(call["x"].dtype).eps
+
+
+MOE = Family("moe", _small_call, _slack)
