@@ -26,6 +26,7 @@ _PHASES = (
             Batch("shim", 3, Checklist.shim),
             Batch("kernels", 1, Checklist.users_kernels),
             Batch("fp8", 1, Checklist.fp8_layers),
+            Batch("first-use", 2, Checklist.first_use),
             Batch("ops", 10, Checklist.default_schedules),
         ]
     ),
@@ -36,6 +37,7 @@ _PHASES = (
     Phase([Batch("hidet", 4, Checklist.hidet_backend)], is_timed=True),
     # These come last, as a wrong barrier hangs.
     Phase([Batch("sm_90a", 4, Checklist.hopper_defaults)]),
+    Phase([Batch("sm_90a", 2, Checklist.hopper_trials)]),
     Phase([Batch("sm_90a", 5, Checklist.hopper_others)]),
     Phase([Batch("sm_90a-bench", 3, Checklist.hopper_compile_ahead)]),
     Phase([Batch("sm_90a-bench", 8, Checklist.hopper_benchmarks)], is_timed=True),

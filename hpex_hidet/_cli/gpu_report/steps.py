@@ -12,6 +12,7 @@ from hpex_hidet._bench import machine
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cli import info
 from hpex_hidet._cli.gpu_report import (
+    first_use,
     fp8_layers,
     gaudi_mode,
     hidet_backend,
@@ -37,6 +38,7 @@ USERS_KERNELS, FP8_LAYERS, TUNER = "Users' kernels", "FP8 layers", "The tuner"
 SANITIZER, HIDET = "compute-sanitizer", "Hidet's torch.compile (not required)"
 HOPPER_DEFAULTS, HOPPER_OTHERS = "sm_90a, first schedules", "sm_90a, other schedules"
 HOPPER_BENCHMARKS, HOPPER_SANITIZER = "sm_90a, benchmarks", "sm_90a, compute-sanitizer"
+FIRST_USE, HOPPER_TRIALS = "First use", "sm_90a, trials at first use"
 COMPILE_AHEAD, BENCHMARKS = "Benchmarks compiled ahead", "Benchmarks"
 
 _TASKS_A_STEP = 5  # enough to repay starting a process, and few enough to keep every core busy
@@ -187,6 +189,15 @@ class Checklist:
         tasks.append(self._task("a step replays in an HPUGraph", fp8_layers.replays_in_a_graph, seconds=120))
         return _one_each(FP8_LAYERS, tasks)
 
+    def first_use(self) -> list[Step]:
+        ops = list(ALL_CASES)[: 1 if self.is_rehearsal else None]
+        checks = [self._task(f"{op} is checked", first_use.is_quicker_than_compiling, op, seconds=90) for op in ops]
+        on_a_gpu = [
+            self._task("a check inside a capture", first_use.leaves_a_capture_alone),
+            self._task("a patched model's races", first_use.races_a_patched_model, seconds=150),
+        ]
+        return [*self._gpu_only(_one_each(FIRST_USE, on_a_gpu)), *_one_each(FIRST_USE, checks)]
+
     def default_schedules(self) -> list[Step]:
         by_op = ([self._schedule(*sample, rank=0) for sample in samples] for samples in self._samples)
         return _in_turns(_in_steps(DEFAULTS, tasks) for tasks in by_op)
@@ -254,6 +265,13 @@ class Checklist:
             for family in FAMILIES
         )
         return self._hopper_only(_one_each(HOPPER_DEFAULTS, tasks, hopper.VARIABLES))
+
+    def hopper_trials(self) -> list[Step]:
+        families = list(FAMILIES)[: 1 if self.is_rehearsal else None]
+        tasks = [self._task(family, first_use.tries_hopper_in_a_child, family, seconds=120) for family in families]
+        hang = self._task("a child that hangs", first_use.outlives_a_hanging_child)
+        steps = _one_each(HOPPER_TRIALS, tasks, hopper.VARIABLES)
+        return self._hopper_only(steps + self._gpu_only(_one_each(HOPPER_TRIALS, [hang], hopper.VARIABLES)))
 
     def hopper_others(self) -> list[Step]:
         """Every other schedule of each sample whose first has passed. If that one hangs, so may they all."""
