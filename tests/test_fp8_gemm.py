@@ -8,13 +8,16 @@ import torch
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
+from _hpex_kernels.gemm.problem import SHORT_SUM_ERROR
 from helpers import assert_accurate, far_apart, property_test, recorded
 from hpex_hidet import hpu as device
+from hpex_hidet import tuning
 from hpex_hidet._cases import fp8_gemm as cases
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import events, plans
+from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.gaudi import _operators
-from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule
+from schedules import assert_no_spills, emulated, run_every_schedule
 
 _operators.install()
 
@@ -126,6 +129,25 @@ def test_every_pair_of_codes_gives_its_exact_product(arch):
             torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_nan_spoils_only_the_sums_that_it_is_in():
+    """sm_80 widens four codes at once, and 448 is the code below NaN's."""
+    words = torch.tensor([*itertools.product([0x00, 0x7E, 0x7F, 0x81, 0xFE, 0xFF], repeat=4)], dtype=torch.uint8)
+    a, b = words.repeat(1, 4).view(e4m3), torch.eye(16).to(e5m2)
+    with plans.override(host=plans.emulator("sm_80")):
+        result = product(a, b.repeat(9, 1).mT)
+    torch.testing.assert_close(result, exactly(a, b).repeat(1, 9), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_float16_products_stays_within_the_error_of_short_sums():
+    """The tensor core truncates, so the worst terms all have one sign. There are tiles enough not to split them."""
+    make = Inputs("cpu")
+    a, b = make.normal(2, 4, 17, 16384, scale=4).abs().to(e4m3)
+    with plans.override(host=plans.emulator("sm_90")):
+        result = product(a, b.mT)
+    torch.testing.assert_close(result.double(), a.double() @ b.double().mT, rtol=SHORT_SUM_ERROR / 16, atol=0)
+
+
 def test_a_long_sum_keeps_its_small_terms_on_a_short_accumulator():
     """Left in sm_89's 14 bits, a sum that starts with 448 * 448 would drop each later 1."""
     a, b = torch.ones(2, 8, 8192)
@@ -230,9 +252,14 @@ def test_float32_results_are_as_accurate_as_torchs():
     assert_accurate(dataclasses.replace(cases.SAMPLES[3], slack=0.0), Inputs("cpu"))
 
 
-def test_the_default_programs_fit_their_registers():
-    builds = run_schedule(cases.SAMPLES[1], lambda space: space[0], [plans.emulator("sm_90")])
-    assert_no_spills(builds, "sm_89", "sm_90")
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
+def test_the_default_programs_fit_their_registers(arch):
+    a, b = torch.empty(2, 4096, 16, dtype=e4m3)
+    (program,) = tuning.inspect(hpu.fp8_gemm_v2, a, False, b, True, None, bf16, arch=arch)
+    assert program.spilled_bytes == 0
+    if arch != "sm_89":  # whose two sets of sums leave room for one block, of eight warps
+        assert 2 * program.threads * program.registers <= 1 << 16
+        assert 2 * program.shared_bytes <= SHARED_BYTES[arch]
 
 
 EVERY_KIND = {
@@ -246,7 +273,8 @@ EVERY_KIND = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "arch"), [*((kind, "sm_90") for kind in EVERY_KIND), ("large", "sm_80"), ("large, transposed", "sm_89")]
+    ("kind", "arch"),
+    [*((kind, "sm_90") for kind in EVERY_KIND), *itertools.product(["large", "large, transposed"], ["sm_80", "sm_89"])],
 )
 def test_every_cuda_schedule(kind, arch):
     assert_no_spills(run_every_schedule(EVERY_KIND[kind], emulated(arch)), arch)

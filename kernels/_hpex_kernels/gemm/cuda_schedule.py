@@ -20,26 +20,25 @@ _FEW_TILES = (
     Tiling(64, 128, 128, 4, 1, 4),
 )
 _NARROW_WARPS = Tiling(128, 128, 128, 3, 2, 4), Tiling(128, 64, 128, 4, 2, 2), Tiling(64, 128, 128, 4, 1, 4)
-# A warp of 64 x 64 loads and converts the least, but has no registers to spare for FP8 `mma.sync` or for transposing.
-_WIDE_WARPS = (
-    Tiling(128, 128, 128, 3, 2, 2, widens=True),
-    Tiling(128, 256, 128, 3, 2, 4, widens=True),
-    Tiling(256, 128, 128, 3, 4, 2, widens=True),
-)
+# A warp of 64 x 64 loads and converts the least, but has no registers for the second set of sums that short ones need.
+_WIDE_WARPS = Tiling(128, 128, 128, 3, 2, 2), Tiling(128, 256, 128, 3, 2, 4), Tiling(256, 128, 128, 3, 4, 2)
+_SHALLOW_STAGES = Tiling(128, 128, 64, 4, 2, 2)
+
+
+def _wide_warps(target: Target) -> tuple[Tiling, ...]:
+    """Four warps need a second block to fill their pauses, and sm_80 has room for one only with shallower stages."""
+    if 2 * _SHALLOW_STAGES.shared_bytes() <= target.shared_bytes < 2 * _WIDE_WARPS[0].shared_bytes():
+        return _SHALLOW_STAGES, *_WIDE_WARPS
+    return _WIDE_WARPS
 
 
 def _tilings(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     if problem.few_rows:
         return _FEW_ROWS
-    return (*_FEW_TILES, _NARROW_WARPS[0]) if problem.few_tiles else _NARROW_WARPS
+    if problem.few_tiles:
+        return *_FEW_TILES, _NARROW_WARPS[0]
+    return _NARROW_WARPS if has_short_fp8_sums(target) else (*_wide_warps(target), *_NARROW_WARPS)
 
 
 def space(problem: Problem, target: Target) -> list[Tiling]:
-    tilings = _tilings(problem, target)
-    is_large = not (problem.few_rows or problem.few_tiles)
-    wide = _WIDE_WARPS if is_large and problem.a_along_depth and problem.b_along_depth else ()
-    if target.generation < 89:
-        tilings = *wide, *tilings
-    elif not has_short_fp8_sums(target):  # converting by ourselves saves the addition that ends each instruction
-        tilings = *tilings, tilings[0]._replace(widens=True), *wide
-    return [tiling for tiling in tilings if tiling.shared_bytes() <= target.shared_bytes]
+    return [tiling for tiling in _tilings(problem, target) if tiling.shared_bytes() <= target.shared_bytes]

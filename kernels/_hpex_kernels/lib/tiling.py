@@ -32,8 +32,6 @@ class Tiling(NamedTuple):
     warps_across: int
     warps_deep: int = 1
     """So many warps split the depth of each stage. Their sums are added at the end, in a fixed order."""
-    widens: bool = False
-    """Whether FP8 operands are converted to float16 even where there is an instruction for them."""
 
     @property
     def threads(self) -> int:

@@ -38,7 +38,7 @@ class MainLoop:
         self._layer, down, across = warps.map(THREAD // WARP)
         self._first_row, self._first_column = down * self._sums.rows, across * self._warp_columns
 
-        self.run = self._runner(WarpStep(self._sums, a.dtype, b.dtype, target, tiling.widens), gathers)
+        self.run = self._runner(WarpStep(self._sums, a.dtype, b.dtype, target), gathers)
 
     def pieces(self, lanes: int):
         """`for row, piece in loop.pieces(lanes)`: this thread's share of the tile. Rows may run past its last."""
