@@ -93,6 +93,12 @@ def test_awkward_operands(operands, whole):
     check_exactly(*operands(whole), *whole(3, 1, dtype=fp32))
 
 
+@pytest.mark.parametrize("stages", [1, 2, 3, 5])
+def test_staggered_consumers_meet_once_a_tile_at_any_depth(stages, whole):
+    """Six tiles for four blocks."""
+    check_exactly(whole(6, 72, 128 * stages), whole(6, 8, 128 * stages).mT, *whole(3, 1, dtype=fp32))
+
+
 def test_a_long_sum_keeps_its_small_terms():
     """Left in the tensor cores' 14 bits, a sum that starts with 448 * 448 would drop each later 1."""
     a = torch.ones(4, 17, 1024)

@@ -6,10 +6,10 @@ from _hpex_kernels.lib.hopper_tiling import HopperTiling
 
 # The widest tile reads the least from L2. It has room for a fourth stage, or for all of its results on their way out.
 _MANY_TILES = (
-    HopperTiling(128, 256, 4),
+    HopperTiling(128, 256, 4, lag=1),
     HopperTiling(128, 256, 3, outgoing=4),
-    HopperTiling(128, 192, 4, outgoing=3),
-    HopperTiling(128, 128, 6),
+    HopperTiling(128, 192, 4, outgoing=3, lag=2),
+    HopperTiling(128, 128, 6, lag=2),
 )
 _FEW_TILES = (
     HopperTiling(64, 64, 6, outgoing=1),

@@ -15,6 +15,9 @@ class HopperTiling(NamedTuple):
     stages: int
     outgoing: int = 2
     """The panels of results that each warp can leave to the copy engine while it goes on."""
+    lag: int = 0
+    """The stages by which the second of two consumers trails the first at the end of a tile, at most `stages - 2`.
+    Each then finishes its results during the other's products, but so many fewer stages are on their way in."""
 
     @property
     def consumers(self) -> int:
@@ -29,6 +32,10 @@ class HopperTiling(NamedTuple):
     def resident(self) -> int:
         """Blocks on one multiprocessor. A lone consumer needs another's products to fill its pauses."""
         return 2 if self.consumers == 1 else 1
+
+    @property
+    def depth_bytes(self) -> int:
+        return LINE_BYTES
 
     @property
     def stage_bytes(self) -> int:

@@ -14,17 +14,23 @@ class HopperSchedule(NamedTuple):
     rows: int
     columns: int
     stages: int
+    lag: int = 0
 
     @property
     def tiling(self) -> HopperTiling:
-        return HopperTiling(*self)
+        return HopperTiling(self.rows, self.columns, self.stages, lag=self.lag)
 
     def scratch(self, problem: Problem, sizes: Sizes, workers: int) -> Scratch:
         return mixture_scratch(problem, sizes, self.rows)
 
 
 # The widest tile reads the least from L2. The others waste less on experts that are narrow or have few tokens.
-_SCHEDULES = HopperSchedule(128, 256, 4), HopperSchedule(128, 128, 6), HopperSchedule(64, 128, 4)
+_SCHEDULES = (
+    HopperSchedule(128, 256, 4, lag=1),
+    HopperSchedule(128, 256, 4),
+    HopperSchedule(128, 128, 6, lag=2),
+    HopperSchedule(64, 128, 4),
+)
 
 
 def space(problem: Problem, target: Target) -> list[HopperSchedule]:

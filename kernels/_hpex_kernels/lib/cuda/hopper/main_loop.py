@@ -1,6 +1,9 @@
 """A block's tiles of a matrix product. The producer sends both operands down one pipe, a stage of depth at a time.
 
 The pipe runs on from tile to tile, so a tile's first stages arrive while the consumers finish the one before.
+
+Two consumers are staggered within the tile that they share. Were each to take tiles of its own, they would share no
+operand, and read a third to two thirds more from L2.
 """
 
 from hidet.ir.expr import Expr
@@ -20,14 +23,15 @@ from _hpex_kernels.lib.cuda.hopper.products import (
     pinner,
     product,
 )
+from _hpex_kernels.lib.cuda.hopper.roles import FREE_BARRIER, wait_at_barrier
 from _hpex_kernels.lib.cuda.operand import Operand
 from _hpex_kernels.lib.cuda.shared_tile import SharedTile
 from _hpex_kernels.lib.cuda.warp_tile import WarpTile
 from _hpex_kernels.lib.fp8 import FORMATS
 from _hpex_kernels.lib.hopper_tiling import LINE_BYTES, HopperTiling
 from _hpex_kernels.lib.launch import PROCESSORS, TensorMap
-from _hpex_kernels.lib.script import script, smaller, unrolled
-from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS
+from _hpex_kernels.lib.script import larger, script, smaller, unrolled
+from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS, WARPGROUP
 
 _SUM_REGISTERS = 192  # of a consumer's thread
 
@@ -76,10 +80,26 @@ class MainLoop:
 
     def steps(self, depth: Expr):
         """`for step in loop.steps(depth)`."""
-        return grid(ceil_div(cast(depth, i32), self.stage_terms), attrs="u1")
+        return grid(self._step_count(depth), attrs="u1")
 
     def b_place(self, turn: Expr) -> Expr:
         return self.pipe.place(turn) + self.a.tile.bytes
+
+    def _step_count(self, depth: Expr) -> Expr:
+        return ceil_div(cast(depth, i32), self.stage_terms)
+
+    def _staggerer(self) -> Function:
+        """The first consumer starts its last step as the second starts the one `lag` before, or else its first."""
+        lag, threads = self._tiling.lag, self._tiling.consumers * WARPGROUP
+
+        @script
+        def stagger(step: i32, depth: i64, warp: i32):
+            if lag > 0:
+                meeting = larger(self._step_count(depth) - 1 - warp // CONSUMER_WARPS * lag, i32(0))
+                if step == meeting:
+                    wait_at_barrier(FREE_BARRIER, threads)
+
+        return stagger
 
     def _own_rows(self, turn: Expr, warp: Expr) -> Expr:
         return self.a.matrix.part(self.pipe.place(turn), warp // CONSUMER_WARPS * CONSUMER_ROWS)
@@ -87,7 +107,7 @@ class MainLoop:
     def _multiplier(self) -> Function:
         """A stage's products start before the last one's have ended, so the tensor cores never run dry."""
         pipe, tile, pin = self.pipe, self.sums, pinner(self.sums)
-        start_product = product(tile, self.a.matrix, self.b.matrix)
+        start_product, stagger = product(tile, self.a.matrix, self.b.matrix), self._staggerer()
 
         @script
         def multiply(sums: tile.type, turn: u32, depth: i64, warp: i32) -> u32:
@@ -95,6 +115,7 @@ class MainLoop:
             pin(sums)
             for step in self.steps(depth):
                 pipe.await_filled(turn)
+                stagger(step, depth, warp)
                 fence()
                 start_product(sums, self._own_rows(turn, warp), self.b_place(turn))
                 commit()
@@ -112,7 +133,7 @@ class MainLoop:
     def _fp8_multiplier(self) -> Function:
         """The tensor cores' sums keep about 14 bits, so they take one stage at a time, and the threads add that to
         theirs. Meanwhile another consumer has the tensor cores. A wide tile leaves registers for half of it at once."""
-        pipe, tile = self.pipe, self.sums
+        pipe, tile, stagger = self.pipe, self.sums, self._staggerer()
         parts = 1 if tile.columns <= _SUM_REGISTERS else 2
         part = WarpTile(WARP_ROWS, tile.columns // parts)
         start_product, pin = product(part, self.a.matrix, self.b.matrix, overwrites=True), pinner(part)
@@ -121,8 +142,9 @@ class MainLoop:
         def multiply(sums: tile.type, turn: u32, depth: i64, warp: i32) -> u32:
             recent = register_tensor(f32, part.shape)
             tile.clear(sums)
-            for _ in self.steps(depth):
+            for step in self.steps(depth):
                 pipe.await_filled(turn)
+                stagger(step, depth, warp)
                 for number in unrolled(parts):
                     columns = self.b.matrix.part(self.b_place(turn), number * part.columns)
                     pin(recent)
