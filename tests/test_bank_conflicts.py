@@ -91,8 +91,8 @@ THOROUGH = {
     "backward by queries, bf16": query_sweep(128, bf16),
     "backward by queries, fp32": query_sweep(64, fp32),
     **{f"GEMM, {layout}": product(144, 272, layout) for layout in ("NN", "TN", "TT")},
-    **{f"GEMM of few rows, {layout}": product(16, 128, layout) for layout in ("NT", "NN", "TN")},
-    "GEMM of few tiles": product(64, 64, "NT"),
+    **{f"GEMM of few rows, {layout}": product(16, 512, layout) for layout in ("NT", "NN", "TN")},
+    "GEMM of few tiles": product(64, 256, "NT"),  # still enough that the depth is not split
     "experts, few rows": up(4, bf16),
     "experts, few rows, down": down(4, bf16),
     "experts, transposed": up(150, bf16, permuted=False),

@@ -68,7 +68,7 @@ def sample(
 SAMPLES = [
     sample((3, 48, 24), has_bias=True),
     sample((200, 528, 264), scales="row and column", has_bias=True),
-    sample((13, 1200, 72), scales="row and column", has_bias=True),
+    sample((13, 4208, 56), scales="row and column", has_bias=True),  # CUDA splits its depth
     sample((67, 133, 45), "TN", (e5m2, e4m3), fp32, batches=((2, 1), (3,)), accumulate=True),
 ]
 

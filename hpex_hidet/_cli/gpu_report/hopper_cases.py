@@ -99,6 +99,7 @@ FAMILIES = {
         [
             fp8_gemm.sample((64, 128, 64)),
             _GEMM,
+            fp8_gemm.sample((40, 4208, 56), name="split"),
             fp8_gemm.sample((70, 144, 48), "NT", (e5m2, e4m3), fp32, batches=((2, 1), (3,)), accumulate=True),
             _expanded(_GEMM, "one row of each operand", {0: 0, 2: 0}),
         ],

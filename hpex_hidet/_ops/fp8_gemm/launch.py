@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from _hpex_kernels.gemm.cpu_schedule import CpuSchedule
 from _hpex_kernels.gemm.cuda_schedule import LARGE_TILE
 from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
 from _hpex_kernels.gemm.schedule import GEMM
+from _hpex_kernels.gemm.splitting import depth_splits
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops import layout
@@ -56,6 +59,9 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
         few_tiles=not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors(),
         aligned=layout.aligned(device, out, *by_column),
     )
-    workers = useful_workers(batches * rows, columns, depth, device.processors())
-    scalars = scale, *sizes, *batch.sizes[:2], *(stride for strides in batch.layouts for stride in strides), workers
-    return Launch(plan(GEMM, problem, device, sizes), (a_read, b_read, *terms, out), scalars)
+    chosen, processors = plan(GEMM, problem, device, sizes), device.processors()
+    splits = 1 if isinstance(chosen.schedule, CpuSchedule) else depth_splits(chosen.schedule, *sizes, processors)
+    partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if splits > 1 else None
+    strides = (stride for strides in batch.layouts for stride in strides)
+    scalars = scale, *sizes, *batch.sizes[:2], *strides, useful_workers(batches * rows, columns, depth, processors)
+    return Launch(chosen, (a_read, b_read, *terms, out, partials), (*scalars, splits), scratch=partials)

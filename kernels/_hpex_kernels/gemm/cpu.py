@@ -67,6 +67,7 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
         bias: void_p,
         addend: void_p,
         out: outputs.pointer,
+        partials: ~f32,
         scale: f32,
         batches: i64,
         rows: i64,
@@ -80,6 +81,7 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
         bias_layout: Layout,
         addend_layout: Layout,
         workers: i64,
+        splits: i64,
     ):
         task_rows = product.task_rows(rows, ceil_div(workers, batches * ceil_div(columns, GROUP)))
         down = ceil_div(rows, task_rows)

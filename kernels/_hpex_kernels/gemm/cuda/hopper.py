@@ -5,10 +5,12 @@ from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, u8, u32
 from hidet.lang.cuda import blockIdx, gridDim, syncthreads
 
 from _hpex_kernels.gemm.cuda.order import tile_finder
+from _hpex_kernels.gemm.cuda.splits import share_finder
 from _hpex_kernels.gemm.cuda.terms import Term, terms_of
 from _hpex_kernels.gemm.parameters import BatchSizes, Layout, matrix_offset
 from _hpex_kernels.gemm.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
+from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.hopper.copies import await_stores, prefetch_map
 from _hpex_kernels.lib.cuda.hopper.feeders import feeder
 from _hpex_kernels.lib.cuda.hopper.main_loop import MainLoop
@@ -55,11 +57,29 @@ def _term_applier(term: Term, tile: WarpTile) -> Function:
     return apply
 
 
-def gemm(problem: Problem, tiling: HopperTiling):
+def _partial_writer(tile: WarpTile) -> Function:
+    pairs = Elements("float32", _PAIR)
+
+    @script
+    def write_partial(matrix: ~f32, sums: tile.type, top: i32, left: i32, height: i32, width: i32):
+        """Four lanes fill a sector of 32 bytes, so the sums need not pass through shared memory."""
+        for r in unrolled(tile.lane_rows):
+            row = top + tile.row(r)
+            own, columns_left = matrix + (cast(row, i64) * width + left + LANE_COLUMN), width - left - LANE_COLUMN
+            for pair in unrolled(tile.lane_columns // _PAIR):
+                column = tile.past_first_column(_PAIR * pair)
+                if row < height and column < columns_left:
+                    pairs.store(own + column, ~sums[r, _PAIR * pair])
+
+    return write_partial
+
+
+def product_stage(problem: Problem, tiling: HopperTiling) -> Function:
     loop = MainLoop(Operand(problem.a, along_depth=True), Operand(problem.b, along_depth=True), tiling)
     writer, find_tile = TileWriter(problem.output, loop.sums, tiling), tile_finder(tiling.rows, tiling.columns)
     a_scales, b_scales, biases, addends = terms = terms_of(problem, _PAIR)
     scale_by_a, scale_by_b, add_bias, add_addend = (_term_applier(term, loop.sums) for term in terms)
+    find_share, write_partial = share_finder(loop.stage_terms), _partial_writer(loop.sums)
     feed, roles = feeder(loop), Roles(tiling.consumers)
 
     @script
@@ -71,6 +91,7 @@ def gemm(problem: Problem, tiling: HopperTiling):
         bias: biases.pointer,
         addend: addends.pointer,
         out: ~u8,
+        partials: ~f32,
         scale: f32,
         batches: i64,
         rows: i64,
@@ -84,8 +105,11 @@ def gemm(problem: Problem, tiling: HopperTiling):
         bias_layout: Layout,
         addend_layout: Layout,
         workers: i64,
+        splits: i64,
     ):
-        attrs.cuda.grid_dim = loop.blocks(batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns))
+        attrs.cuda.grid_dim = loop.blocks(
+            splits * batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+        )
         attrs.cuda.block_dim = roles.threads
         attrs.cuda.min_blocks = tiling.resident
         attrs.cuda.dynamic_smem_bytes = tiling.shared_bytes()
@@ -100,36 +124,42 @@ def gemm(problem: Problem, tiling: HopperTiling):
         syncthreads()
 
         height, width, warp = cast(rows, i32), cast(columns, i32), warp_number()
-        tiles = cast(batches, i32) * ceil_div(height, tiling.rows) * ceil_div(width, tiling.columns)
-        index, batch, top, left, turn = blockIdx.x, 0, 0, 0, u32(0)
+        tiles = cast(splits * batches, i32) * ceil_div(height, tiling.rows) * ceil_div(width, tiling.columns)
+        index, turn = blockIdx.x, u32(0)
+        layer, top, left, batch, first, count = 0, 0, 0, 0, 0, 0
         if warp < CONSUMER_WARPS:
             roles.become_producer()
             if warp == 0 and is_elected():
                 while index < tiles:
-                    find_tile(~batch, ~top, ~left, index, height, width)
+                    find_tile(~layer, ~top, ~left, index, height, width)
+                    find_share(~batch, ~first, ~count, layer, batches, depth, splits)
                     a_distance = matrix_offset(batch, batch_sizes, a_layout)
                     b_distance = matrix_offset(batch, batch_sizes, b_layout)
-                    turn = feed(turn, depth, a_map, a_distance, top, b_map, b_distance, left)
+                    turn = feed(turn, first, count, a_map, a_distance, top, b_map, b_distance, left)
                     index += gridDim.x
         else:
             roles.become_consumer()
             sums, warp = register_tensor(f32, loop.sums.shape), warp - CONSUMER_WARPS
             while index < tiles:
-                turn = loop.multiply(sums, turn, depth, warp)
-                find_tile(~batch, ~top, ~left, index, height, width)
-                own_top = top + warp * WARP_ROWS
-                my_a_scale = a_scale + matrix_offset(batch, batch_sizes, a_scale_layout)
-                my_b_scale = b_scale + matrix_offset(batch, batch_sizes, b_scale_layout)
-                my_bias = bias + matrix_offset(batch, batch_sizes, bias_layout)
-                my_addend = addend + matrix_offset(batch, batch_sizes, addend_layout)
-                if scale != 1.0:
-                    loop.sums.scale(sums, scale)
-                scale_by_a(sums, my_a_scale, own_top, left, height, width, *a_scale_layout)
-                scale_by_b(sums, my_b_scale, own_top, left, height, width, *b_scale_layout)
-                add_bias(sums, my_bias, own_top, left, height, width, *bias_layout)
-                add_addend(sums, my_addend, own_top, left, height, width, *addend_layout)
-                writer.write(out_map, batch * rows * columns * ITEM_BYTES[problem.output], top, left, sums, warp)
+                find_tile(~layer, ~top, ~left, index, height, width)
+                find_share(~batch, ~first, ~count, layer, batches, depth, splits)
+                turn = loop.multiply(sums, turn, count, warp)
+                own_top, start = top + warp * WARP_ROWS, layer * rows * columns
+                if splits > 1:
+                    write_partial(partials + start, sums, own_top, left, height, width)
+                else:
+                    my_a_scale = a_scale + matrix_offset(layer, batch_sizes, a_scale_layout)
+                    my_b_scale = b_scale + matrix_offset(layer, batch_sizes, b_scale_layout)
+                    my_bias = bias + matrix_offset(layer, batch_sizes, bias_layout)
+                    my_addend = addend + matrix_offset(layer, batch_sizes, addend_layout)
+                    if scale != 1.0:
+                        loop.sums.scale(sums, scale)
+                    scale_by_a(sums, my_a_scale, own_top, left, height, width, *a_scale_layout)
+                    scale_by_b(sums, my_b_scale, own_top, left, height, width, *b_scale_layout)
+                    add_bias(sums, my_bias, own_top, left, height, width, *bias_layout)
+                    add_addend(sums, my_addend, own_top, left, height, width, *addend_layout)
+                    writer.write(out_map, start * ITEM_BYTES[problem.output], top, left, sums, warp)
                 index += gridDim.x
             await_stores()
 
-    return [fp8_gemm]
+    return fp8_gemm

@@ -10,16 +10,16 @@ _BAND_ROWS = 2048
 
 
 def tile_finder(rows: int, columns: int) -> Function:
-    """`find(batch, top, left, index, height, width)`, for tiles of so many rows and columns.
+    """`find(layer, top, left, index, height, width)`, for tiles of so many rows and columns.
 
     They go down a band of rows and then across, so those that run together cover a square and share it in L2.
     """
     band = _BAND_ROWS // rows
 
     @script
-    def find_tile(batch: ~i32, top: ~i32, left: ~i32, index: i32, height: i32, width: i32):
+    def find_tile(layer: ~i32, top: ~i32, left: ~i32, index: i32, height: i32, width: i32):
         tiles_down, tiles_across = ceil_div(height, rows), ceil_div(width, columns)
-        batch[0], in_matrix = index // (tiles_down * tiles_across), index % (tiles_down * tiles_across)
+        layer[0], in_matrix = index // (tiles_down * tiles_across), index % (tiles_down * tiles_across)
         above = in_matrix // tiles_across // band * band
         tall, within = smaller(band, tiles_down - above), in_matrix - above * tiles_across
         top[0], left[0] = (above + within % tall) * rows, within // tall * columns

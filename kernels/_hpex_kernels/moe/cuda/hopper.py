@@ -169,7 +169,7 @@ def down_stage(problem: Problem, schedule: HopperSchedule) -> Function:
             if warp == 0 and is_elected():
                 while tiles.take(tile, ~index, routes, count, hidden):
                     to_down = table[2 * cast(experts, i32) + tile[0]] - cast(routes, i64)
-                    turn = feed(turn, inner, gated_map, *tiles.window(tile, inner), weights_map, to_down, tile[3])
+                    turn = feed(turn, 0, inner, gated_map, *tiles.window(tile, inner), weights_map, to_down, tile[3])
         else:
             roles.become_consumer()
             sums = register_tensor(f32, loop.sums.shape)

@@ -15,17 +15,18 @@ GATHERING_WRITERS = WARPGROUP + 1
 
 
 def feeder(loop: MainLoop) -> Function:
-    """For one thread."""
+    """For one thread. The product takes `depth` terms, from the `first`."""
     pipe, stage_bytes = loop.pipe, loop.a.tile.bytes + loop.b.tile.bytes
 
     @script
     def feed(
-        turn: u32, depth: i64, a_map: ~u8, a_distance: i64, top: i32, b_map: ~u8, b_distance: i64, left: i32
+        turn: u32, first: i32, depth: i64, a_map: ~u8, a_distance: i64, top: i32, b_map: ~u8, b_distance: i64, left: i32
     ) -> u32:
         for step in loop.steps(depth):
+            term = first + step * loop.stage_terms
             pipe.claim(turn, stage_bytes)
-            loop.a.load(pipe.place(turn), a_map, pipe.filled(turn), a_distance, top, step * loop.stage_terms)
-            loop.b.load(loop.b_place(turn), b_map, pipe.filled(turn), b_distance, left, step * loop.stage_terms)
+            loop.a.load(pipe.place(turn), a_map, pipe.filled(turn), a_distance, top, term)
+            loop.b.load(loop.b_place(turn), b_map, pipe.filled(turn), b_distance, left, term)
             turn += u32(1)
         return turn
 
