@@ -5,31 +5,26 @@ from typing import NamedTuple
 
 from hidet.ir.expr import Expr, if_then_else
 from hidet.ir.type import BaseType
-from hidet.lang import f32, meta, u32, void
+from hidet.lang import cast, f32, meta, u32, u64
 
 from _hpex_kernels.attention.problem import SCALES, Problem
+from _hpex_kernels.lib.atomics import raise_to
 from _hpex_kernels.lib.lanewise import magnitude, to_bits
-from _hpex_kernels.lib.script import primitive
+from _hpex_kernels.lib.script import script
 
 AMAX_S, AMAX_O, AMAX_DS = 0, 1, 0
 
 Factor = Expr | float
 
-_scale_at = primitive("scale_at", [~f32, f32], f32, "a ? *a * b : b")
-# An amax only grows, so most callers see at a glance that they need no atomic operation.
-_raise_bits = primitive(
-    "raise_amax_bits",
-    [~f32, u32],
-    void,
-    "({ uint32_t *amax = (uint32_t *)a, seen = __atomic_load_n(amax, __ATOMIC_RELAXED);"
-    " while (seen < b && !__atomic_compare_exchange_n(amax, &seen, b, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)); })",
-    sm_="*(uint32_t *)a < b ? (void)atomicMax((uint32_t *)a, b) : (void)0",
-)
+
+def _scale_at(pointer: Expr, number: Expr) -> Expr:
+    return if_then_else(cast(pointer, u64) == 0, number, pointer[0] * number)
 
 
-def raise_amax(amax: Expr, value: Expr) -> Expr:
+@script
+def raise_amax(amax: ~f32, value: f32):
     """Any number of threads may call it at once, and their order does not show."""
-    return _raise_bits(amax, to_bits(magnitude(value)))
+    raise_to(cast(amax, ~u32), to_bits(magnitude(value)))
 
 
 class Scales(NamedTuple):

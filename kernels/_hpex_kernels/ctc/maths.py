@@ -13,7 +13,7 @@ from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u32
 
 from _hpex_kernels.ctc.schedule import MEAN, Call
 from _hpex_kernels.lib.lanewise import from_bits, if_less, maximum, to_bits
-from _hpex_kernels.lib.script import larger, primitive, script
+from _hpex_kernels.lib.script import larger, log, script
 
 FRACTION, EXPONENT = 0, 1
 Scalars = meta.types([i64] * len(Call._fields))
@@ -23,8 +23,6 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds a number to an integer, which is left
 _BIASED = 2.0**23 + 127  # less this, the float 2^23 with an exponent field in its low bits is that exponent
 _LEAST_ROUNDED = -(2.0**21)
 _NEGLIGIBLE = -64.0  # as an exponent; flooring there keeps products clear of the slow subnormal numbers
-
-_log = primitive("logf", [f32], f32, "__builtin_logf(a)", sm_="logf(a)")
 
 
 def _power_of_two(exponent: Expr) -> Expr:
@@ -102,7 +100,7 @@ def invert(inverse: ~f32, probability: ~f32):
 
 @script
 def loss_of(likelihood: ~f32) -> f32:
-    return 0.0 - (likelihood[EXPONENT] * _LN_2 + _log(likelihood[FRACTION]))
+    return 0.0 - (likelihood[EXPONENT] * _LN_2 + log(likelihood[FRACTION]))
 
 
 def label_weight(labels: Expr, call: Call) -> Expr:

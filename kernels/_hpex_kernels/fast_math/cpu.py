@@ -10,17 +10,15 @@ from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
 from _hpex_kernels.lib.cpu.pairs import pair_loader, pair_storer
 from _hpex_kernels.lib.cpu.streaming import Output
-from _hpex_kernels.lib.cpu.vector import vec
+from _hpex_kernels.lib.cpu.vector import estimate_rsqrt, vec
 from _hpex_kernels.lib.lanewise import if_less, sqrt
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import primitive, script, smaller
+from _hpex_kernels.lib.script import script, smaller
 
 _PIECE = 4096
 _AHEAD = 512  # elements. The CPU's own prefetcher starts again at each page
 _OVERFLOW = 89.0  # e^89 is past float32's largest value
 _SMALLEST_NORMAL = 2.0**-126
-
-_estimate_rsqrt = primitive("estimate_rsqrt", [vec], vec, "vrsqrtps(a)", avx512="vrsqrt14ps(a)")
 
 
 def _exp(dtype: Dtype):
@@ -41,9 +39,9 @@ def _rsqrt(dtype: Dtype):
         if dtype == "float32":
             return 1.0 / sqrt(x)
         if dtype == "float16":  # none of its values is subnormal in float32
-            return _estimate_rsqrt(x)
+            return estimate_rsqrt(x)
         lift = if_less(x, _SMALLEST_NORMAL, 4096.0, 1.0)
-        return _estimate_rsqrt(x * (lift * lift)) * lift
+        return estimate_rsqrt(x * (lift * lift)) * lift
 
     return rsqrt
 

@@ -8,11 +8,11 @@ from _hpex_kernels.fast_math.maths import gradient
 from _hpex_kernels.fast_math.schedule import CudaSchedule, Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
-from _hpex_kernels.lib.cuda.maths import precise_exp
+from _hpex_kernels.lib.cuda.maths import precise_exp, rsqrt
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import primitive, script, sqrt, unrolled
+from _hpex_kernels.lib.script import script, sqrt, unrolled
 
-_FUNCTIONS = {"exp": precise_exp, "sqrt": sqrt, "rsqrt": primitive("rsqrtf", [f32], f32, "rsqrtf(a)")}
+_FUNCTIONS = {"exp": precise_exp, "sqrt": sqrt, "rsqrt": rsqrt}
 
 
 def apply(problem: Problem, schedule: CudaSchedule, target: Target):

@@ -7,23 +7,15 @@ from _hpex_kernels.int4.schedule import PER_WORD, CpuSchedule, Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
+from _hpex_kernels.lib.cpu.packing import load_bytes
 from _hpex_kernels.lib.cpu.pairs import pair_loader, pair_storer
 from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.cpu.words import words
 from _hpex_kernels.lib.rows import Rows, row_offset
-from _hpex_kernels.lib.script import primitive, script, smaller
+from _hpex_kernels.lib.script import script, smaller
 
 _AHEAD = 512  # elements. A store that misses the cache holds up those behind it
-
-_spread = primitive(
-    "spread_nibbles",
-    [~u32],
-    words,
-    "(a[0] + words{}) >> (words)LANE * 4",
-    avx512="(LANE < 8 ? a[0] + words{} : a[1] + words{}) >> (words)(LANE & 7) * 4",
-)
-_load_bytes = primitive("load_nibble_pairs", [~u32], words, "vpmovzxbd((octets *)a)")
 
 
 def _nibble_loader(lanes: int, by_parity: bool):
@@ -33,10 +25,10 @@ def _nibble_loader(lanes: int, by_parity: bool):
     @script
     def load_whole(pair: ~words, packed: ~u32):
         if by_parity:
-            pair[0] = _load_bytes(packed)
+            pair[0] = load_bytes(packed)
             pair[1] = pair[0] >> u32(4)
         else:
-            pair[0], pair[1] = _spread(packed), _spread(packed + most // 2)
+            pair[0], pair[1] = load_nibbles(packed), load_nibbles(packed + most // 2)
 
     @script
     def load_nibbles(pair: ~words, packed: ~u32, count: i32):

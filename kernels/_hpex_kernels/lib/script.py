@@ -70,3 +70,5 @@ def larger(a: Expr, b: Expr) -> Expr:
 
 
 sqrt = primitive("sqrt", [f32], f32, "sqrtf(a)")
+log = primitive("logf", [f32], f32, "__builtin_logf(a)", sm_="logf(a)")
+expm1 = primitive("expm1", [f32], f32, "expm1f(a)")

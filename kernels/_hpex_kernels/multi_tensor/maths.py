@@ -7,15 +7,14 @@ column, and then one term for each measure. `s.once(...)` is worked out before t
 from typing import Any
 
 from hidet.ir.expr import Expr
-from hidet.lang import f32, u32
+from hidet.lang import u32
 
 from _hpex_kernels.lib.lanewise import from_bits, if_less, magnitude, maximum, sqrt, to_bits
-from _hpex_kernels.lib.script import primitive
+from _hpex_kernels.lib.script import expm1
 
 Scalars = Any
 """A `formula.Scalars`, whose attributes differ from rule to rule."""
 
-_expm1 = primitive("expm1", [f32], f32, "expm1f(a)")
 _LARGEST_SCALE = 2.0**126  # whose reciprocal is still a normal number
 _CLIP_EPS = 1e-6
 
@@ -26,7 +25,7 @@ def _moments(s: Scalars, m: Expr, v: Expr, g: Expr) -> tuple[Expr, Expr]:
 
 def _bias_corrections(s: Scalars, t: Expr) -> tuple[Expr, Expr]:
     """1 - beta**t. A logarithm of minus infinity switches them off."""
-    return s.once(-_expm1(t * s.log_beta1)), s.once(-_expm1(t * s.log_beta2))
+    return s.once(-expm1(t * s.log_beta1)), s.once(-expm1(t * s.log_beta2))
 
 
 def _decayed(s: Scalars, w: Expr) -> Expr:

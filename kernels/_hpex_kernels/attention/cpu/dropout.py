@@ -1,28 +1,21 @@
 """Dropout's decisions for a run of one row's keys. `attention/dropout.py` defines them."""
 
 from hidet.ir.expr import Expr
-from hidet.lang import f32, i32, i64, register_tensor, u16, void
+from hidet.lang import i32, i64, register_tensor, u16
 
 from _hpex_kernels.attention.cpu.rows import BATCH, HEAD, QUERY
 from _hpex_kernels.attention.dropout import RUN_CALLS, RUN_KEYS
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.loops import in_registers
+from _hpex_kernels.lib.cpu.packing import if_reached, store_four_lanes
 from _hpex_kernels.lib.cpu.philox import philox
-from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.cpu.words import count_from, same_words, words
-from _hpex_kernels.lib.script import primitive, script
-
-_store_four_lanes = primitive(
-    "store_four_lanes", [~u16, words, i32], void, "(void)__builtin_memcpy(a, (char *)&b + 16 * c, 16)"
-)
-_if_reached = primitive(
-    "if_reached", [~u16, i32, f32], vec, "(integers)vpmovzxwd(*(halves *)a) >= b ? c - vec{} : vec{}"
-)
+from _hpex_kernels.lib.script import script
 
 
 def factors(bits: Expr, threshold: Expr, boost: Expr | float) -> Expr:
     """For a vector of keys: `boost` where they are kept, and 0 where they are dropped."""
-    return _if_reached(bits, threshold, boost)
+    return if_reached(bits, threshold, boost)
 
 
 class RandomBits:
@@ -44,6 +37,6 @@ class RandomBits:
                 state[2], state[3] = same_words(row[HEAD]), same_words(row[BATCH])
                 philox(state, seed)
                 for n, word in in_registers(runs, 4):  # a run's four calls are neighbouring lanes
-                    _store_four_lanes(bits + (run + n) * RUN_KEYS + 8 * word, state[word], n)
+                    store_four_lanes(bits + (run + n) * RUN_KEYS + 8 * word, state[word], n)
 
         self.draw = draw

@@ -1,16 +1,15 @@
 """Applies an attention mask to vectors of scores, whose lanes are consecutive keys."""
 
+import math
+
 from hidet.lang import i32, i64, u8
 
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cpu.elements import Elements, partial_loader
 from _hpex_kernels.lib.cpu.loops import chunks
-from _hpex_kernels.lib.cpu.vector import add, reduce_lanes, splat, vec
-from _hpex_kernels.lib.script import primitive, script
-
-_load_flags = primitive("load_flags", [~u8], vec, "(vec)vpmovzxbd((octets *)a)")
-_hide_unflagged = primitive("hide_unflagged", [vec, vec], vec, "(words)b == 0 ? vec{} - __builtin_inff() : a")
-_count_visible = primitive("count_visible", [vec], vec, "a == -__builtin_inff() ? vec{} : vec{} + 1")
+from _hpex_kernels.lib.cpu.packing import keep_flagged, load_flags
+from _hpex_kernels.lib.cpu.vector import add, one_unless, reduce_lanes, splat, vec
+from _hpex_kernels.lib.script import script
 
 
 class Mask:
@@ -23,13 +22,13 @@ class Mask:
     def __init__(self, problem: Problem, lanes: int):
         self.given, is_flags = problem.mask is not None, problem.mask == "bool"
         biases = Elements("float32" if is_flags else problem.mask or "float32", lanes)
-        load = partial_loader(_load_flags, u8, lanes) if is_flags else biases.load
+        load = partial_loader(load_flags, u8, lanes) if is_flags else biases.load
         self.pointer, total = ~u8 if is_flags else biases.pointer, reduce_lanes(add, lanes)
 
         @script
         def apply(scores: vec, mask: self.pointer, count: i32) -> vec:
             if is_flags:
-                return _hide_unflagged(scores, load(mask, count))
+                return keep_flagged(scores, load(mask, count), -math.inf)
             return scores + load(mask, count)
 
         @script
@@ -37,7 +36,7 @@ class Mask:
             visible = splat(0.0)
             for row in range(rows):
                 for key, count in chunks(keys, lanes):
-                    visible += _count_visible(apply(splat(0.0), mask + offsets[row * step] + key, count))
+                    visible += one_unless(apply(splat(0.0), mask + offsets[row * step] + key, count), -math.inf)
             return total(~visible) == 0.0
 
         self.apply, self.hides = apply, hides

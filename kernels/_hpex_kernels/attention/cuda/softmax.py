@@ -9,18 +9,14 @@ from hidet.ir.func import Function
 from hidet.lang import f32, i32
 
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.lib.cuda.maths import exp2, fast_exp, maximum
+from _hpex_kernels.lib.cuda.maths import exp2, fast_exp, fused, magnitude, maximum, rounded_product
 from _hpex_kernels.lib.cuda.reduce import add, reduce_lanes
 from _hpex_kernels.lib.cuda.warp_tile import ROW_LANES, WarpTile
-from _hpex_kernels.lib.script import primitive, script, unrolled
+from _hpex_kernels.lib.script import script, unrolled
 
 NO_TOP = f32.min_value
 HUGE_TOP = 2.0**20  # up to here a logit's rounding error is at most 1/16
 _SUM_PERIOD = 4
-
-fused = primitive("fused", [f32, f32, f32], f32, "fmaf(a, b, c)")
-_rounded_product = primitive("rounded_product", [f32, f32], f32, "__fmul_rn(a, b)")  # is never fused
-magnitude = primitive("magnitude", [f32], f32, "fmaxf(a, -a)")
 
 
 def has_bias(problem: Problem) -> bool:
@@ -42,7 +38,7 @@ def gain_applier(scores: WarpTile) -> Function:
     def apply_gain(tile: scores.type, gain: f32) -> f32:
         """Returns the gain that is left to apply."""
         for r, c in scores.registers():
-            tile[r, c] = _rounded_product(tile[r, c], gain)
+            tile[r, c] = rounded_product(tile[r, c], gain)
         return 1.0
 
     return apply_gain

@@ -6,25 +6,24 @@ Labels of one class add their shares in shared memory, as integers, whose sum do
 import math
 
 from hidet.ir.func import Function
-from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, shared_tensor, spatial, u32, void, void_p
-from hidet.lang.cuda import blockIdx, threadIdx
+from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, shared_tensor, spatial, u32, void_p
+from hidet.lang.cuda import blockIdx, syncwarp, threadIdx
 
 from _hpex_kernels.ctc.cuda.sweep import PROBABILITIES, move, table_of
 from _hpex_kernels.ctc.maths import Scalars, batch_weight, invert, is_zeroed, label_weight, loss_of, slope
 from _hpex_kernels.ctc.schedule import Call, CudaSweeps, Problem
 from _hpex_kernels.ctc.sequences import label_at, record_of
 from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.lib.atomics import fetch_add
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.maths import precise_exp
 from _hpex_kernels.lib.cuda.reduce import WARP, add, reduce_lanes
-from _hpex_kernels.lib.script import primitive, script, smaller, unrolled
+from _hpex_kernels.lib.script import script, smaller, unrolled
 
 _WARPS = 4
 _WHOLE = 2**29  # the share of all alignments, in fixed point
 _LANE = threadIdx.x % WARP
 
-_add_atomically = primitive("add_share", [~i32, i32], void, "(void)atomicAdd(a, b)")
-_sync_warp = primitive("sync_shares", [], void, "__syncwarp()")
 _warp_sum = reduce_lanes(add, WARP, u32)
 
 
@@ -57,10 +56,10 @@ def _sum_by_class(
             units = cast(smaller(share, 2.0) * _WHOLE + 0.5, i32) if share > 0.0 else 0
             total += cast(units, u32)
             if is_ours and units > 0:  # few labels have a share of any one frame, so few collide
-                _add_atomically(by_class + column, units)
+                fetch_add(by_class + column, units)
     total = _warp_sum(total)
     if has_blank and _LANE == 0:
-        _add_atomically(by_class + (call.blank - first), cast(u32(_WHOLE) - total, i32))
+        fetch_add(by_class + (call.blank - first), cast(u32(_WHOLE) - total, i32))
 
 
 def gradient_stage(problem: Problem, schedule: CudaSweeps) -> Function:
@@ -113,9 +112,9 @@ def gradient_stage(problem: Problem, schedule: CudaSweeps) -> Function:
         elif loss < math.inf:
             for turn in range(ceil_div(columns, WARP)):
                 by_class[turn * WARP + _LANE] = 0
-            _sync_warp()
+            syncwarp()
             _sum_by_class(by_class, first, columns, targets, scratch, sequence, frame, *scalars)
-            _sync_warp()
+            syncwarp()
             losses.load(scale, grad + sequence * call.grad_stride)
             scale[0] *= label_weight(record.labels[0], call) * batch_weight(call)
             own = log_probs + sequence * call.sequence_stride + frame * call.frame_stride + first

@@ -2,7 +2,7 @@
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.lang import cast, i32, i64, meta, register_tensor, void, void_p
+from hidet.lang import cast, i32, i64, meta, register_tensor
 
 from _hpex_kernels.embedding.bags import is_row, place_of
 from _hpex_kernels.embedding.pooling import Call, Pooling
@@ -11,13 +11,12 @@ from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.elements import CACHE_LINE, Elements
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.streaming import Output
-from _hpex_kernels.lib.cpu.vector import prefetch, splat, vec
-from _hpex_kernels.lib.script import larger, primitive, script, smaller
+from _hpex_kernels.lib.cpu.vector import prefetch, prefetch_far, splat, vec
+from _hpex_kernels.lib.script import larger, script, smaller
 
 _SEGMENTS_AHEAD = 8
 
 # Into the second cache, which can have more lines on their way than the first.
-_prefetch_far = primitive("prefetch_far", [void_p], void, "__builtin_prefetch(a, 0, 2)")
 
 
 class Panel:
@@ -62,7 +61,7 @@ class Panel:
             for step in range(end - first):
                 index, coming = cast(mine[step], i64), origin + place(cast(later[step], i64), width)
                 for line in meta.each(lines):
-                    _prefetch_far(coming + line)
+                    prefetch_far(coming + line)
                 if backward or is_row(index, rows):
                     row, scale = origin + place(index, width), 1.0
                     if problem.bags.weighted:

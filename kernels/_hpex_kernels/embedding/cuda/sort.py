@@ -1,20 +1,18 @@
 """One pass of a stable radix sort on CUDA. A block takes one run of the entries, and has a thread for each digit."""
 
 from hidet.ir.expr import Expr, bitwise_not
-from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, shared_tensor, spatial, u32, void
+from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, repeat, shared_tensor, spatial, u32
 from hidet.lang.cuda import blockIdx, shfl_sync, syncthreads, syncwarp, threadIdx
 
 from _hpex_kernels.embedding.schedule import CUDA_DIGIT_BITS, CudaSort, SortProblem
 from _hpex_kernels.kernel import Target, ceil_div
-from _hpex_kernels.lib.cuda.reduce import WARP, WHOLE_WARP, lowest_bit, vote
-from _hpex_kernels.lib.script import primitive, script, unrolled
+from _hpex_kernels.lib.atomics import fetch_add
+from _hpex_kernels.lib.cuda.reduce import WARP, WHOLE_WARP, count_bits, lowest_bit, vote
+from _hpex_kernels.lib.script import script, unrolled
 
 _DIGITS = 1 << CUDA_DIGIT_BITS
 _WARPS = _DIGITS // WARP
 _PADDING = i64(-1)  # has the last digit, and so stays at the end of its tile
-
-_count_bits = primitive("count_bits", [u32], i32, "__popc(a)")
-_count_one = primitive("count_one", [~i32], void, "(void)atomicAdd(a, 1)")
 
 
 def _digit(entry: Expr, shift: Expr) -> Expr:
@@ -49,9 +47,9 @@ def _rank_in_warp(digit: i32, seen: ~i32) -> i32:
     before = seen[digit]
     syncwarp()
     if lane == lowest_bit(alike):
-        seen[digit] = before + _count_bits(alike)
+        seen[digit] = before + count_bits(alike)
     syncwarp()
-    return before + _count_bits(alike & (u32(1) << cast(lane, u32)) - u32(1))
+    return before + count_bits(alike & (u32(1) << cast(lane, u32)) - u32(1))
 
 
 def _tile_mover(problem: SortProblem, schedule: CudaSort):
@@ -137,7 +135,7 @@ def sort_by_digit(problem: SortProblem, schedule: CudaSort, target: Target):
                 mine[i] = entries[start + i * _DIGITS] if start + i * _DIGITS < total else _PADDING
             for i in unrolled(schedule.items):
                 if mine[i] != _PADDING:
-                    _count_one(~seen[_digit(mine[i], shift)])
+                    fetch_add(~seen[_digit(mine[i], shift)], 1)
         syncthreads()
         counts[threadIdx.x * workers + blockIdx.x] = seen[threadIdx.x]
 

@@ -1,4 +1,4 @@
-from hidet.lang import boolean, cast, f32, i32, i64, meta, register_tensor, u16, u32
+from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u16, u32
 
 from _hpex_kernels.fp8_cast.cpu.copies import STEP_VECTORS, Caster
 from _hpex_kernels.fp8_cast.cpu.noise import noise_maker
@@ -6,25 +6,14 @@ from _hpex_kernels.fp8_cast.cpu.transposing import BAND_ROWS, tile_writer
 from _hpex_kernels.fp8_cast.maths import Parameters, row_scaler, scales_of
 from _hpex_kernels.fp8_cast.schedule import CpuTiles, Problem
 from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.atomics import raise_to
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import chunks, in_registers, parallel, share_of
 from _hpex_kernels.lib.cpu.vector import reduce_lanes, splat, vec
 from _hpex_kernels.lib.cpu.words import words
 from _hpex_kernels.lib.lanewise import larger_size, to_bits
 from _hpex_kernels.lib.rows import Rows, row_offset
-from _hpex_kernels.lib.script import primitive, script, smaller
-
-_replace = primitive(
-    "compare_exchange", [~u32, ~u32, u32], boolean, "__atomic_compare_exchange_n(a, b, c, 0, __ATOMIC_RELAXED, 0)"
-)
-"""`_replace(place, expected, value)`. Where it fails, `expected` becomes what the place holds."""
-
-
-@script
-def _raise_to(amax: ~u32, bits: u32):
-    seen = u32(0)
-    while seen < bits and not _replace(amax, ~seen, bits):
-        pass
+from _hpex_kernels.lib.script import script, smaller
 
 
 def cast_kernel(problem: Problem, schedule: CpuTiles, target: Target):
@@ -98,6 +87,6 @@ def cast_kernel(problem: Problem, schedule: CpuTiles, target: Target):
                         transposed = parameters.transposed(n, tensors)
                         write_tile(transposed, ~tiles[starts[n]], top, left, height, length, rows)
             if problem.amax:
-                _raise_to(amax, to_bits(largest(~sizes)))
+                raise_to(amax, to_bits(largest(~sizes)))
 
     return [fp8_cast]

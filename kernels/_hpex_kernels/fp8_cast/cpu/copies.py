@@ -1,6 +1,6 @@
 """Making one copy of a step of a row. A step is four vectors, whose codes fill one."""
 
-from hidet.lang import f32, i32, register_tensor, u8, u16, void
+from hidet.lang import f32, i32, register_tensor, u8, u16
 
 from _hpex_kernels.fp8_cast.cpu.transposing import stage
 from _hpex_kernels.fp8_cast.maths import bits_in_bfloat16, scale_rounder
@@ -8,34 +8,24 @@ from _hpex_kernels.fp8_cast.schedule import Copy, Problem
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import in_registers
+from _hpex_kernels.lib.cpu.packing import BYTE_VECTORS, store_bytes
 from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.cpu.words import words
 from _hpex_kernels.lib.fp8 import nearest_encoder, stochastic_encoder
 from _hpex_kernels.lib.lanewise import from_bits, to_bits
-from _hpex_kernels.lib.script import primitive, script
+from _hpex_kernels.lib.script import script
 
-STEP_VECTORS = 4
-
-# AVX2 packs within each half of a vector, and so leaves the words to be put in order.
-_PACK = "__builtin_ia32_packusdw256((integers)b[{}], (integers)b[{}])"
-_PACKED = f"(words)__builtin_ia32_packuswb256({_PACK.format(0, 1)}, {_PACK.format(2, 3)})"
-_store_step = primitive(
-    "store_four_of_codes",
-    [~u8, ~words],
-    void,
-    f"(void)({', '.join(f'((octets *)a)[{i}] = gather_low_octets(b[{i}])' for i in range(STEP_VECTORS))})",
-    avx2=f"(void)(*(words *)a = __builtin_shuffle({_PACKED}, LANE / 2 + LANE % 2 * 4))",
-)
+STEP_VECTORS = BYTE_VECTORS
 
 
 def _code_storer(lanes: int):
     @script
     def store_codes(place: ~u8, codes: ~words, count: i32):
         if count >= STEP_VECTORS * lanes:
-            _store_step(place, codes)
+            store_bytes(place, codes)
         else:
             whole = register_tensor(u8, [STEP_VECTORS * lanes])
-            _store_step(whole, codes)
+            store_bytes(whole, codes)
             for i in range(count):
                 place[i] = whole[i]
 

@@ -6,12 +6,11 @@ from _hpex_kernels.fp8_cast.schedule import GROUP
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.philox import philox
 from _hpex_kernels.lib.cpu.vector import vec, weave_first, weave_second
-from _hpex_kernels.lib.cpu.words import same_words, words
+from _hpex_kernels.lib.cpu.words import count_in_fours, same_words, words
 from _hpex_kernels.lib.lanewise import from_bits
-from _hpex_kernels.lib.script import primitive, script
+from _hpex_kernels.lib.script import script
 
 # Weaving transposes each group of four lanes, after which counters that start in this order are in the right one.
-_counters_from = primitive("woven_counters", [u32], words, "a + (words)(LANE % 4 * (LANES / 4) + LANE / 4)")
 
 
 def noise_maker(lanes: int):
@@ -19,7 +18,7 @@ def noise_maker(lanes: int):
     def make_noise(noise: ~u16, seed: i64, row: i32, left: i32, count: i32):
         for turn in range(ceil_div(count, GROUP * lanes)):
             state, out = register_tensor(words, [4]), cast(noise, ~vec) + 4 * turn
-            state[0], state[1] = _counters_from(cast(left // GROUP + turn * lanes, u32)), same_words(cast(row, u32))
+            state[0], state[1] = count_in_fours(cast(left // GROUP + turn * lanes, u32)), same_words(cast(row, u32))
             state[2], state[3] = same_words(u32(0)), same_words(u32(0))
             philox(state, seed)
             a, b, c, d = [from_bits(state[i]) for i in [0, 1, 2, 3]]

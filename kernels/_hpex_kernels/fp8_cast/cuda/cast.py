@@ -1,6 +1,6 @@
 """The stages of a cast. A thread that is past the last row reads it again, so that its loads need no guards."""
 
-from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, shared_tensor, spatial, u32, void
+from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, shared_tensor, spatial, u32
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
 from _hpex_kernels.fp8_cast.cuda.groups import CODE_WORDS, Caster, Groups
@@ -16,12 +16,11 @@ from _hpex_kernels.fp8_cast.cuda.transposing import (
 from _hpex_kernels.fp8_cast.maths import Parameters
 from _hpex_kernels.fp8_cast.schedule import GROUP, CudaRuns, CudaTiles, Problem
 from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.atomics import raise_to
 from _hpex_kernels.lib.cuda.reduce import reduce_threads
 from _hpex_kernels.lib.lanewise import larger_size, to_bits
 from _hpex_kernels.lib.rows import Rows, row_offset
-from _hpex_kernels.lib.script import primitive, script, smaller, unrolled
-
-_raise_to = primitive("atomic_max", [~u32, u32], void, "(void)atomicMax(a, b)")
+from _hpex_kernels.lib.script import script, smaller, unrolled
 
 
 class _Parts:
@@ -45,7 +44,7 @@ class _Parts:
             if problem.amax:
                 top = largest(top)
                 if threadIdx.x == 0:
-                    _raise_to(amax, to_bits(top))
+                    raise_to(amax, to_bits(top))
 
         self.measure, self.publish = measure, publish
 

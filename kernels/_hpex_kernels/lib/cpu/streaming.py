@@ -6,11 +6,13 @@ from _hpex_kernels.kernel import Dtype
 from _hpex_kernels.lib.cpu.elements import whole_stores
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.vector import vec
+from _hpex_kernels.lib.cpu.words import words
 from _hpex_kernels.lib.script import primitive, script
 
 _STREAM = whole_stores("stream", "stream({}, {})")
 _is_resident = primitive("is_resident", [void_p], boolean, "is_resident(a)")
 _fence = primitive("fence_streams", [], void, "sfence()")
+stream_words = primitive("stream_words", [void_p, words], void, "stream((vec *)a, (vec)b)")
 
 
 class Output:

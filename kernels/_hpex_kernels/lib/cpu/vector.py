@@ -38,6 +38,11 @@ swap_lanes = primitive("swap_lanes", [vec, i32], vec, "__builtin_shuffle(a, LANE
 pin = primitive("pin", [vec], vec, "in_register(a)")
 """Keeps a loaded value in a register, where g++ would load it again for each use."""
 prefetch = primitive("prefetch", [void_p], void, "__builtin_prefetch(a)")
+prefetch_far = primitive("prefetch_far", [void_p], void, "__builtin_prefetch(a, 0, 2)")
+"""Only as far as the second cache."""
+one_unless = primitive("one_unless", [vec, f32], vec, "a == b ? vec{} : vec{} + 1")
+"""0 in the lanes that equal the scalar, and 1 in the others."""
+estimate_rsqrt = primitive("estimate_rsqrt", [vec], vec, "vrsqrtps(a)", avx512="vrsqrt14ps(a)")
 
 
 def add(a: Expr, b: Expr) -> Expr:

@@ -2,7 +2,7 @@
 
 from hidet.ir.dtypes import name2dtype, promotion
 from hidet.ir.dtypes.vector import VectorType
-from hidet.lang import u32
+from hidet.lang import i32, u32, void, void_p
 
 from _hpex_kernels.lib.script import primitive
 
@@ -22,3 +22,8 @@ promotion._promotion_table.update({(words, words): words, (words, u32): words, (
 same_words = primitive("same_words", [u32], words, "a + words{}")
 count_from = primitive("count_from", [u32], words, "a + (words)LANE")
 """Each lane holds one more than the last."""
+count_in_fours = primitive("count_in_fours", [u32], words, "a + (words)(LANE % 4 * (LANES / 4) + LANE / 4)")
+"""The same numbers, dealt out to each group of four lanes in turn."""
+word_of = primitive("word_of", [words, i32], u32, "a[b]")
+load_words = primitive("load_words", [void_p], words, "*(words *)a")
+store_words = primitive("store_words", [void_p, words], void, "(void)(*(words *)a = b)")

@@ -10,6 +10,7 @@ as_float = primitive("as_float", [u32], f32, "__uint_as_float(a)")
 
 WORDS = {1: u32, 2: VectorType(u32, 2), 4: VectorType(u32, 4)}
 """The type that moves so many 32-bit words in one instruction."""
+four_zeros = primitive("four_zeros", [], WORDS[4], "uint4{}")
 
 
 @script

@@ -11,6 +11,12 @@ LOG2_E = math.log2(math.e)
 maximum = primitive("fmax", [f32, f32], f32, "fmaxf(a, b)")
 """Ignores a NaN operand."""
 precise_exp = primitive("expf", [f32], f32, "expf(a)")
+rsqrt = primitive("rsqrtf", [f32], f32, "rsqrtf(a)")
+magnitude = primitive("magnitude", [f32], f32, "fmaxf(a, -a)")
+fused = primitive("fused", [f32, f32, f32], f32, "fmaf(a, b, c)")
+"""`a * b + c`, rounded once."""
+rounded_product = primitive("rounded_product", [f32, f32], f32, "__fmul_rn(a, b)")
+"""Is never fused with a later sum."""
 
 
 @script
@@ -24,3 +30,11 @@ def exp2(x: f32) -> f32:
 @script
 def fast_exp(x: f32) -> f32:
     return exp2(x * LOG2_E)
+
+
+@script
+def fast_divide(a: f32, b: f32) -> f32:
+    """Within 2 units in the last place."""
+    reciprocal = 0.0
+    asm("rcp.approx.ftz.f32 %0, %1;", outputs=[reciprocal], inputs=[b])
+    return a * reciprocal

@@ -16,6 +16,7 @@ WHOLE_WARP = u32(0xFFFFFFFF)
 vote = primitive("vote", [boolean], u32, "__ballot_sync(0xffffffffu, a)")
 """Bit i is lane i's answer. The whole warp must call it."""
 lowest_bit = primitive("lowest_bit", [u32], i32, "__ffs(a) - 1")
+count_bits = primitive("count_bits", [u32], i32, "__popc(a)")
 
 Combine = Callable[[Expr, Expr], Expr]
 

@@ -2,7 +2,7 @@
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.lang import asm, attrs, boolean, cast, f32, i32, i64, register_tensor, u8, u16, u32
+from hidet.lang import attrs, boolean, cast, f32, i32, i64, register_tensor, u8, u16, u32
 from hidet.lang.cuda import blockIdx, gridDim, syncthreads
 
 from _hpex_kernels.kernel import ceil_div
@@ -12,7 +12,7 @@ from _hpex_kernels.lib.cuda.hopper.main_loop import MainLoop
 from _hpex_kernels.lib.cuda.hopper.products import WARP_ROWS
 from _hpex_kernels.lib.cuda.hopper.roles import Roles, is_elected, proxy_fence, warp_number
 from _hpex_kernels.lib.cuda.hopper.tile_writer import TileWriter
-from _hpex_kernels.lib.cuda.maths import fast_exp
+from _hpex_kernels.lib.cuda.maths import fast_divide, fast_exp
 from _hpex_kernels.lib.cuda.operand import Operand
 from _hpex_kernels.lib.cuda.shared_tile import THREAD
 from _hpex_kernels.lib.cuda.warp_tile import WarpTile
@@ -27,14 +27,6 @@ from _hpex_kernels.moe.problem import Problem
 
 _ITEM_BYTES = 2
 _GATHERING_REGISTERS = {2: (88, 208)}  # by the number of consumers: the producer holds its rows' addresses
-
-
-@script
-def _fast_divide(a: f32, b: f32) -> f32:
-    """Within 2 units in the last place. The tensor cores stand idle while a tile is gated."""
-    reciprocal = 0.0
-    asm("rcp.approx.ftz.f32 %0, %1;", outputs=[reciprocal], inputs=[b])
-    return a * reciprocal
 
 
 class _Tiles:
@@ -74,7 +66,7 @@ def gating_stage(problem: Problem, schedule: HopperSchedule) -> Function:
     tiling, result = schedule.tiling, WarpTile(WARP_ROWS, schedule.columns // 2)
     loop = MainLoop(*_operands(problem), tiling, GATHERING_WRITERS, b_parts=2)
     feed, writer = gathering_feeder(loop), TileWriter(problem.dtype, result, tiling)
-    tiles, gate = _Tiles(tiling.rows, result.columns), gate_function(problem.activation, f32, fast_exp, _fast_divide)
+    tiles, gate = _Tiles(tiling.rows, result.columns), gate_function(problem.activation, f32, fast_exp, fast_divide)
     roles = Roles(tiling.consumers, _GATHERING_REGISTERS.get(tiling.consumers))
 
     @script

@@ -9,16 +9,15 @@ from hidet.lang import cast, i32, i64, meta, register_tensor, repeat, shared_ten
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
 from _hpex_kernels.kernel import ceil_div, next_power_of_two
+from _hpex_kernels.lib.atomics import fetch_add
 from _hpex_kernels.lib.cuda.elements import WORDS
-from _hpex_kernels.lib.script import larger, primitive, script, smaller
+from _hpex_kernels.lib.script import larger, script, smaller
 from _hpex_kernels.moe.cuda_schedule import TILE_WORDS, most_tiles, routing_blocks
 from _hpex_kernels.moe.problem import Problem
 
 NO_SLOT = -1
 _BAND_TILES = 8
 """A band is up to so many tiles of one expert. They run side by side, so that the cache serves their weights."""
-
-_take_next = primitive("take_next", [~i32], i32, "atomicAdd(a, 1)")
 
 
 def part_of_routes(name: str, tile_rows: int, routes: Expr, pairs: Expr, experts: Expr) -> Expr:
@@ -74,7 +73,7 @@ class Router:
             for pair in my_pairs(pairs):
                 expert = expert_of(ids, pair, pairs, experts, first)
                 if expert >= 0:
-                    _take_next(~found[expert])
+                    fetch_add(~found[expert], 1)
             syncthreads()
             if threadIdx.x < experts:
                 counts[blockIdx.x * experts + threadIdx.x] = found[threadIdx.x]
@@ -121,7 +120,7 @@ class Router:
             for pair in my_pairs(pairs):
                 expert, slot = expert_of(ids, pair, pairs, experts, first), NO_SLOT
                 if expert >= 0:
-                    slot = _take_next(~next_slots[expert])
+                    slot = fetch_add(~next_slots[expert], 1)
                     sources[slot] = pair // top_k
                 if pair < pairs:
                     slots[pair] = slot

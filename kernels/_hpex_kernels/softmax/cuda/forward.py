@@ -6,19 +6,18 @@ from hidet.lang.cuda import blockIdx
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.fp8 import elements_of
-from _hpex_kernels.lib.cuda.maths import fast_exp, maximum, precise_exp
+from _hpex_kernels.lib.cuda.maths import fast_exp, fused, maximum, precise_exp
 from _hpex_kernels.lib.cuda.reduce import add
 from _hpex_kernels.lib.cuda.row_reader import RowReader
 from _hpex_kernels.lib.cuda.row_tile import RowTile
 from _hpex_kernels.lib.rows import Rows, row_offset
-from _hpex_kernels.lib.script import primitive, script, smaller, unrolled
+from _hpex_kernels.lib.script import script, smaller, unrolled
 from _hpex_kernels.row_schedule import CudaRows
 from _hpex_kernels.softmax.cuda.spans import Chunks, Parts
 from _hpex_kernels.softmax.masking import Masking, keep_statistics
 from _hpex_kernels.softmax.schedule import AnyProblem, is_fast, mask_dtype
 
 # A bare product could be fused with the subtraction of the maximum, and then exceed it.
-_logit = primitive("logit", [f32, f32, f32], f32, "fmaf(a, b, c)")
 
 _TOP, _SUM = 0, 1
 """A summary of some logits is two floats: their maximum, and the sum of their weights, exp(logit - maximum)."""
@@ -40,7 +39,7 @@ def forward(problem: AnyProblem, schedule: CudaRows, target: Target):
         reader.unpack(logits, biases, packed, slot)
         if masking.is_on:
             for i in unrolled(lanes):
-                logits[i] = _logit(logits[i], scale, biases[i] if masking.has_mask else 0.0)
+                logits[i] = fused(logits[i], scale, biases[i] if masking.has_mask else 0.0)
         chunk.hide(logits, column, first, end, -math.inf)
 
     @script

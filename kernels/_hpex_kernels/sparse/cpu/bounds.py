@@ -1,15 +1,14 @@
 """Checking bags of indices. Vectors look for faults, and plain loops count and repair the few that there are."""
 
-from hidet.lang import cast, i32, i64, void
+from hidet.lang import cast, i32, i64
 
 from _hpex_kernels.kernel import Target
-from _hpex_kernels.lib.script import larger, primitive, script, smaller
+from _hpex_kernels.lib.atomics import add_to_long
+from _hpex_kernels.lib.script import larger, script, smaller
 from _hpex_kernels.sparse.cpu.items import Integers
 from _hpex_kernels.sparse.cpu.walk import tasks, walker
 from _hpex_kernels.sparse.maths import INDEX, clamped, double_counts, is_bad_index
 from _hpex_kernels.sparse.schedule import Bounds, CpuSchedule
-
-_add_atomically = primitive("add_faults", [~i64, i64], void, "(void)__atomic_fetch_add(a, b, __ATOMIC_RELAXED)")
 
 
 def check(problem: Bounds, schedule: CpuSchedule, target: Target):
@@ -44,7 +43,7 @@ def check(problem: Bounds, schedule: CpuSchedule, target: Target):
                     found += 1
                     if repairs != 0:
                         indices[begin + i] = 0
-            _add_atomically(faults, found)
+            add_to_long(faults, found)
 
     walk = walker(i32, check_table)
 
@@ -68,7 +67,7 @@ def check(problem: Bounds, schedule: CpuSchedule, target: Target):
             faults[0] = 1
         for task in tasks(bags, tile):
             if not of_offsets.never_decrease(offsets + task * tile, smaller(bags - task * tile, i64(tile))):
-                _add_atomically(faults, 1)
+                add_to_long(faults, 1)
         if faults[0] == 0:
             for table in range(cast(tables, i32) + 1):
                 starts[table] = offsets[table * batch]

@@ -1,19 +1,17 @@
 """Copying runs of items, from a few to millions."""
 
 from hidet.ir.type import DataType
-from hidet.lang import cast, f32, i32, i64, u64, void, void_p
+from hidet.lang import cast, f32, i32, i64, u64
 
 from _hpex_kernels.lib.cpu.elements import CACHE_LINE
 from _hpex_kernels.lib.cpu.loops import in_registers
-from _hpex_kernels.lib.cpu.streaming import Output
+from _hpex_kernels.lib.cpu.streaming import Output, stream_words
 from _hpex_kernels.lib.cpu.vector import prefetch
-from _hpex_kernels.lib.cpu.words import words
-from _hpex_kernels.lib.script import primitive, script
-from _hpex_kernels.sparse.cpu.items import BURST, load, store
+from _hpex_kernels.lib.cpu.words import load_words, store_words
+from _hpex_kernels.lib.script import script
+from _hpex_kernels.sparse.cpu.items import BURST
 
 _LEAST_STREAMED_LINES = 4  # the lines at the two ends may be shared, and so go through the cache
-
-_stream = primitive("stream_items", [void_p, words], void, "stream((vec *)a, (vec)b)")
 
 
 class Copier:
@@ -38,7 +36,7 @@ class Copier:
         @script
         def copy_line(target: ~item, source: ~item):
             for vector in in_registers(line // width):
-                store(target + vector * width, load(source + vector * width))
+                store_words(target + vector * width, load_words(source + vector * width))
 
         @script
         def copy_through_cache(target: ~item, source: ~item, count: i32):
@@ -50,8 +48,8 @@ class Copier:
                     at += line
                 copy_line(target + (count - line), source + (count - line))
             elif count >= width:
-                store(target, load(source))
-                store(target + (count - width), load(source + (count - width)))
+                store_words(target, load_words(source))
+                store_words(target + (count - width), load_words(source + (count - width)))
             else:
                 for i in range(count):
                     target[i] = source[i]
@@ -63,7 +61,7 @@ class Copier:
                 copy_through_cache(target, source, at)
                 while at + line <= count:
                     for vector in in_registers(line // width):
-                        _stream(target + (at + vector * width), load(source + (at + vector * width)))
+                        stream_words(target + (at + vector * width), load_words(source + (at + vector * width)))
                     at += line
                 copy_through_cache(target + at, source + at, count - at)
             else:
@@ -75,7 +73,7 @@ class Copier:
                 end, is_done = target + count, False
                 while not is_done:
                     for vector in in_registers(burst // width):
-                        store(target + vector * width, load(source + vector * width))
+                        store_words(target + vector * width, load_words(source + vector * width))
                     target, source = target + burst, source + burst
                     is_done = target >= end
             else:

@@ -5,8 +5,9 @@ from hidet.lang import cast, i32, i64
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.vector import prefetch
+from _hpex_kernels.lib.cpu.words import store_words
 from _hpex_kernels.lib.script import larger, script, smaller
-from _hpex_kernels.sparse.cpu.items import BURST, Integers, store
+from _hpex_kernels.sparse.cpu.items import BURST, Integers
 from _hpex_kernels.sparse.cpu.walk import least_task, tasks, walker
 from _hpex_kernels.sparse.maths import INDEX
 from _hpex_kernels.sparse.schedule import CpuSchedule, Expansion
@@ -24,7 +25,7 @@ def expand(problem: Expansion, schedule: CpuSchedule, target: Target):
         numbers, is_done = of_inputs.rising(first), False
         while not is_done:
             for vector in in_registers(vectors):
-                store(target + vector * width, numbers)
+                store_words(target + vector * width, numbers)
                 numbers = of_inputs.plus(numbers, width)
             target = target + BURST
             is_done = target >= end

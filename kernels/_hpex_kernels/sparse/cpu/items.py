@@ -1,37 +1,17 @@
 """Integers, a vector at a time."""
 
-from collections.abc import Callable
-
-from hidet.ir.expr import Expr
-from hidet.lang import boolean, i32, i64, u32, void, void_p
+from hidet.lang import boolean, i32, i64, u32
 
 from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.lib.cpu.integers import ARITHMETIC
 from _hpex_kernels.lib.cpu.loops import in_registers
-from _hpex_kernels.lib.cpu.words import same_words, words
-from _hpex_kernels.lib.script import primitive, script, smaller
+from _hpex_kernels.lib.cpu.words import load_words, same_words, word_of, words
+from _hpex_kernels.lib.script import script, smaller
 from _hpex_kernels.sparse.maths import INDEX, saturated
 
 BURST = 16
 """The items that are moved before asking whether a segment has more."""
 _SHORT, _RUN = 1 << 20, 1 << 12
-
-load = primitive("load_items", [void_p], words, "*(words *)a")
-store = primitive("store_items", [void_p, words], void, "(void)(*(words *)a = b)")
-_word_of = primitive("word_of", [words, i32], u32, "a[b]")
-
-
-def _operations(name: str) -> list[Callable[..., Expr]]:
-    vector = f"({name}_t __attribute__((vector_size(sizeof(words)))))"
-    numbers = "(words)LANE" if name == "int32" else "((words)LANE / 2 & (words)(LANE % 2 == 0))"
-    return [
-        primitive(f"same_{name}", [i64], words, f"(words)({vector}words{{}} + ({name}_t)a)"),
-        primitive(f"rising_{name}", [i64], words, f"(words)({vector}{numbers} + ({name}_t)a)"),
-        primitive(f"plus_{name}", [words, i64], words, f"(words)({vector}a + ({name}_t)b)"),
-        primitive(f"exceeds_{name}", [words, words], words, f"(words)({vector}a > {vector}b)"),
-    ]
-
-
-_OPERATIONS = {name: _operations(name) for name in INDEX}
 
 
 class Integers:
@@ -42,21 +22,21 @@ class Integers:
     """
 
     def __init__(self, name: str, lanes: int):
-        item, (same, self.rising, self.plus, exceeds) = INDEX[name], _OPERATIONS[name]
+        item, (same, self.rising, self.plus, exceeds) = INDEX[name], ARITHMETIC[name]
         self.count = width = 4 * lanes // item.nbytes
 
         @script
         def is_clear(faults: words) -> boolean:
             merged = u32(0)
             for lane in in_registers(lanes):
-                merged = merged | _word_of(faults, lane)
+                merged = merged | word_of(faults, lane)
             return merged == 0
 
         @script
         def all_between(items: ~item, count: i32, least: item, most: item) -> boolean:
             faults = same_words(0)
             for vector in range(count // width):
-                values = load(items + vector * width)
+                values = load_words(items + vector * width)
                 faults = faults | exceeds(same(least), values) | exceeds(values, same(most))
             for i in range(count % width):
                 if not least <= items[count - 1 - i] <= most:
@@ -67,7 +47,7 @@ class Integers:
         def never_decrease(items: ~item, steps: i32) -> boolean:
             faults = same_words(0)
             for vector in range(steps // width):
-                faults = faults | exceeds(load(items + vector * width), load(items + vector * width + 1))
+                faults = faults | exceeds(load_words(items + vector * width), load_words(items + vector * width + 1))
             for i in range(steps % width):
                 if items[steps - 1 - i] > items[steps - i]:
                     return False
@@ -85,12 +65,12 @@ class Integers:
             """Small lengths can be added as words, as no lane overflows."""
             sums, bits = same_words(0), same_words(0)
             for vector in range(count // width):
-                sums, bits = sums + load(items + vector * width), bits | load(items + vector * width)
+                sums, bits = sums + load_words(items + vector * width), bits | load_words(items + vector * width)
             if not is_clear(bits & same(-_SHORT)):
                 return plain_sum(items, count)
             total = plain_sum(items + count // width * width, count % width)
             for lane in in_registers(lanes):
-                total += _word_of(sums, lane)
+                total += word_of(sums, lane)
             return total
 
         @script

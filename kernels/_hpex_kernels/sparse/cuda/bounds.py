@@ -1,18 +1,18 @@
 """Checking bags of indices. The repaired offsets are a running maximum, and so a scan."""
 
 from hidet.ir.expr import Expr, if_then_else
-from hidet.lang import attrs, cast, i32, i64, register_tensor, void
+from hidet.lang import attrs, cast, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx, threadIdx
 
 from _hpex_kernels.kernel import Target
+from _hpex_kernels.lib.atomics import add_to_long
 from _hpex_kernels.lib.cuda.reduce import WARP, add, reduce_lanes
-from _hpex_kernels.lib.script import larger, primitive, script, unrolled
+from _hpex_kernels.lib.script import larger, script, unrolled
 from _hpex_kernels.sparse.cuda.scan import Scan
 from _hpex_kernels.sparse.cuda.walk import Walk, chunk_mover
 from _hpex_kernels.sparse.maths import INDEX, clamped, double_counts, is_bad_index
 from _hpex_kernels.sparse.schedule import CHUNK, Bounds, CudaSchedule
 
-_add_atomically = primitive("count_faults", [~i64, i64], void, "(void)atomicAdd((uint64_t *)a, (uint64_t)b)")
 _sum_lanes = reduce_lanes(add, WARP, i32)
 
 
@@ -20,7 +20,7 @@ _sum_lanes = reduce_lanes(add, WARP, i32)
 def _report(faults: ~i64, found: i32):
     total = _sum_lanes(found)
     if threadIdx.x % WARP == 0 and total > 0:
-        _add_atomically(faults, total)
+        add_to_long(faults, total)
 
 
 def _term(offsets: Expr, bag: Expr, bags: Expr, size: Expr) -> Expr:

@@ -5,13 +5,11 @@ from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, u32
 from hidet.lang.cuda import blockIdx, threadIdx
 
 from _hpex_kernels.kernel import Target, ceil_div
-from _hpex_kernels.lib.cuda.elements import WORDS, Elements
-from _hpex_kernels.lib.script import primitive, script, unrolled
+from _hpex_kernels.lib.cuda.elements import WORDS, Elements, four_zeros
+from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.sparse.cuda import uses
 from _hpex_kernels.sparse.maths import INDEX, ITEM, NO_USE, is_below
 from _hpex_kernels.sparse.schedule import CudaSchedule, Features, Gradient
-
-_no_words = primitive("no_words", [], WORDS[4], "uint4{}")
 
 
 class _Grid:
@@ -42,7 +40,7 @@ class _Grid:
 def forward(problem: Features, schedule: CudaSchedule, target: Target):
     pick, grid = INDEX[problem.permute], _Grid(schedule)
     unit = ITEM.get(problem.unit_bytes, WORDS[4])
-    zero = unit(0) if problem.unit_bytes in ITEM else _no_words()
+    zero = unit(0) if problem.unit_bytes in ITEM else four_zeros()
 
     @script
     def permute_features(

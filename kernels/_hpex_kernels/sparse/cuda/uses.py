@@ -10,12 +10,11 @@ from hidet.lang import attrs, cast, i32, i64, shared_tensor
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
 from _hpex_kernels.kernel import ceil_div
-from _hpex_kernels.lib.script import primitive, script
+from _hpex_kernels.lib.atomics import exchange
+from _hpex_kernels.lib.script import script
 from _hpex_kernels.sparse.maths import INDEX, NO_USE, is_below
 
 THREADS = 256
-
-_exchange = primitive("exchange_use", [~i32, i32], i32, "atomicExch(a, b)")
 
 
 @script
@@ -35,7 +34,7 @@ def linking_stages(permute_dtype: str) -> list[Function]:
         attrs.cuda.block_dim = THREADS
         use = blockIdx.x * THREADS + threadIdx.x
         if use < picks and is_below(permute[use], rows):
-            earlier[use] = _exchange(latest + permute[use], use)
+            earlier[use] = exchange(latest + permute[use], use)
 
     @script
     def link_in_order(permute: ~pick, latest: ~i32, earlier: ~i32, rows: i64, picks: i64, in_order: i64):
