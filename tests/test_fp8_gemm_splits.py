@@ -25,7 +25,7 @@ PROCESSORS = 132
 
 
 def grid_recorder(grids, load=lambda build, device: lambda tensors, scalars: None):
-    """A loader, which lists the blocks of the product and of the sum at each launch."""
+    """A loader, which lists the blocks of each stage at each launch."""
 
     def loader(build, device):
         stages, run = compiler.compiled(build).stages, load(build, device)
@@ -55,7 +55,7 @@ def test_a_deep_product_of_few_rows_fills_the_card(arch, rows):
 
 @pytest.mark.parametrize("sizes", [(8, 4096, 4096), (8, 8960, 8192), (8, 1024, 1024)], ids=str)
 def test_a_wide_or_shallow_product_is_one_launch(sizes):
-    assert grids_on_an_h100("sm_90", *sizes) == [sizes[1] // 32, 0]
+    assert grids_on_an_h100("sm_90", *sizes) == [sizes[1] // 32]
 
 
 @given(
@@ -76,7 +76,7 @@ def grids():
     found = []
     with plans.override(loader=grid_recorder(found, plans.load)):
         yield found
-    assert found and all(sums for _, sums in found)
+    assert found and all(len(stages) == 2 for stages in found)
 
 
 def whole(make, *shape, dtype=e4m3):

@@ -1,29 +1,43 @@
 """Chooses the program for a batch of products, and lists its arguments."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from _hpex_kernels.gemm.cpu_schedule import CpuSchedule
 from _hpex_kernels.gemm.cuda_schedule import LARGE_TILE
 from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
 from _hpex_kernels.gemm.schedule import GEMM
 from _hpex_kernels.gemm.splitting import depth_splits
-from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops import layout
 from hpex_hidet._ops.checks import DTYPE_NAMES, FP8_NAMES
 from hpex_hidet._ops.fp8_gemm import operands
 from hpex_hidet._ops.op import Launch
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import plan
+from hpex_hidet._runtime.plans import Plan, plan
 
 
 def _part(tensor: Tensor, rank: int, index: int) -> Tensor:
     """What the products at that index of the outermost axis take."""
     return tensor if tensor.dim() < rank else tensor[index if len(tensor) > 1 else 0]
+
+
+@functools.cache
+def _default_tiling(problem: Problem, target: Target) -> Any:
+    return GEMM.space(problem, target)[0]
+
+
+def _planned(problem: Problem, device: Device, sizes: tuple[int, int, int, int]) -> tuple[Plan[Any], int]:
+    """Also the splits of the depth. The default tiling says whether to split, and the chosen one how often."""
+    if device.target.is_cpu or depth_splits(_default_tiling(problem, device.target), *sizes, device.processors()) == 1:
+        return plan(GEMM, problem, device, sizes), 1
+    chosen: Plan[Any] = plan(GEMM, problem._replace(split=True), device, sizes)
+    return chosen, depth_splits(chosen.schedule, *sizes, device.processors())
 
 
 def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Tensor | None], scale: float) -> Launch:
@@ -59,9 +73,9 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
         few_tiles=not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors(),
         aligned=layout.aligned(device, out, *by_column),
     )
-    chosen, processors = plan(GEMM, problem, device, sizes), device.processors()
-    splits = 1 if isinstance(chosen.schedule, CpuSchedule) else depth_splits(chosen.schedule, *sizes, processors)
-    partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if splits > 1 else None
+    chosen, splits = _planned(problem, device, sizes)
+    partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
+    workers = useful_workers(batches * rows, columns, depth, device.processors())
     strides = (stride for strides in batch.layouts for stride in strides)
-    scalars = scale, *sizes, *batch.sizes[:2], *strides, useful_workers(batches * rows, columns, depth, processors)
-    return Launch(chosen, (a_read, b_read, *terms, out, partials), (*scalars, splits), scratch=partials)
+    scalars = scale, *sizes, *batch.sizes[:2], *strides, workers, splits
+    return Launch(chosen, (a_read, b_read, *terms, out, partials), scalars, scratch=partials)

@@ -3,7 +3,7 @@
     a, b                               ~u8
     a_scale, b_scale, bias, addend     pointers to their dtypes, null if absent
     out                                dense, `[batches, rows, columns]`
-    partials                           ~f32, dense, `[splits, batches, rows, columns]`; null with one split
+    partials                           ~f32, dense, `[splits, batches, rows, columns]`; null unless split
     scale                              f32
     batches, rows, columns, depth      i64, at most 2**30 each; only the depth can be 0
     batch_sizes                        BatchSizes

@@ -31,3 +31,5 @@ class Problem(NamedTuple):
     """Whether large tiles would leave multiprocessors idle. Never so on the CPU."""
     aligned: bool
     """Whether the rows of the output and of the terms are whole, aligned groups of 16 bytes. Always so on the CPU."""
+    split: bool = False
+    """Whether blocks may share each tile's depth, so that a second stage finishes the sums. Never so on the CPU."""

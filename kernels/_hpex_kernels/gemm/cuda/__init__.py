@@ -21,8 +21,10 @@ from _hpex_kernels.lib.tiling import Tiling
 
 def gemm(problem: Problem, tiling: Tiling | HopperTiling, target: Target):
     if isinstance(tiling, HopperTiling):
-        return [hopper.product_stage(problem, tiling), summing_stage(problem)]
-    return [_product_stage(problem, tiling, target), summing_stage(problem)]
+        product = hopper.product_stage(problem, tiling)
+    else:
+        product = _product_stage(problem, tiling, target)
+    return [product, summing_stage(problem)] if problem.split else [product]
 
 
 def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function:
@@ -31,7 +33,7 @@ def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function
     )
     lanes = access_lanes(problem.output) if problem.aligned else 1
     floats, outputs, read_sums = Elements("float32", lanes), Elements(problem.output, lanes), loop.reader(lanes)
-    find_tile, find_share = tile_finder(tiling.rows, tiling.columns), share_finder(tiling.depth_bytes)
+    find_tile, find_share = tile_finder(tiling.rows, tiling.columns), share_finder(problem, tiling.depth_bytes)
     a_scales, b_scales, biases, addends = terms_of(problem, lanes)
 
     @script
@@ -83,7 +85,7 @@ def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function
             if tile_row < tiling.rows and row < height and column < width:
                 values, place = register_tensor(f32, [lanes]), (layer * rows + row) * columns + column
                 read_sums(values, 0, tile_row, piece * lanes)
-                if splits > 1:
+                if problem.split:
                     floats.store(partials + place, values)
                 else:
                     for i in unrolled(lanes):

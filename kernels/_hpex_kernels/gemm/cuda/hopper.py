@@ -79,7 +79,7 @@ def product_stage(problem: Problem, tiling: HopperTiling) -> Function:
     writer, find_tile = TileWriter(problem.output, loop.sums, tiling), tile_finder(tiling.rows, tiling.columns)
     a_scales, b_scales, biases, addends = terms = terms_of(problem, _PAIR)
     scale_by_a, scale_by_b, add_bias, add_addend = (_term_applier(term, loop.sums) for term in terms)
-    find_share, write_partial = share_finder(loop.stage_terms), _partial_writer(loop.sums)
+    find_share, write_partial = share_finder(problem, loop.stage_terms), _partial_writer(loop.sums)
     feed, roles = feeder(loop), Roles(tiling.consumers)
 
     @script
@@ -145,7 +145,7 @@ def product_stage(problem: Problem, tiling: HopperTiling) -> Function:
                 find_share(~batch, ~first, ~count, layer, batches, depth, splits)
                 turn = loop.multiply(sums, turn, count, warp)
                 own_top, start = top + warp * WARP_ROWS, layer * rows * columns
-                if splits > 1:
+                if problem.split:
                     write_partial(partials + start, sums, own_top, left, height, width)
                 else:
                     my_a_scale = a_scale + matrix_offset(layer, batch_sizes, a_scale_layout)

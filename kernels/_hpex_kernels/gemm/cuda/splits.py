@@ -3,7 +3,6 @@
 A layer is one split of one matrix: the first split of every matrix, then the second, and so on.
 """
 
-from hidet.ir.expr import if_then_else
 from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, grid, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx
@@ -19,13 +18,13 @@ from _hpex_kernels.lib.script import script, smaller, unrolled
 _THREADS = 128
 
 
-def share_finder(stage_terms: int) -> Function:
+def share_finder(problem: Problem, stage_terms: int) -> Function:
     """`find(batch, first, count, layer, batches, depth, splits)` gives a layer's matrix and terms, in whole stages."""
 
     @script
     def find_share(batch: ~i32, first: ~i32, count: ~i32, layer: i32, batches: i32, depth: i32, splits: i32):
         batch[0], first[0], count[0] = layer, 0, depth
-        if splits > 1:
+        if problem.split:
             share = ceil_div(ceil_div(depth, stage_terms), splits) * stage_terms
             batch[0], first[0] = layer % batches, layer // batches * share
             count[0] = smaller(share, depth - first[0])
@@ -34,7 +33,7 @@ def share_finder(stage_terms: int) -> Function:
 
 
 def summing_stage(problem: Problem) -> Function:
-    """A thread adds up the splits of one piece of output, in their order. With one split there are no blocks."""
+    """A thread adds up the splits of one piece of output, in their order."""
     lanes = access_lanes(problem.output) if problem.aligned else 1
     floats, outputs = Elements("float32", lanes), Elements(problem.output, lanes)
     a_scales, b_scales, biases, addends = terms_of(problem, lanes)
@@ -58,7 +57,7 @@ def summing_stage(problem: Problem) -> Function:
         addend_layout: Layout,
         splits: i64,
     ):
-        attrs.cuda.grid_dim = if_then_else(splits < 2, i64(0), ceil_div(batches * rows * columns, _THREADS * lanes))
+        attrs.cuda.grid_dim = ceil_div(batches * rows * columns, _THREADS * lanes)
         attrs.cuda.block_dim = _THREADS
         # Only a result of fewer tiles than multiprocessors is split, so 32 bits count its elements.
         place, size = (blockIdx.x * _THREADS + THREAD) * lanes, batches * rows * columns
