@@ -59,9 +59,9 @@ def test_a_missing_wait_for_cp_async_gives_a_wrong_result():
     ("pattern", "replacement", "order", "message"),
     [
         (r"< 3584\)", "< 3592)", 0, r"out-of-bounds access: byte \d+ of argument \d"),
-        (r"\(weight \+", "(weight - 8 +", 1, "out-of-bounds access: byte -(8|16) of argument 1"),
+        (", weight,", ", weight - 8,", 1, "out-of-bounds access: byte -(8|16) of argument 1"),
         (r"\(y \+", "(y - 8 +", 0, "out-of-bounds access: byte -16 of argument 2"),
-        (r"\(weight \+", "(weight + 1 +", 0, "misaligned access"),
+        (", weight,", ", weight + 1,", 0, "misaligned access"),
         (r"of_warp\[", "of_warp[1 + ", 0, "index out of range"),
         (r"__syncthreads\(\);", "if (threadIdx.x % 2) __syncthreads();", 0, "deadlock"),
     ],

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, blocks_per_row, capacity_for
+from _hpex_kernels.kernel import ceil_div
+from _hpex_kernels.row_schedule import CudaRows
+from _hpex_kernels.softmax.schedule import BACKWARD, FORWARD, Problem, capacity_for
 from hpex_hidet._ops import checks, layout
 from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.checks import DTYPE_NAMES
@@ -20,11 +22,21 @@ from hpex_hidet._runtime.plans import Plan, plan
 INPUT = "input (inp)"  # torch's name and Gaudi's
 _WIDE_ROW = 40_000
 _FAST_SLACK = 0.01
+_LEAST_PART = 4096  # columns, of a row that blocks share
 
 
 def _allocate(input: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
     checks.has_dtype(INPUT, input)
     return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _blocks_per_row(chosen: Plan[CudaRows], rows: int, width: int) -> int:
+    """Rows that would leave multiprocessors idle are shared among one wave of blocks."""
+    schedule, processors = chosen.schedule, chosen.device.processors()
+    if schedule.held or rows >= processors:  # a held row is too short to repay a second launch
+        return 1
+    wave = min(schedule.resident, resident_blocks(chosen.build, stage=-1)) * processors
+    return min(wave // rows, ceil_div(width, _LEAST_PART), schedule.threads)  # a thread reads one block's sums
 
 
 def launch_over_rows(
@@ -33,10 +45,10 @@ def launch_over_rows(
     """For every softmax kernel. Its scalars start with the rows, their width and the workers, and `scalars` are the
     rest. The workers are `threads` on the CPU. On CUDA they are each row's blocks, whose sums follow `tensors`."""
     width = output.shape[-1] if output.dim() else 1
-    rows, device = output.numel() // width, chosen.device
-    if device.target.is_cpu:
+    rows = output.numel() // width
+    if chosen.device.target.is_cpu:
         return Launch(chosen, tensors, (rows, width, threads, *scalars))
-    blocks = blocks_per_row(chosen.schedule, rows, width, device.processors(), resident_blocks(chosen.build, stage=-1))
+    blocks = _blocks_per_row(chosen, rows, width)
     partials = output.new_empty((rows, blocks, 2), dtype=torch.float32) if blocks > 1 else None
     return Launch(chosen, (*tensors, partials), (rows, width, blocks, *scalars), scratch=partials)
 

@@ -2,11 +2,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from _hpex_kernels.kernel import LARGER_THAN_CACHE, Dtype, Kernel, Target, access_lanes, ceil_div, next_power_of_two
-from _hpex_kernels.row_schedule import CpuRows, CudaRows, RowSchedule, cpu_row_space, cuda_row_space
+from _hpex_kernels.kernel import LARGER_THAN_CACHE, Dtype, Kernel, Target, access_lanes, next_power_of_two
+from _hpex_kernels.row_schedule import CpuRows, RowSchedule, cpu_row_space, cuda_row_space
 
 _MIN_CAPACITY, _MAX_CAPACITY = 64, 65536
-_LEAST_PART = 4096  # columns, of a row that blocks share
 
 LONGEST_READ_AHEAD = 256 << 10
 """The bytes of a row beyond which the next would push it out of a CPU's second cache."""
@@ -75,24 +74,15 @@ def capacity_for(width: int, target: Target) -> int:
     return _MAX_CAPACITY if target.is_cpu else min(max(next_power_of_two(width), _MIN_CAPACITY), _MAX_CAPACITY)
 
 
-def blocks_per_row(schedule: CudaRows, rows: int, width: int, processors: int, resident: int) -> int:
-    """Rows that would leave multiprocessors idle are shared among one wave of blocks, of which `resident` fit on each.
-    A held row is too short to repay a second launch."""
-    if schedule.held or rows >= processors:
-        return 1
-    wave = min(schedule.resident, resident) * processors
-    return min(wave // rows, ceil_div(width, _LEAST_PART), schedule.threads)  # a thread reads one block's sums
-
-
 def _forward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
         space = cpu_row_space(CpuRows(ways=4, prefetches_output=True))
         return [rows for rows in space if rows.streams_from is None or not problem.output.startswith("float8")]
     # A mask takes as many registers as the row. So does a span, where each column has a guard of its own.
     is_heavy = not isinstance(problem, Problem) and (problem.mask or not problem.aligned)
-    space = cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32 if is_heavy else 64)
+    shapes = cuda_row_space(problem.capacity, problem.cuda_lanes, values=16, most_values=32 if is_heavy else 64)
     has_bytes = any(dtype.startswith("float8") for dtype in (problem.input, problem.output))
-    return [rows for rows in space if rows.lanes != 2 or not has_bytes]  # FP8 is moved singly or in whole words
+    return [rows for rows in shapes if rows.lanes != 2 or not has_bytes]  # FP8 is moved singly or in whole words
 
 
 def _backward_space(problem: AnyProblem, target: Target) -> Sequence[RowSchedule]:
