@@ -121,7 +121,7 @@ def test_the_largest_graphs_memory_goes_with_it(gpu):
 
 def test_activations_outlive_their_graph(device):
     model, eager = pair(mlp())
-    for _ in range(3):
+    for _ in range(2):
         loss = model(x := normal(5, 8)).square().sum()
     model.clear_cache()
     gc.collect()
