@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from helpers import recorded
 from hpex_hidet import functional, hpu, tuning
+from hpex_hidet._bench.report import time_text
 from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import deterministic_mode
 from hpex_hidet._cases.case import Inputs, differentiable_part
@@ -100,6 +101,12 @@ def test_the_samples_replay(op, backend, make, tmp_path):
     if (op, backend) == ("delayed_scaling", "cpu"):
         pytest.skip("its CPU kernels have one schedule, so nothing is tuned")
     assert all([assert_replays(sample, make, tmp_path) for sample in ALL_CASES[op].samples[::4]])  # noqa: C419
+
+
+def test_the_report_has_torchs_time_for_the_op():
+    report = run(*jobs_of(norm, torch.ones(40, 64)), search=lambda challengers, measure: _search.Verdict(0, 1.0, 1.0))
+    [case] = report.cases
+    assert case.torch_seconds > 0 and time_text(case.torch_seconds) in str(report)
 
 
 @pytest.mark.slow
@@ -272,6 +279,6 @@ def test_a_report_shows_a_users_text_as_text():
     job.stored, skipped = _store.everything()[0], copy.copy(job)
     skipped.obstacle = "<i>"
     report = run(job, skipped)
-    assert re.search(r"<b>\$x\$</b> +1 +2.00 s +1.00 s +2.00x +part=2 \(stored\)", str(report))
+    assert re.search(r"<b>\$x\$</b> +1 +- +2.00 s +1.00 s +2.00x +part=2 \(stored\)", str(report))
     assert "<b>" not in report._repr_html_() and "<i>" not in report._repr_html_()
     assert [bar.get_width() for bar in report.plot().patches] == [1, 0.5]

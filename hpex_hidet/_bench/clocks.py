@@ -17,7 +17,7 @@ _HEAD_STARTS = (4_000_000, 16_000_000, 64_000_000, 256_000_000)  # in GPU cycles
 
 def _wait_for(gpus: Collection[torch.device]) -> None:
     if torch.cuda.is_initialized():
-        for gpu in gpus or [None]:
+        for gpu in gpus or [torch.device("cuda")]:
             torch.cuda.synchronize(gpu)
 
 

@@ -44,7 +44,7 @@ class Function(torch.autograd.Function):
 def for_plain_tensors(apply: Callable[..., Any]) -> Callable[..., Any]:
     """A Function's `apply` without the Python around it, for a call that has a gradient and that nothing watches."""
     owner: Any = getattr(apply, "__self__", None)
-    return super(torch.autograd.Function, owner).apply if isinstance(owner, type) else apply
+    return apply if owner is None else super(torch.autograd.Function, owner).apply
 
 
 class _FirstDerivative(torch.autograd.Function):

@@ -20,7 +20,7 @@ from hpex_hidet.hpu.graphs._tape import Layout
 def unowned(tensor: Tensor, graph: torch.cuda.CUDAGraph) -> Tensor:
     """The same memory, which later captures may take once `tensor` is gone. The pool lasts as long as this view."""
     owned = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
+    storage: Any = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), tensor.device, owned.nbytes())
     storage.cuda_graph = graph
     return Layout.of(tensor).over(storage)
 

@@ -31,7 +31,7 @@ def _nibble_loader(lanes: int, by_parity: bool):
             pair[0], pair[1] = load_nibbles(packed), load_nibbles(packed + most // 2)
 
     @script
-    def load_nibbles(pair: ~words, packed: ~u32, count: i32):
+    def load_pair(pair: ~words, packed: ~u32, count: i32):
         if count >= 2 * lanes:
             load_whole(pair, packed)
         else:
@@ -40,7 +40,7 @@ def _nibble_loader(lanes: int, by_parity: bool):
                 padded[i] = packed[smaller(i, count // PER_WORD - 1)]
             load_whole(pair, padded)
 
-    return load_nibbles
+    return load_pair
 
 
 def dequantize(problem: Problem, schedule: CpuSchedule, target: Target):
