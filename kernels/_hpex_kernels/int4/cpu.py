@@ -7,7 +7,7 @@ from _hpex_kernels.int4.schedule import PER_WORD, CpuSchedule, Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
-from _hpex_kernels.lib.cpu.packing import load_bytes
+from _hpex_kernels.lib.cpu.packing import load_bytes, load_nibbles
 from _hpex_kernels.lib.cpu.pairs import pair_loader, pair_storer
 from _hpex_kernels.lib.cpu.streaming import Output
 from _hpex_kernels.lib.cpu.vector import vec
