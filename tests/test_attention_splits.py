@@ -10,15 +10,16 @@ from torch.nn.attention.bias import causal_lower_right
 
 from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.kernel import Target
-from helpers import property_test, recorded
+from helpers import assert_accurate, property_test, recorded
 from hpex_hidet._cases import attention, attention_training, fp8_attention
 from hpex_hidet._cases.attention import Shape, plain
-from hpex_hidet._cases.case import DTYPES
+from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.device import block_counter
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.functional import scaled_dot_product_attention
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule
+from stand_in_card import Card
 
 fp32, bf16, fp16 = DTYPES
 e4m3 = torch.float8_e4m3fn
@@ -44,11 +45,22 @@ def check(case, arch="sm_90", orders=(1,)):
     return forward
 
 
-CHUNK = chunk(Shape(1, 2, 1, 37, 2100, 128), bf16)
+CHUNK = chunk(Shape(1, 1, 1, 37, 2100, 128), bf16)
 
 
 def test_a_chunk_of_a_prompt_is_right_in_every_order():
     assert_no_spills(check(CHUNK, "sm_90a", range(3)), "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("heads", "is_split"), [(1, True), (3, False)])
+def test_the_check_at_first_use_reaches_a_chunks_program_on_hopper(heads, is_split, start_process, monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "1")
+    start_process(Card("sm_90a"))
+    with recorded(events.Checked) as checked, recorded(events.Launched) as launches:
+        assert_accurate(chunk(Shape(1, heads, 1, 37, 2100, 128), bf16), Inputs("cpu"))
+    (build,) = {launch.build for launch in launches}
+    assert len(checked) == 1 and (build.problem.split, build.is_hoppers) == (is_split, not is_split)
 
 
 @pytest.mark.slow
@@ -122,7 +134,8 @@ def test_few_queries_on_many_keys_fill_the_gpu(arch, mask):
     ("arch", "heads", "queries", "keys"),
     [("sm_90a", 32, 128, 900), ("sm_90a", 32, 384, 32768), ("sm_90", 32, 512, 32768), ("sm_90", 32, 1152, 32768)],
 )
-def test_few_keys_or_enough_tiles_stay_whole(arch, heads, queries, keys):
+@pytest.mark.parametrize("has_spans", [False, True], ids=["all keys", "chunk"])
+def test_few_keys_or_enough_tiles_stay_whole(arch, heads, queries, keys, has_spans):
     with plans.override(host=CountingGpu(arch), loader=lambda build, device: lambda tensors, scalars: None):
-        build = call(heads, queries, keys)
+        build = call(heads, queries, keys, causal_lower_right(queries, keys) if has_spans else None)
     assert not build.problem.split and isinstance(build.schedule, HopperTiles) == (arch == "sm_90a")

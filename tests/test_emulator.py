@@ -87,7 +87,7 @@ def slow(*values, id):
         slow(r"(hidet_prepare_pipes\(\);\n).*\n", r"\1", "mbarrier uses .* no fence", id="the barriers' fence"),
         slow(r"wgmma_wait\(1\)", "wgmma_wait(2)", "changed under a wgmma", id="wgmma wait"),
         slow(r"simt::wait_for_stores\(0\);", "", "bulk store", id="store wait"),
-        slow(r"simt::mbarrier_wait\(.*\);", "true;", "arrivals|in flight|changed under", id="mbarrier wait"),
+        slow(r"hidet_await_filled_\d\(turn\);", "", "arrivals|in flight|changed under", id="mbarrier wait"),
         slow(r"(mbarrier_update\(\(barrier\), 1, )\(size", r"\1(16 + size", "deadlock", id="expected bytes"),
         slow(r"set_registers\(160", "set_registers(168", "deadlock", id="too many registers"),
     ],
@@ -102,7 +102,8 @@ def test_bank_conflicts_are_counted():
     host = Saboteur(r"(hidet_store_matrices\()offset", r"\1offset & ~0x70", 0, 0, "sm_90a")
     with pytest.raises(AssertionError, match="output: error"), plans.override(host=host):
         assert_accurate(ATTENTION, Inputs("cpu"))
-    assert host.bank_conflicts.total() == 7 * host.shared_accesses.total() > 0
+    matrices = 8 * (192 // 8) * (64 // 8)  # in eight tiles of output
+    assert host.bank_conflicts.total() == 7 * matrices and host.shared_accesses.total() >= matrices
 
 
 def test_an_instruction_without_a_model_is_refused():

@@ -225,13 +225,26 @@ def test_hopper_is_the_default_only_if_it_passes_in_a_child(fault, complaint, st
     if fault == "hanging":
         monkeypatch.setitem(hopper_trial._RUNNING_SECONDS, "emulator", 2)
     for _ in range(2):
-        start_process(Card("sm_90a", fault, where="wgmma"))
+        start_process(Card("sm_90a", fault, where="simt::wgmma"))
         used_hopper, said = run_a_patched_model()
         assert used_hopper == (fault is None)
         assert [complaint in message and "attention with mma.sync" in message for message in said] == [True] * bool(
             fault
         )
         monkeypatch.setattr(first_use, "examine", None)  # the second process has no need of it
+
+
+@slow
+@pytest.mark.parametrize("fault", [None, "wrong"])
+def test_hoppers_programs_for_spans_get_their_trials(fault, start_process, atomics):
+    padded = attention_training.padded_sample(attention.Shape(3, 1, 1, 330, 330, 64), torch.bfloat16, "left")
+    start_process(Card("sm_90a", fault, where="simt::wgmma"))
+    with recorded(events.Launched) as launches, our_warnings() as said:
+        assert_accurate(padded, Inputs("cpu"))
+    builds = {launch.build for launch in launches}
+    assert {build.kernel.name for build in builds} == {"attention", "attention_backward"}
+    assert all(build.problem.spans and build.is_hoppers == (fault is None) for build in builds)
+    assert ["disagrees" in message for message in said] == [True, True] * bool(fault)
 
 
 @slow

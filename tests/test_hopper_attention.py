@@ -85,14 +85,14 @@ def test_awkward_calls(arguments):
 
 
 def test_every_head_size_has_schedules_that_fit():
-    for head, value_head in itertools.product(range(8, 257, 8), repeat=2):
-        problem = Problem("bfloat16", head, value_head, None, False, True)
+    for head, value_head, spans in itertools.product(range(8, 257, 8), range(8, 257, 8), (False, True)):
+        problem = Problem("bfloat16", head, value_head, None, False, True, spans=spans)
         space = FORWARD.space(problem, HOPPER)
         assert isinstance(space[0], HopperTiles)
         assert max(tiles.forward_bytes(problem) for tiles in space) <= HOPPER.shared_bytes
 
 
-def test_they_are_opt_in():
+def test_plain_sm_90_does_without_them():
     problem = Problem("bfloat16", 128, 128, None, False, True)
     assert not any(
         isinstance(tiles, HopperTiles) for tiles in FORWARD.space(problem, dataclasses.replace(HOPPER, arch="sm_90"))

@@ -82,13 +82,17 @@ def test_awkward_calls(arguments):
 
 
 def test_every_narrow_head_has_schedules_that_fit():
-    for heads in itertools.product(range(8, 129, 8), repeat=2):
-        sweeps = space(*heads)
-        assert isinstance(sweeps[0], HopperSweep)
-        assert sweeps[0].shared_bytes(Problem("bfloat16", *heads, None, False, True)) <= HOPPER.shared_bytes
+    for *heads, spans in itertools.product(range(8, 129, 8), range(8, 129, 8), (False, True)):
+        sweep, problem = space(*heads, spans=spans)[0], Problem("bfloat16", *heads, None, False, True, spans=spans)
+        assert isinstance(sweep, HopperSweep) and sweep.shared_bytes(problem) <= HOPPER.shared_bytes
 
 
 def test_the_rest_is_left_to_mma_sync():
     plain_sm_90 = Target("cuda", "sm_90", HOPPER.shared_bytes)
-    for tiles in [*space(128, target=plain_sm_90), *space(136), *space(64, deterministic=True), *space(64, spans=True)]:
+    for tiles in [
+        *space(128, target=plain_sm_90),
+        *space(136),
+        *space(64, deterministic=True),
+        *space(64, dropout=True),
+    ]:
         assert not isinstance(tiles, HopperSweep)

@@ -3,21 +3,24 @@
 from typing import NamedTuple
 
 from _hpex_kernels.attention.cuda_backward_schedule import BackwardTiles
-from _hpex_kernels.attention.cuda_schedule import padded
+from _hpex_kernels.attention.cuda_schedule import SPAN_BYTES, padded
 from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS, SLOT_BARRIER_BYTES
 
 OUTBOX_BYTES = 4096
 """Of each warp of the backward pass: 16 rows of 64 sums, or of 128 rounded ones."""
+WORK_SLOTS, WORK_BYTES = 2, 48
+"""Of the pipe in which a block's dealer tells the other warps their work."""
 _ITEM_BYTES = 2
 _SWIZZLE_BYTES = 1024  # a tile starts at a multiple of this
 _WIDEST = 256  # the most columns of one `wgmma`
+_SPAN_SHIFTS = 5  # each begins with empty pipes, and a sixth would even out no more
 
 
 def is_served(problem: Problem, target: Target) -> bool:
     """The rest is left to `mma.sync`, whose threads have time to read masks and draw random bits."""
-    has_extras = problem.mask or problem.spans or problem.dropout or problem.is_scaled or problem.keeps == "scores"
+    has_extras = problem.mask or problem.dropout or problem.is_scaled or problem.keeps == "scores"
     fits = problem.aligned and max(problem.head, problem.value_head) <= _WIDEST
     return target.is_hopper and problem.dtype in ("float16", "bfloat16") and fits and not has_extras
 
@@ -35,6 +38,8 @@ class HopperTiles(NamedTuple):
     """Whether barriers stagger the consumers, so that one's softmax meets another's products."""
     persistent: bool = True
     """Whether a block for each multiprocessor goes through many tiles. If not, the GPU deals them out one by one."""
+    shifts: int = 1
+    """How many persistent blocks follow each other on a multiprocessor. More even out tiles of unknown length."""
 
     @property
     def rows(self) -> int:
@@ -44,19 +49,24 @@ class HopperTiles(NamedTuple):
         """A consumer's output takes the place of its queries."""
         return CONSUMER_ROWS * padded(max(problem.head, problem.value_head)) * _ITEM_BYTES
 
+    def work_bytes(self, problem: Problem) -> int:
+        return WORK_BYTES + self.rows * SPAN_BYTES * problem.spans
+
     def barrier_start(self, problem: Problem) -> int:
         step_bytes = self.keys * (padded(problem.head) + padded(problem.value_head)) * _ITEM_BYTES
-        return self.query_stages * self.consumers * self.consumer_bytes(problem) + self.stages * step_bytes
+        query_bytes = self.consumers * self.consumer_bytes(problem)
+        return self.query_stages * query_bytes + self.stages * step_bytes + WORK_SLOTS * self.work_bytes(problem)
 
     def forward_bytes(self, problem: Problem) -> int:
-        return self.barrier_start(problem) + (self.query_stages + 2 * self.stages) * SLOT_BARRIER_BYTES
+        slots = self.query_stages + 2 * self.stages + WORK_SLOTS + problem.spans
+        return self.barrier_start(problem) + slots * SLOT_BARRIER_BYTES
 
 
 def _shapes(problem: Problem) -> list[HopperTiles]:
     """A thread holds half of `keys` in scores, a quarter in weights, and half of the values' width in sums.
 
     Narrow heads wait on the exponentials, which a third consumer keeps busy. Causal steps match the rows, so that only
-    one crosses the diagonal.
+    one crosses the diagonal, and spans are causal more often than not.
     """
     width = padded(max(problem.head, problem.value_head))
     if width <= 64:
@@ -64,7 +74,7 @@ def _shapes(problem: Problem) -> list[HopperTiles]:
     if width <= 128:
         square, long = HopperTiles(2, 128), HopperTiles(2, 160)
         return [
-            *((square, long) if problem.causal else (long, square)),
+            *((square, long) if problem.causal or problem.spans else (long, square)),
             HopperTiles(2, 176, 2, 1),
             HopperTiles(2, 96, 3),
         ]
@@ -75,8 +85,9 @@ def _shapes(problem: Problem) -> list[HopperTiles]:
 def forward_space(problem: Problem, target: Target) -> list[HopperTiles]:
     if not is_served(problem, target):
         return []
-    default, *others = (tiles for tiles in _shapes(problem) if tiles.forward_bytes(problem) <= target.shared_bytes)
-    return [default, *others, default._replace(takes_turns=False), default._replace(persistent=False, query_stages=1)]
+    shapes = [tiles for tiles in _shapes(problem) if tiles.forward_bytes(problem) <= target.shared_bytes]
+    space = [*(tiles._replace(shifts=_SPAN_SHIFTS) for tiles in shapes), shapes[0]] if problem.spans else shapes
+    return [*space, space[0]._replace(takes_turns=False), shapes[0]._replace(persistent=False, query_stages=1)]
 
 
 class HopperSweep(NamedTuple):
@@ -105,16 +116,16 @@ class HopperSweep(NamedTuple):
 
     def barrier_start(self, problem: Problem) -> int:
         sides = self.tiles.key_bytes(problem) + self.tiles.stages * self.side_bytes(problem)
-        return sides + 2 * self.tiles.score_bytes(problem) + self.tiles.warps * OUTBOX_BYTES
+        return sides + 2 * self.tiles.score_bytes(problem) + self.tiles.warps * OUTBOX_BYTES + WORK_SLOTS * WORK_BYTES
 
     def shared_bytes(self, problem: Problem) -> int:
-        return self.barrier_start(problem) + (1 + self.tiles.stages) * SLOT_BARRIER_BYTES
+        return self.barrier_start(problem) + (1 + self.tiles.stages + WORK_SLOTS) * SLOT_BARRIER_BYTES
 
 
 def backward_space(problem: Problem, target: Target) -> list[HopperSweep]:
-    """Causal tiles differ in length, which the GPU evens out best by dealing them itself."""
+    """Spans make tiles of any length, which the GPU evens out best by dealing them itself."""
     channels = max(problem.head, problem.value_head)
     if not is_served(problem, target) or problem.deterministic or channels > 128:
         return []
-    default = HopperSweep(64 if channels <= 64 else 128, persistent=not problem.causal)
-    return [default, default._replace(persistent=problem.causal), *(default._replace(waves=waves) for waves in (1, 6))]
+    default = HopperSweep(64 if channels <= 64 else 128, persistent=not problem.spans)
+    return [default, default._replace(persistent=problem.spans), *(default._replace(waves=waves) for waves in (1, 6))]

@@ -18,6 +18,12 @@ def _clamped(key: Expr, keys: Expr) -> Expr:
     return smaller(larger(key, 0), keys)
 
 
+@script
+def load_span(span: ~i32, start: i32, row: i32):
+    """From the clamped spans at `start`."""
+    cast(span, ~WORDS[2])[0] = shared_at(start + row * SPAN_BYTES, WORDS[2])[0]
+
+
 def span_reader(tile_rows: int) -> Function:
     """Copies a tile's spans, and gives every thread their hull: the least range that holds all the keys in sight.
 
@@ -30,15 +36,31 @@ def span_reader(tile_rows: int) -> Function:
         lowest, highest = keys, 0
         for row in (repeat(ceil_div(tile_rows, WARP), attrs="u") * spatial(WARP)).on(LANE):
             if row < tile_rows:
-                span = spans + smaller(row, rows - 1) * stride
+                span, clamped = spans + smaller(row, rows - 1) * stride, register_tensor(i32, [2])
                 first, end = _clamped(span[0], keys), _clamped(span[1], keys)
                 if first < end:
                     lowest, highest = smaller(lowest, first), larger(highest, end)
                 if THREAD < WARP:
-                    target[2 * row], target[2 * row + 1] = first, end
+                    clamped[0], clamped[1] = first, end
+                    cast(target, ~WORDS[2])[row] = cast(clamped, ~WORDS[2])[0]
         hull_first[0], hull_end[0] = least(lowest), greatest(highest)
 
     return read_spans
+
+
+def core_finder(tile_rows: int) -> Function:
+    """Gives every lane the range of keys that all the spans at `start` hold. `tile_rows` is a multiple of 32."""
+    least, greatest = reduce_lanes(smaller, WARP, i32), reduce_lanes(larger, WARP, i32)
+
+    @script
+    def find_core(core_first: ~i32, core_end: ~i32, start: i32):
+        span, first, end = register_tensor(i32, [2]), 0, i32.max_value
+        for row in (repeat(tile_rows // WARP, attrs="u") * spatial(WARP)).on(LANE):
+            load_span(span, start, row)
+            first, end = larger(first, span[0]), smaller(end, span[1])
+        core_first[0], core_end[0] = greatest(first), least(end)
+
+    return find_core
 
 
 def span_hider(scores: WarpTile) -> Function:
@@ -48,7 +70,7 @@ def span_hider(scores: WarpTile) -> Function:
     def hide_outside(tile: scores.type, start: i32, first_row: i32, key: i32):
         spans, is_edge = register_tensor(i32, [scores.lane_rows, 2]), False
         for r in unrolled(scores.lane_rows):
-            cast(~spans[r, 0], ~WORDS[2])[0] = shared_at(start + (first_row + scores.row(r)) * SPAN_BYTES, WORDS[2])[0]
+            load_span(~spans[r, 0], start, first_row + scores.row(r))
             is_edge = is_edge or spans[r, 0] > key or spans[r, 1] < key + scores.columns
         if vote(is_edge) != 0:
             for r in unrolled(scores.lane_rows):

@@ -1,15 +1,16 @@
 """The backward pass's key sweep on sm_90a. The producer streams queries and dO past each consumer's 64 keys."""
 
 from hidet.ir.func import Function
-from hidet.lang import attrs, cast, i32, register_tensor, u8, u32
-from hidet.lang.cuda import syncthreads
+from hidet.lang import attrs, cast, i32, meta, register_tensor, u8, u32
+from hidet.lang.cuda import syncthreads, syncwarp
 
 from _hpex_kernels.attention.cuda.backward.call import named
 from _hpex_kernels.attention.cuda.backward.layout import Layout
 from _hpex_kernels.attention.cuda.hopper.backward.consumer import consumer_loop
 from _hpex_kernels.attention.cuda.hopper.backward.places import Places
-from _hpex_kernels.attention.cuda.hopper.backward.work import Dealer, Work
+from _hpex_kernels.attention.cuda.hopper.backward.work import Work, advancer, blocks, dealer_loop
 from _hpex_kernels.attention.cuda.hopper.maps import heads_copy, heads_map
+from _hpex_kernels.attention.cuda.hopper.work_pipe import DEALER, LOADER
 from _hpex_kernels.attention.hopper_schedule import HopperSweep
 from _hpex_kernels.lib.cuda.hopper.copies import load_run
 from _hpex_kernels.lib.cuda.hopper.products import WARP_ROWS
@@ -18,9 +19,11 @@ from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
 from _hpex_kernels.lib.script import script
 from _hpex_kernels.lib.tiling import CONSUMER_WARPS
 
+_Maps = meta.types([~u8] * 4)
 
-def _producer_loop(layout: Layout, places: Places, dealer: Dealer) -> Function:
-    key_copy, query_copy = heads_copy(layout.keys), heads_copy(layout.queries)
+
+def _loader_loop(layout: Layout, places: Places) -> Function:
+    key_copy, query_copy, advance = heads_copy(layout.keys), heads_copy(layout.queries), advancer(layout)
     keys, queries, note_bytes = places.key_pipe, places.query_pipe, layout.tiles.note_bytes(layout.problem)
 
     @script
@@ -39,34 +42,46 @@ def _producer_loop(layout: Layout, places: Places, dealer: Dealer) -> Function:
         query_copy.load(places.queries(turn), q_map, queries.filled(turn), *corner)
         query_copy.load(places.grads(turn), grad_map, queries.filled(turn), *corner)
         load_run(places.notes(turn), notes, note_bytes, queries.filled(turn))
-        dealer.advance(fields, *arguments)
+        advance(fields, *arguments)
 
     @script
-    def produce(q_map: ~u8, k_map: ~u8, v_map: ~u8, grad_map: ~u8, arguments: layout.Parameters):
+    def load_work(maps: _Maps, number: u32, turn: u32, fields: ~i32, arguments: layout.Parameters):
         """The first queries go ahead of the keys, as their place is free sooner."""
-        fields, number, turn = register_tensor(i32, [len(Work._fields)]), 0, u32(0)
-        while dealer.find(fields, number, *arguments):
-            steps = Work.at(fields).steps
-            if steps > 0:
-                load_queries(q_map, grad_map, turn, fields, *arguments)
-            load_keys(k_map, v_map, cast(number, u32), fields)
-            for step in range(steps - 1):
-                load_queries(q_map, grad_map, turn + cast(step + 1, u32), fields, *arguments)
-            number += 1
-            turn += cast(steps, u32)
+        q_map, k_map, v_map, grad_map = maps
+        steps = Work.at(fields).steps
+        if steps > 0:
+            load_queries(q_map, grad_map, turn, fields, *arguments)
+            load_keys(k_map, v_map, number, fields)
+        else:  # no query sees these keys
+            keys.await_free(number)
+            keys.publish(number)
+        for step in range(steps - 1):
+            load_queries(q_map, grad_map, turn + cast(step + 1, u32), fields, *arguments)
 
-    return produce
+    @script
+    def load(maps: _Maps, arguments: layout.Parameters):
+        fields, number, turn = register_tensor(i32, [len(Work._fields)]), 0, u32(0)
+        while places.works.take(fields, number):
+            places.works.release(number)
+            if is_elected():
+                load_work(*maps, cast(number, u32), turn, fields, *arguments)
+            syncwarp()
+            number += 1
+            turn += cast(Work.at(fields).steps, u32)
+
+    return load
 
 
 def key_sweep(layout: Layout, sweep: HopperSweep) -> Function:
-    problem, places, dealer = layout.problem, Places(layout, sweep), Dealer(layout, sweep.persistent)
+    problem, places = layout.problem, Places(layout, sweep)
     roles, outgoing = Roles(consumers=2, registers=(24, 240)), SharedTile(problem.dtype, WARP_ROWS, sweep.width)
-    produce, consume = _producer_loop(layout, places, dealer), consumer_loop(layout, places, dealer, outgoing)
+    deal, load = dealer_loop(layout, sweep.persistent, places.works), _loader_loop(layout, places)
+    consume = consumer_loop(layout, places, outgoing)
 
     @script
     def attention_backward_keys(arguments: layout.Parameters):
         call = named(arguments)
-        attrs.cuda.grid_dim = dealer.blocks(call)
+        attrs.cuda.grid_dim = blocks(sweep, call)
         attrs.cuda.block_dim = roles.threads
         attrs.cuda.min_blocks = 1
         attrs.cuda.dynamic_smem_bytes = sweep.shared_bytes(problem)
@@ -86,8 +101,10 @@ def key_sweep(layout: Layout, sweep: HopperSweep) -> Function:
         warp = warp_number()
         if warp < CONSUMER_WARPS:
             roles.become_producer()
-            if warp == 0 and is_elected():
-                produce(q_map, k_map, v_map, grad_map, *arguments)
+            if warp == DEALER:
+                deal(*arguments)
+            elif warp == LOADER:
+                load(q_map, k_map, v_map, grad_map, *arguments)
         else:
             roles.become_consumer()
             consume(dk_map, dv_map, warp - CONSUMER_WARPS, *arguments)

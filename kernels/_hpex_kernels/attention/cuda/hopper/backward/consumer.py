@@ -15,8 +15,8 @@ from _hpex_kernels.attention.cuda.backward.call import named
 from _hpex_kernels.attention.cuda.backward.layout import Layout
 from _hpex_kernels.attention.cuda.hopper.backward.outbox import fragment_storer, row_sender, share_sender
 from _hpex_kernels.attention.cuda.hopper.backward.places import Places
-from _hpex_kernels.attention.cuda.hopper.backward.weights import chain_rule, huge_top_finder, key_hider, weigher
-from _hpex_kernels.attention.cuda.hopper.backward.work import Dealer, Work
+from _hpex_kernels.attention.cuda.hopper.backward.weights import Sight, chain_rule, huge_top_finder, key_hider, weigher
+from _hpex_kernels.attention.cuda.hopper.backward.work import Work, advancer
 from _hpex_kernels.lib.cuda.hopper.copies import await_stores
 from _hpex_kernels.lib.cuda.hopper.products import (
     WARP_ROWS,
@@ -86,66 +86,81 @@ class _Products:
         return (first_query + warp % CONSUMER_WARPS * WARP_ROWS) * self._layout.tiles.head + first_channel * WARP_ROWS
 
 
-def _sweeper(layout: Layout, places: Places, dealer: Dealer, products: _Products) -> Function:
+def _sweeper(layout: Layout, places: Places, products: _Products) -> Function:
     scores, sums, share, rounded = products.scores, products.sums, products.share, products.rounded
     has_huge_top, weigh = huge_top_finder(scores, places), weigher(scores, places)
     hide_keys, apply_chain_rule = key_hider(scores, layout.problem.causal), chain_rule(scores, places)
     stage_slopes, send_share = word_stager(rounded, places.slopes), share_sender(share)
     pin_scores, pin_sums, pin_share = pinner(scores), pinner(sums), pinner(share)
+    spans, sight, advance = layout.problem.spans, Sight(scores, places), advancer(layout)
     # With more queries, the registers do not hold a rounded P beside both tiles of scores.
     starts_dv_early = scores.columns <= 64
 
     @script
-    def sweep(dk: sums.type, dv: sums.type, fields: ~i32, first_turn: u32, warp: i32, arguments: layout.Parameters):
+    def meet(dk: sums.type, dv: sums.type, fields: ~i32, turn: u32, warp: i32, arguments: layout.Parameters):
         call, work, consumer = named(arguments), Work.at(fields), warp // CONSUMER_WARPS
-        key = work.first_key + warp * WARP_ROWS
-        for step in range(work.steps):
-            weights, slopes = register_tensor(f32, scores.shape), register_tensor(f32, scores.shape)
-            weight_words, slope_words = register_tensor(u32, rounded.shape), register_tensor(u32, rounded.shape)
-            dq, turn = register_tensor(f32, share.shape), first_turn + cast(step, u32)
-            places.query_pipe.await_filled(turn)
-            products.start_scores(weights, places.keys, places.queries(turn), consumer)
-            products.start_scores(slopes, places.values, places.grads(turn), consumer)
-            is_huge = has_huge_top(turn)
-            await_earlier_products()
-            pin_scores(weights)
-            weigh(weights, call.scale, is_huge, turn)
+        weights, slopes = register_tensor(f32, scores.shape), register_tensor(f32, scores.shape)
+        weight_words, slope_words = register_tensor(u32, rounded.shape), register_tensor(u32, rounded.shape)
+        dq, key = register_tensor(f32, share.shape), work.first_key + warp * WARP_ROWS
+        products.start_scores(weights, places.keys, places.queries(turn), consumer)
+        products.start_scores(slopes, places.values, places.grads(turn), consumer)
+        is_huge = has_huge_top(turn)
+        if spans:
+            is_edge = sight.misses_any(turn, key, key + WARP_ROWS)
+        await_earlier_products()
+        pin_scores(weights)
+        weigh(weights, call.scale, is_huge, turn)
+        if not spans:
             hide_keys(weights, call.keys - key, key - work.tile * scores.columns)
+        elif is_edge:
+            sight.hide_outside(weights, turn, key)
 
-            if starts_dv_early:
-                rounded.pack(weight_words, weights)
-                products.start_sums(dv, weight_words, places.grads(turn))
-                await_earlier_products()
-            else:
-                await_products()
-            pin_scores(slopes)
-            apply_chain_rule(slopes, weights, turn)
-            rounded.pack(slope_words, slopes)
-            if not starts_dv_early:
-                rounded.pack(weight_words, weights)
-                products.start_sums(dv, weight_words, places.grads(turn))
-            stage_slopes(places.slopes_start(turn), warp * WARP_ROWS, slope_words)
-            proxy_fence()
-            wait_at_barrier(FREE_BARRIER, layout.tiles.threads)
-
-            products.start_share(dq, places.slopes_start(turn), consumer)
-            products.start_sums(dk, slope_words, places.queries(turn))
+        if starts_dv_early:
+            rounded.pack(weight_words, weights)
+            products.start_sums(dv, weight_words, places.grads(turn))
             await_earlier_products()
-            pin_share(dq)
-            dq_sums = layout.dq_sums(call, layout.query_tile(call, work.sequence, work.head, work.tile))
-            send_share(dq_sums + products.share_offset(warp), places.outbox(warp), dq)
-            dealer.advance(fields, *arguments)
+        else:
             await_products()
-            pin_sums(dk)
-            pin_sums(dv)
+        pin_scores(slopes)
+        apply_chain_rule(slopes, weights, turn)
+        rounded.pack(slope_words, slopes)
+        if not starts_dv_early:
+            rounded.pack(weight_words, weights)
+            products.start_sums(dv, weight_words, places.grads(turn))
+        stage_slopes(places.slopes_start(turn), warp * WARP_ROWS, slope_words)
+        proxy_fence()
+        wait_at_barrier(FREE_BARRIER, layout.tiles.threads)
+
+        products.start_share(dq, places.slopes_start(turn), consumer)
+        products.start_sums(dk, slope_words, places.queries(turn))
+        await_earlier_products()
+        pin_share(dq)
+        dq_sums = layout.dq_sums(call, layout.query_tile(call, work.sequence, work.head, work.tile))
+        send_share(dq_sums + products.share_offset(warp), places.outbox(warp), dq)
+        advance(fields, *arguments)
+        await_products()
+        pin_sums(dk)
+        pin_sums(dv)
+
+    @script
+    def sweep(dk: sums.type, dv: sums.type, fields: ~i32, first_turn: u32, warp: i32, arguments: layout.Parameters):
+        work = Work.at(fields)
+        for step in range(work.steps):
+            turn = first_turn + cast(step, u32)
+            places.query_pipe.await_filled(turn)
+            # Only spans that go back and forth leave gaps. All warps ask about the block's keys, so they agree.
+            if not spans or sight.sees_any(turn, work.first_key, work.first_key + layout.tiles.keys):
+                meet(dk, dv, fields, turn, warp, *arguments)
+            else:
+                advance(fields, *arguments)
             places.query_pipe.release(turn)
 
     return sweep
 
 
-def consumer_loop(layout: Layout, places: Places, dealer: Dealer, outgoing: SharedTile) -> Function:
+def consumer_loop(layout: Layout, places: Places, outgoing: SharedTile) -> Function:
     products = _Products(layout, places)
-    sums, sweep = products.sums, _sweeper(layout, places, dealer, products)
+    sums, sweep = products.sums, _sweeper(layout, places, products)
     send_rows, store_fragments = row_sender(sums, outgoing), fragment_storer(sums)
 
     @script
@@ -153,7 +168,8 @@ def consumer_loop(layout: Layout, places: Places, dealer: Dealer, outgoing: Shar
         dk, dv = register_tensor(f32, sums.shape), register_tensor(f32, sums.shape)
         fields, number, turn = register_tensor(i32, [len(Work._fields)]), 0, u32(0)
         call, work = named(arguments), Work.at(fields)
-        while dealer.find(fields, number, *arguments):
+        while places.works.take(fields, number):
+            places.works.release(number)
             sums.clear(dk)
             sums.clear(dv)
             places.key_pipe.await_filled(cast(number, u32))

@@ -1,69 +1,28 @@
 """Attention for many queries on sm_90a. The producer streams keys and values past each consumer's 64 queries."""
 
-from hidet.ir.func import Function
-from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, u8, u16, u32
+from hidet.lang import attrs, f32, i32, i64, u8, u16
 from hidet.lang.cuda import syncthreads
 
 from _hpex_kernels.attention.cuda.hopper.forward.consumer import consumer_loop
 from _hpex_kernels.attention.cuda.hopper.forward.layout import Layout
-from _hpex_kernels.attention.cuda.hopper.forward.work import Dealer, SizeTypes, Work
-from _hpex_kernels.attention.cuda.hopper.maps import heads_copy, heads_map
+from _hpex_kernels.attention.cuda.hopper.forward.producer import cleaner_loop, loader_loop
+from _hpex_kernels.attention.cuda.hopper.forward.work import blocks, dealer_loop
+from _hpex_kernels.attention.cuda.hopper.maps import heads_map
+from _hpex_kernels.attention.cuda.hopper.work_pipe import CLEANER, DEALER, LOADER
 from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cuda.hopper.copies import prefetch_map
-from _hpex_kernels.lib.cuda.hopper.pipe import Pipe
-from _hpex_kernels.lib.cuda.hopper.roles import Roles, is_elected, proxy_fence, warp_number
-from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
+from _hpex_kernels.lib.cuda.hopper.roles import Roles, proxy_fence, warp_number
+from _hpex_kernels.lib.cuda.shared_tile import THREAD
 from _hpex_kernels.lib.rows import Strides
-from _hpex_kernels.lib.script import script, unrolled
-from _hpex_kernels.lib.tiling import CONSUMER_ROWS, CONSUMER_WARPS
-
-
-def _step_loader(pipe: Pipe, tile: SharedTile) -> Function:
-    copy = heads_copy(tile)
-
-    @script
-    def load_step(tensor_map: ~u8, first_turn: u32, step: i32, fields: ~i32):
-        turn, work = first_turn + cast(step, u32), Work.at(fields)
-        pipe.claim(turn, tile.bytes)
-        copy.load(pipe.place(turn), tensor_map, pipe.filled(turn), 0, step * tile.rows, work.kv_head, work.sequence)
-
-    return load_step
-
-
-def _producer_loop(tiles: HopperTiles, layout: Layout, dealer: Dealer) -> Function:
-    load_keys, load_values = _step_loader(layout.key_pipe, layout.keys), _step_loader(layout.value_pipe, layout.values)
-    pipe, copy = layout.query_pipe, heads_copy(layout.queries)
-
-    @script
-    def load_queries(q_map: ~u8, turn: u32, fields: ~i32):
-        work = Work.at(fields)
-        pipe.claim(turn, tiles.consumers * layout.queries.bytes)
-        for consumer in unrolled(tiles.consumers):
-            start, row = layout.own_place(turn, consumer), work.first_query + consumer * CONSUMER_ROWS
-            copy.load(start, q_map, pipe.filled(turn), 0, row, work.head, work.sequence)
-
-    @script
-    def produce(q_map: ~u8, k_map: ~u8, v_map: ~u8, sizes: SizeTypes):
-        """Keys run a step ahead of values, as the consumers use them."""
-        fields, number, turn = register_tensor(i32, [len(Work._fields)]), 0, u32(0)
-        while dealer.find(fields, number, *sizes):
-            steps = Work.at(fields).steps
-            load_keys(k_map, turn, 0, fields)
-            load_queries(q_map, cast(number, u32), fields)
-            for step in range(steps):
-                if step + 1 < steps:
-                    load_keys(k_map, turn, step + 1, fields)
-                load_values(v_map, turn, step, fields)
-            number += 1
-            turn += cast(steps, u32)
-
-    return produce
+from _hpex_kernels.lib.script import script
+from _hpex_kernels.lib.tiling import CONSUMER_WARPS
 
 
 def build(problem: Problem, tiles: HopperTiles):
-    layout, dealer, roles = Layout(problem, tiles), Dealer(problem, tiles), Roles(tiles.consumers)
-    produce, consume = _producer_loop(tiles, layout, dealer), consumer_loop(problem, tiles, layout, dealer)
+    layout, roles = Layout(problem, tiles), Roles(tiles.consumers)
+    deal, load = dealer_loop(problem, tiles, layout.works), loader_loop(problem, tiles, layout)
+    clean, consume = cleaner_loop(problem, layout), consumer_loop(problem, tiles, layout)
 
     @script
     def attention(
@@ -90,7 +49,7 @@ def build(problem: Problem, tiles: HopperTiles):
         threshold: i64,
         boost: f32,
     ):
-        attrs.cuda.grid_dim = dealer.blocks([batch, kv_heads, group, queries, keys])
+        attrs.cuda.grid_dim = blocks(tiles, [batch, kv_heads, group, queries, keys])
         attrs.cuda.block_dim = roles.threads
         attrs.cuda.min_blocks = 1
         attrs.cuda.dynamic_smem_bytes = tiles.forward_bytes(problem)
@@ -109,8 +68,12 @@ def build(problem: Problem, tiles: HopperTiles):
         warp = warp_number()
         if warp < CONSUMER_WARPS:
             roles.become_producer()
-            if warp == 0 and is_elected():
-                produce(q_map, k_map, v_map, batch, kv_heads, group, queries, keys)
+            if warp == DEALER:
+                deal(spans, *span_strides, out, *out_strides, kept, batch, kv_heads, group, queries, keys)
+            elif warp == LOADER:
+                load(q_map, k_map, v_map)
+            elif problem.spans and warp == CLEANER:
+                clean()
         else:
             roles.become_consumer()
             consume(out_map, kept, scale, warp - CONSUMER_WARPS, batch, kv_heads, group, queries, keys)
