@@ -41,6 +41,22 @@ def _expanded(sample: Sample, words: str, axes: dict[int, int]) -> Sample:
     return replace(sample, label=f"{sample.label}, {words}", arguments=arguments)
 
 
+def _with_spans() -> tuple[list[Sample], list[Sample]]:
+    """Small and large. Their first steps start before key 0 or hold keys out of sight, and some tiles see nothing."""
+    sample, padded = attention_training.sample, attention_training.padded_sample
+    small = [
+        sample(Shape(1, 2, 1, 420, 420, 64), bf16, causal=True, cu_seqlens=[0, 1, 140, 140, 391, 420]),
+        padded(Shape(3, 1, 1, 330, 330, 64), bf16, "left"),
+    ]
+    large = [
+        sample(Shape(2, 16, 4, 1300, 1300, 128), bf16, causal=True, sliding_window=500),
+        sample(Shape(2, 16, 4, 1300, 1300, 64), bf16, sliding_window=300),
+        sample(Shape(2, 16, 4, 1300, 1300, 128), bf16, causal=True, cu_seqlens=[0, 3, 500, 512, 1111, 1300]),
+        padded(Shape(4, 16, 4, 1100, 1100, 128), bf16, "right", causal=False),
+    ]
+    return small, large
+
+
 def _attention(kernel: str, sample: Callable[..., Sample], wide: Sequence[Shape], timed: Any) -> Family:
     batched = sample(Shape(2, 4, 2, 140, 200, 64), bf16)
     small = [
@@ -54,7 +70,10 @@ def _attention(kernel: str, sample: Callable[..., Sample], wide: Sequence[Shape]
         sample(Shape(2, 16, 4, 1100, 1300, head), bf16, causal=causal)
         for head, causal in itertools.product((64, 128), (False, True))
     ]
-    return Family(kernel, small, large + [sample(shape, fp16, causal=True) for shape in wide], timed)
+    large += [sample(shape, fp16, causal=True) for shape in wide]
+    for samples, more in zip((small, large), _with_spans(), strict=True):
+        samples += [replace(each, gradients=batched.gradients) for each in more]
+    return Family(kernel, small, large, timed)
 
 
 def _attention_benchmarks(trains: bool, device: torch.device) -> list[Benchmark]:
@@ -66,15 +85,25 @@ def _attention_benchmarks(trains: bool, device: torch.device) -> list[Benchmark]
     def peers(device: torch.device) -> attention_peers.Peers:
         return {name: passes(peer) for name, peer in attention_peers.for_prompts(device).items()}
 
-    benchmarks = []
+    group, benchmarks = "Attention forward and backward" if trains else "Attention forward", []
     for tokens, head, causal in itertools.product((4096, 1024, 16384), (128, 64), (True, False)):
         heads = _CHANNELS // head
         sample = attention.sample(Shape(_BATCH_TOKENS // tokens, heads, heads, tokens, tokens, head), bf16, "", causal)
         sample = replace(sample, function=passes(sample.function), reference=passes(scaled_dot_product_attention))
         flops = (7 if trains else 2) * _BATCH_TOKENS * tokens * _CHANNELS * (1 if causal else 2)
-        group = "Attention forward and backward" if trains else "Attention forward"
         benchmarks.append(Benchmark(group, sample, peers, flops=flops))
-    return benchmarks
+    return [*benchmarks, _padded_benchmark(group, passes, 7 if trains else 2)]
+
+
+def _padded_benchmark(group: str, passes: Callable[..., Any], products: int) -> Benchmark:
+    shape = Shape(8, 16, 16, 2048, 2048, 128)
+    sample, lengths = attention_training.padded_sample(shape, bf16, "right"), attention_training._falling(shape)
+    sample = replace(sample, function=passes(sample.function), reference=passes(sample.reference), gradients=())
+
+    def peers(device: torch.device) -> attention_peers.Peers:
+        return {name: passes(peer) for name, peer in attention_peers.for_padded(lengths, device).items()}
+
+    return Benchmark(group, sample, peers, flops=products * _CHANNELS * sum(length**2 for length in lengths))
 
 
 def _compute_bound(op: str, device: torch.device) -> list[Benchmark]:
