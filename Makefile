@@ -24,7 +24,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Given an interpreter that already has torch and Hidet, this installs nothing. See docs/gpu-report.md.
+# Given an interpreter that already has torch and Hidet, this installs nothing. See docs/contributing/gpu-report.md.
 REPORT_DIR ?= build/gpu-report
 gpu-report: $(if $(REPORT_PYTHON),,$(VENV)/.installed)
 	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \

@@ -1,4 +1,4 @@
-"""Reproduces the figures in docs/tuning.md. Run it on an idle machine; it uses a cache of its own.
+"""Reproduces the figures in docs/benchmarks.md. Run it on an idle machine; it uses a cache of its own.
 
 python tests/measure_tuner.py step          tunes a SmolLM2-135M training step from a cold cache, and times it afresh
 python tests/measure_tuner.py exhaustive    compares the tuner with an exhaustive search

@@ -17,15 +17,17 @@ from hpex_hidet import _cli
 from hpex_hidet._runtime import cache
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, INDEX = ROOT / "README.md", ROOT / "docs" / "README.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+EXCERPT = re.compile(r"# \S+\.py$", re.MULTILINE)  # the first line of a block that shows a file, and cannot run alone
 
 SLOW_PAGES = {"attention", "fp8", "transformer-engine"}  # for their compiles
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 # What a sample does that would reach the other tests, and the arguments of the Python that runs it apart.
 APART = {"autotune": [], "from_pretrained": [], "init_process_group": TORCHRUN}
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: "index" if page == INDEX else page.stem)
 
 
 class Sample(NamedTuple):
@@ -44,6 +46,8 @@ def prose(page):
 def samples():
     for page in PAGES:
         for number, code in enumerate(blocks(page, "python"), 1):
+            if EXCERPT.match(code):
+                continue
             launcher = next((arguments for word, arguments in APART.items() if word in code), None)
             marks = [pytest.mark.slow] if launcher is not None or page.stem in SLOW_PAGES else []
             if code.startswith("# Needs a GPU"):
@@ -83,7 +87,7 @@ def test_the_commands_parse(page):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for program, *arguments in commands(page):
         if program == "hpex-hidet":
-            assert _cli._parse(arguments).run
+            assert _cli._parse([word for word in arguments if word != "--help"]).run  # which would exit
         elif program == "make":
             assert {word for word in arguments if "=" not in word} <= set(targets)
 
@@ -118,6 +122,6 @@ def test_the_links_lead_somewhere(page):
     assert not [(file.name, anchor) for file, anchor in links(page) if anchor and anchor not in anchors(file)]
 
 
-def test_the_readme_lists_every_page():
-    readme, *others = PAGES
-    assert {page.resolve() for page in others} <= {file for file, _ in links(readme)}
+def test_the_readme_leads_to_every_page():
+    assert INDEX in {file for file, _ in links(README)}
+    assert set(PAGES) <= {file for page in (README, INDEX) for file, _ in links(page)}

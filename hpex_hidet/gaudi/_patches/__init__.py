@@ -1,4 +1,4 @@
-"""Every change that Gaudi mode makes to torch, one module for each. docs/porting.md lists them."""
+"""Every change that Gaudi mode makes to torch, one module for each."""
 
 import warnings
 from types import ModuleType
