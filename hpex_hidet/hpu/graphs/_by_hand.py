@@ -1,8 +1,7 @@
 """For programs that keep their own cache of graphs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,19 +9,6 @@ from torch import Tensor
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._tape import NotCapturableError, storage_key
 from hpex_hidet.hpu.graphs._trees import is_plain_object
-
-if TYPE_CHECKING:
-    from hpex_hidet.hpu.graphs._graph import HPUGraph
-
-
-@dataclass(eq=False)
-class CachedParams:
-    """A graph with the inputs and outputs that it was captured on."""
-
-    graph_inputs: Any
-    graph_outputs: Any
-    graph: "HPUGraph"
-    asynchronous: bool = False
 
 
 def input_hash(obj: Any) -> int:

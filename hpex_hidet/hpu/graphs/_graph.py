@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -166,6 +167,16 @@ class HPUGraph:
 
     def clear_inputs(self) -> None:
         """Has no meaning here: replays read the captured inputs, so only `reset` frees them."""
+
+
+@dataclass(eq=False)
+class CachedParams:
+    """A graph with the inputs and outputs that it was captured on."""
+
+    graph_inputs: Any
+    graph_outputs: Any
+    graph: HPUGraph
+    asynchronous: bool = False
 
 
 @contextmanager
