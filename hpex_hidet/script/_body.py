@@ -23,7 +23,7 @@ from hpex_hidet.script._errors import KernelError, Location, Mistake, without_ou
 from hpex_hidet.script._expressions import Helper
 from hpex_hidet.script._lowering import Lowered, lower
 from hpex_hidet.script._printing import c_name
-from hpex_hidet.script._watching import Watch
+from hpex_hidet.script._reads import Reads
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 MOST_SCHEDULES = 1024
@@ -78,12 +78,12 @@ class Body:
     def __init__(self) -> None:
         self._variants: dict[tuple[Problem, Target], Variant] = {}
 
-    def lower(self, problem: Problem, schedule: Any, target: Target, watch: Watch) -> Lowered:
+    def lower(self, problem: Problem, schedule: Any, target: Target, reads: Reads) -> Lowered:
         raise NotImplementedError
 
     def variant(self, problem: Problem, target: Target) -> "Variant":
         found = self._variants.get((problem, target))
-        if found is None or found.watch.has_changed():
+        if found is None or found.reads.has_changed():
             found = self._variants[problem, target] = Variant(self, problem, target)
         return found
 
@@ -104,8 +104,8 @@ class _PythonBody(Body):
         own = [parameter for name, parameter in parameters.items() if name not in self.schedules[0]._fields]
         self.signature = inspect.Signature(own)
 
-    def lower(self, problem: Problem, schedule: Any, target: Target, watch: Watch) -> Lowered:
-        return lower(self._helper, problem, schedule._asdict(), target, watch)
+    def lower(self, problem: Problem, schedule: Any, target: Target, reads: Reads) -> Lowered:
+        return lower(self._helper, problem, schedule._asdict(), target, reads)
 
 
 class _StockBody(Body):
@@ -126,7 +126,7 @@ class _StockBody(Body):
         self.schedules = _schedules(None, {})
         self.signature = inspect.Signature([_Parameter(p.hint, _Parameter.POSITIONAL_OR_KEYWORD) for p in entry.params])
 
-    def lower(self, problem: Problem, schedule: Any, target: Target, watch: Watch) -> Lowered:
+    def lower(self, problem: Problem, schedule: Any, target: Target, reads: Reads) -> Lowered:
         return _stock.lower(self._module, self.location, problem, target)
 
 
@@ -144,7 +144,7 @@ class Variant:
     """A body for one problem and target, for as long as all that it read from Python stays the same."""
 
     def __init__(self, body: Body, problem: Problem, target: Target) -> None:
-        self.body, self.target, self.watch = body, target, Watch()
+        self.body, self.target, self.reads = body, target, Reads()
         self._lowered: dict[tuple[bool, int], Lowered] = {}
         source = self.lowered(problem, body.schedules[0]).program.source
         ingredients = repr((source, body.schedules, body.text))
@@ -161,7 +161,7 @@ class Variant:
         if (found := self._lowered.get(key := (problem.is_checked, id(schedule)))) is None:
             try:
                 with _hidet.lock:
-                    found = self._lowered[key] = self.body.lower(problem, schedule, self.target, self.watch)
+                    found = self._lowered[key] = self.body.lower(problem, schedule, self.target, self.reads)
             except KernelError as error:
                 raise without_our_frames(error) from error.__cause__
         return found

@@ -135,7 +135,7 @@ class Expressions:
             raise Mistake(f"{values.describe(owner)} has no attribute {name}; the functions of `math` work on it")
         if isinstance(owner, TaskMapping):
             return getattr(owner, name)
-        return self.scopes.watch.read((id(owner), "attribute", name), functools.partial(getattr, owner, name))
+        return self.scopes.reads.read((id(owner), "attribute", name), functools.partial(getattr, owner, name))
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
@@ -166,7 +166,7 @@ class Expressions:
             raise Mistake(f"{values.describe(owner)} needs a compile-time index; use unrolled(...) or register_tensor")
         if isinstance(owner, tuple | str | range):
             return owner[key]
-        return self.scopes.watch.read((id(owner), "item", repr(key)), lambda: owner[key])
+        return self.scopes.reads.read((id(owner), "item", repr(key)), lambda: owner[key])
 
     def operate(self, op: ast.AST, a: Any, b: Any) -> Any:
         return operate(self.builder, type(op), a, b)
@@ -392,7 +392,7 @@ class Expressions:
         if not isinstance(function, FunctionType) or re.match(r"(torch|numpy)\b", str(function.__module__)):
             name = getattr(function, "__name__", values.describe(function))
             raise Mistake(f"a kernel cannot call {name} on run-time values; it has `math`, and your own functions")
-        self.scopes.watch.read((function, "code"), lambda: function.__code__)
+        self.scopes.reads.read((function, "code"), lambda: function.__code__)
         return self.inline(Helper.of(function), arguments, keywords)
 
     def _run_in_python(self, call: functools.partial[Any]) -> Any:
@@ -400,4 +400,4 @@ class Expressions:
         is_watched_already = all(isinstance(operand, _WATCHED_WHOLE) for operand in operands)
         if isinstance(call.func, type) or (isinstance(call.func, BuiltinFunctionType) and is_watched_already):
             return call()
-        return self.scopes.watch.read((id(call.func), repr((call.args, call.keywords))), call)
+        return self.scopes.reads.read((id(call.func), repr((call.args, call.keywords))), call)

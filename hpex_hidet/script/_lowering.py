@@ -24,9 +24,9 @@ from hpex_hidet.script._expressions import Helper
 from hpex_hidet.script._formats import FORMATS, library
 from hpex_hidet.script._on_host import as_python, as_test
 from hpex_hidet.script._printing import USER_PRINTERS, c_name
+from hpex_hidet.script._reads import Reads
 from hpex_hidet.script._statements import inline
 from hpex_hidet.script._views import View
-from hpex_hidet.script._watching import Watch
 
 
 @dataclass(frozen=True)
@@ -109,11 +109,11 @@ def _test(builder: Builder, condition: Any, location: Location) -> Callable[[Seq
         return as_test(condition, builder.scalars)
 
 
-def lower(body: Helper, problem: Problem, schedule: Mapping[str, Any], target: Target, watch: Watch) -> Lowered:
+def lower(body: Helper, problem: Problem, schedule: Mapping[str, Any], target: Target, reads: Reads) -> Lowered:
     where = body.location
     builder = Builder(target, where, problem.is_checked or target.kind == "emulator")
     arguments = arguments_of(problem, builder.scalars)
-    if inline(builder, watch, body, (), {**arguments, **schedule}) is not None:
+    if inline(builder, reads, body, (), {**arguments, **schedule}) is not None:
         raise where.error("a kernel returns nothing; it writes its results to tensors that it is given")
     if not builder.written:
         raise where.error("this kernel writes to none of its tensors")

@@ -14,9 +14,9 @@ from hidet.ir.stmt import AssignStmt
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Mistake
+from hpex_hidet.script._reads import Reads
 from hpex_hidet.script._sources import Definition, local_names
 from hpex_hidet.script._views import View
-from hpex_hidet.script._watching import Watch
 
 
 class Variable(NamedTuple):
@@ -34,7 +34,7 @@ class Scopes:
     """The names of one call of one function: a dict for each run-time block that is open, the outermost first."""
 
     builder: Builder
-    watch: Watch
+    reads: Reads
     function: FunctionType
     definition: Definition
     enclosing: "Scopes | None" = None
@@ -74,8 +74,8 @@ class Scopes:
         namespace, free = self.function.__globals__, self.function.__code__.co_freevars
         if name in free:
             cell = (self.function.__closure__ or ())[free.index(name)]
-            return self.watch.read(id(cell), lambda: cell.cell_contents)
-        value = self.watch.read((id(namespace), name), lambda: namespace.get(name, _ENDED))
+            return self.reads.read(id(cell), lambda: cell.cell_contents)
+        value = self.reads.read((id(namespace), name), lambda: namespace.get(name, _ENDED))
         if value is _ENDED and not hasattr(builtins, name):
             raise Mistake(f"the name {name} is not defined")
         return getattr(builtins, name) if value is _ENDED else value

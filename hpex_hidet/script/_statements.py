@@ -13,9 +13,9 @@ from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._expressions import Expressions, Helper
+from hpex_hidet.script._reads import Reads
 from hpex_hidet.script._scopes import Scopes, Variable
 from hpex_hidet.script._sources import body_of
-from hpex_hidet.script._watching import Watch
 
 _DEEPEST_CALLS = 16
 
@@ -40,7 +40,7 @@ def _depth(location: Location | None) -> int:
     return 1 + _depth(location.caller) if location else 0
 
 
-def inline(builder: Builder, watch: Watch, helper: Helper, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def inline(builder: Builder, reads: Reads, helper: Helper, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Emits the function's body, and returns its result."""
     caller, bound = builder.location, helper.signature.bind(*arguments, **keywords)
     if _depth(caller) > _DEEPEST_CALLS:
@@ -48,7 +48,7 @@ def inline(builder: Builder, watch: Watch, helper: Helper, arguments: Sequence[A
             f"calls may nest {_DEEPEST_CALLS} deep, so a function that calls itself must stop at compile time"
         )
     bound.apply_defaults()
-    scopes = Scopes(builder, watch, helper.function, helper.definition, helper.enclosing)
+    scopes = Scopes(builder, reads, helper.function, helper.definition, helper.enclosing)
     for name, value in bound.arguments.items():
         scopes.define(name, values.plain(value))
     builder.location = helper.location._replace(caller=None if caller == helper.location else caller)
@@ -72,7 +72,7 @@ class Statements(Expressions):
         self._returns_early = False
 
     def inline(self, helper: Helper, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        return inline(self.builder, self.scopes.watch, helper, arguments, keywords)
+        return inline(self.builder, self.scopes.reads, helper, arguments, keywords)
 
     def run(self, body: Sequence[ast.stmt]) -> bool:
         return any(self.visit(statement) for statement in body)

@@ -41,7 +41,7 @@ class RecordedCall:
             raise NotCapturableError("it changes an object among its arguments, as a growing cache does")
         if any(tensor.grad_fn is not old for tensor, old in zip(arguments.tensors, self._histories, strict=True)):
             raise NotCapturableError("it changes an argument in place, and that needs a gradient")
-        if not self.state.is_unchanged():
+        if self.state.has_changed():
             raise SideEffectError("it sets an attribute or a variable, which a replay would not")
         tree = Tree(self.result, after=arguments.tree, kept=self.state.ids)
         if not all(map(is_plain, tree.tensors)):

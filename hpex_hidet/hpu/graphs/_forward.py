@@ -99,7 +99,7 @@ class CallGraph:
             return False
         if self._written_keys and any(storage_key(tensors[n]) in self._written_keys for n in self._base_numbers):
             return False
-        return self._state.is_unchanged()
+        return not self._state.has_changed()
 
     def __call__(self, arguments: Arguments) -> Any:
         if self.backward:

@@ -3,7 +3,6 @@
 import dis
 import functools
 import inspect
-import itertools
 import operator
 import sys
 import types
@@ -17,8 +16,9 @@ from torch import Tensor, jit, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from hpex_hidet._runtime.origin import is_library
+from hpex_hidet._watching import VALUES, Watch
 from hpex_hidet.hpu.graphs._tape import is_plain
-from hpex_hidet.hpu.graphs._trees import VALUES, is_plain_object
+from hpex_hidet.hpu.graphs._trees import is_plain_object
 
 _LONGEST_WATCHED = 4096  # a longer container is data, such as a vocabulary
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -30,10 +30,6 @@ _TRAITS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("requ
 
 class Unwatched:
     """The graphs' own objects, which hang on the modules that they watch."""
-
-
-def _is_same(old: object, new: object) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in VALUES and old == new)
 
 
 @functools.lru_cache(2048)
@@ -51,15 +47,14 @@ def _is_the_programs(value: object) -> bool:
     return name == "__main__" or not is_library(name, scope.get("__file__") or "<frozen>")
 
 
-class State:
+class State(Watch):
     """The attributes of modules and of the objects that they hold, and whatever the program's code names from there."""
 
     def __init__(self, roots: Iterable[object]) -> None:
+        super().__init__()
         self.ids: set[int] = set()
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
-        self._containers: list[Collection[Any]] = []
-        self._readers: list[Callable[[], object]] = []
         self._functions: set[tuple[types.FunctionType, bool]] = set()
         self._attribute_names = set(_CALLED_UNNAMED)
         self._scopes: dict[int, tuple[object, set[str]]] = {}
@@ -70,9 +65,7 @@ class State:
         while self._visit_named_attributes():
             pass
         del self._scopes, self._functions
-        self._containers, self._empty = list(filter(None, self._containers)), [c for c in self._containers if not c]
-        self._lengths = list(map(len, self._containers))
-        self._values, self._traits = self._current_values(), self._current_traits()
+        self._traits = self._current_traits()
 
     def _visit_callable(self, value: Any, *, is_entry: bool) -> None:
         """An entry, such as a `forward`, is looked into even if it is a library's."""
@@ -103,8 +96,8 @@ class State:
         self._visit((function.__defaults__, function.__kwdefaults__))
 
     def _watch(self, read: Callable[[], object], *, is_near: bool = False) -> None:
-        self._readers.append(read)
-        self._visit(read(), is_near=is_near)
+        self.add(read, value := read())
+        self._visit(value, is_near=is_near)
 
     def _visit(self, value: Any, *, is_near: bool = False) -> None:
         """Every attribute of a near object, such as a module's `config`, is watched."""
@@ -120,7 +113,8 @@ class State:
             if len(value) <= _LONGEST_WATCHED:
                 self._visit_container(value, is_near)
         elif isinstance(value, numpy.ndarray):
-            self._readers += [value.tobytes] if value.size <= _LONGEST_WATCHED else []
+            if value.size <= _LONGEST_WATCHED:
+                self.add(value.tobytes, value.tobytes())
         elif isinstance(value, types.FunctionType | types.MethodType | partial | staticmethod | classmethod):
             self._visit_callable(value, is_entry=False)
         elif isinstance(value, property):
@@ -134,7 +128,7 @@ class State:
     def _visit_module(self, module: nn.Module) -> None:
         self.ids.add(id(module))
         self.modules.append(module)
-        self._containers.append(vars(module).values())
+        self.add_items(vars(module).values())
         self._visit_callable(inspect.getattr_static(type(module), "forward"), is_entry=True)
         self._visit(type(module))
         if isinstance(module, jit.ScriptModule):  # whose attributes are in C++
@@ -163,9 +157,10 @@ class State:
             self._add_scope(value)
 
     def _visit_items(self, *containers: Collection[Any], is_near: bool = False) -> None:
-        self._containers += containers
-        for item in itertools.chain(*containers):
-            self._visit(item, is_near=is_near)
+        for container in containers:
+            self.add_items(container)
+            for item in container:
+                self._visit(item, is_near=is_near)
 
     def _add_scope(self, owner: object) -> None:
         self._scopes.setdefault(id(owner), (owner, set()))
@@ -180,9 +175,6 @@ class State:
                 self._watch(readers[name])
         return len(self._readers) > count
 
-    def _current_values(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(self._containers), *map(operator.call, self._readers)]
-
     def _current_traits(self) -> list[list[Any]]:
         return [list(map(trait, self.tensors)) for trait in _TRAITS]
 
@@ -194,13 +186,8 @@ class State:
     def has_hooks_inside(self, root: object) -> bool:
         return any(getattr(module, name) for module in self.modules if module is not root for name in _HOOKS)
 
-    def is_unchanged(self) -> bool:
-        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
-            return False
-        values = self._current_values()
-        if not (all(map(operator.is_, self._values, values)) or all(map(_is_same, self._values, values))):
-            return False
-        return self._current_traits() == self._traits
+    def has_changed(self) -> bool:
+        return super().has_changed() or self._current_traits() != self._traits
 
 
 def _attribute_readers(owner: object) -> dict[str, Callable[[], object]]:

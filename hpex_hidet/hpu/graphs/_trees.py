@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from hpex_hidet._watching import VALUES
 from hpex_hidet.hpu.graphs._tape import NotCapturableError
 
-VALUES = {type(None), bool, int, float, complex, str, bytes, range, frozenset, types.EllipsisType}
-VALUES |= {torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format}
 _KNOWN_BY_IDENTITY = torch.nn.Module, type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.MethodType
 _VALUE, _TENSOR, _SEEN, _SAME, _TUPLE, _LIST, _SET, _SLICE, _OBJECT = range(9)
 
