@@ -220,3 +220,9 @@ def test_detecting_recompilation_tells_new_inputs_from_dynamic_ops(tmp_path, cap
     ]
     assert totals[1:] == [["Net", "2", "3", "1"], ["Net/1", "2", "3", "0"], ["Net/0", "2", "2", "1"]]
     assert "Net/1" in capsys.readouterr().out
+
+
+def test_the_shapes_of_a_batch_that_holds_itself():
+    batch = [torch.ones(2)]
+    batch.append(batch)
+    assert experimental.data_dynamicity([batch]) == {((2,), None): 1}

@@ -438,3 +438,21 @@ def test_torch_compile_inside_and_outside_a_wrapper():
         assert_same(wrapped(x.normal_()), x.sin() * 2)
     assert_same(compiled(x), x.sin() * 2)
     assert len(graphs) == 1  # the capture did not switch the compiler off for good
+
+
+def _holding_itself(x):
+    batch = {"x": x}
+    batch["rest"] = [batch]
+    return batch
+
+
+@torch.no_grad()
+def test_arguments_and_results_may_hold_themselves():
+    model = hpu.wrap_in_hpu_graph(Lambda(lambda _, batch: _holding_itself(batch["rest"][0]["x"] * 2)))
+    for x in normal(3, 4):
+        result = model(_holding_itself(x))
+        assert result["rest"][0] is result
+        assert_same(result["x"], x * 2)
+    assert model.runs.count == 1
+    hpu.copy_to(result, _holding_itself(x))
+    assert_same(result["x"], x)

@@ -5,6 +5,7 @@ import functools
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from types import MappingProxyType, SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
@@ -104,3 +105,12 @@ def test_objects_with_their_own_way_of_moving(other):
     graph, packed = place(original, pack_sequence([torch.ones(2), torch.ones(1)]), accelerator="hpu")
     assert (graph.edges.device, original.edges.device) == (other, CPU)
     assert (packed.data.device, packed.batch_sizes.device) == (other, CPU)
+
+
+def test_a_container_may_come_twice_but_not_hold_itself(other):
+    model, batch = torch.nn.Linear(2, 2), {"x": torch.ones(2)}
+    assert [each["x"].device for each in place([batch, batch], accelerator="hpu")] == [other, other]
+    batch["rest"] = [SimpleNamespace(parent=batch)]
+    with pytest.raises(ValueError, match="must not hold itself, got a dict"):
+        place(model, batch, accelerator="hpu")
+    assert model.weight.device == CPU

@@ -342,6 +342,8 @@ def test_nvrtc_compiles_all_of_the_language():
 
 def test_a_kernel_follows_whatever_it_reads_from_python():
     scale, settings, table = 2, SimpleNamespace(shift=0), [0]
+    cycle = {"zero": 0}
+    cycle["itself"] = cycle
     weights = torch.zeros(2).numpy()
 
     def helper(x):
@@ -353,7 +355,7 @@ def test_a_kernel_follows_whatever_it_reads_from_python():
     @script.kernel
     def kernel(out):
         for i in parallel(1):
-            out[i] = helper(i + 1) + settings.shift + constant() + sum(w for w in weights)
+            out[i] = helper(i + 1) + settings.shift + constant() + sum(w for w in weights) + cycle["zero"]
 
     def result():
         kernel(out := torch.empty(1))

@@ -50,15 +50,23 @@ def is_container(value: Any) -> bool:
     return _items(value) is not None
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, outer: tuple[Any, ...] = ()) -> Any:
     """Changes no container: it copies those in which `function` replaces a leaf, and returns the others as they are."""
     if (items := _items(value)) is None:
         return function(value)
-    changes = {key: mapped for key, item in items if (mapped := map_leaves(function, item)) is not item}
+    if any(value is container for container in outer):
+        raise ValueError(f"a container to be placed must not hold itself, got a {type(value).__name__} that does")
+    outer = *outer, value
+    changes = {key: mapped for key, item in items if (mapped := map_leaves(function, item, outer)) is not item}
     return _with_changes(value, changes) if changes else value
 
 
 def leaves(value: Any) -> list[Any]:
-    if (items := _items(value)) is None:
-        return [value]
-    return [leaf for _, item in items for leaf in leaves(item)]
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(collect, value)
+    return found

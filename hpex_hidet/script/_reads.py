@@ -10,10 +10,11 @@ from hidet.ir.mapping import TaskMapping
 from hpex_hidet._watching import VALUES, Watch
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: Any, outer: tuple[int, ...] = ()) -> Any:
     """Nested tuples of all in it that could change."""
-    if isinstance(value, dict | tuple | MutableSequence | MutableSet | MappingView):
-        return type(value), *map(_snapshot, value.items() if isinstance(value, dict) else value)
+    if isinstance(value, dict | tuple | MutableSequence | MutableSet | MappingView) and id(value) not in outer:
+        items, outer = value.items() if isinstance(value, dict) else value, (*outer, id(value))
+        return type(value), *(_snapshot(item, outer) for item in items)
     if isinstance(value, TaskMapping):
         parts = [getattr(value, name, None) for name in ("outer", "inner", "ranks")]
         return type(value), tuple(map(str, value.task_shape)), _snapshot(parts)

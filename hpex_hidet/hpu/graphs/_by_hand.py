@@ -22,7 +22,7 @@ def input_hash(obj: Any) -> int:
 
 def copy_to(dst: Any, src: Any) -> None:
     """Copies each tensor in `src` into the one at the same place in `dst`."""
-    pairs = [(target, source) for target, source in _pairs(dst, src) if target is not source]
+    pairs = [(target, source) for target, source in _pairs(dst, src, {}) if target is not source]
     overwritten = {storage_key(target) for target, _ in pairs}
     with torch.no_grad():
         values = [source.clone() if storage_key(source) in overwritten else source for _, source in pairs]
@@ -30,17 +30,20 @@ def copy_to(dst: Any, src: Any) -> None:
             target.copy_(value)
 
 
-def _pairs(dst: Any, src: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def _pairs(dst: Any, src: Any, seen: dict[tuple[int, int], object]) -> Iterator[tuple[Tensor, Tensor]]:
+    if (id(dst), id(src)) in seen:  # as where a container holds itself
+        return
+    seen[id(dst), id(src)] = dst, src  # which keeps their ids from being reused
     if isinstance(dst, Tensor) and isinstance(src, Tensor) and dst.shape == src.shape:
         yield dst, src
     elif isinstance(dst, Mapping) and isinstance(src, Mapping) and dst.keys() == src.keys():
         for key in dst:
-            yield from _pairs(dst[key], src[key])
+            yield from _pairs(dst[key], src[key], seen)
     elif isinstance(dst, list | tuple) and isinstance(src, list | tuple) and len(dst) == len(src):
-        for pair in zip(dst, src, strict=True):
-            yield from _pairs(*pair)
+        for target, source in zip(dst, src, strict=True):
+            yield from _pairs(target, source, seen)
     elif is_plain_object(dst) and type(dst) is type(src):
-        yield from _pairs(vars(dst), vars(src)) if dst is not src else ()
+        yield from _pairs(vars(dst), vars(src), seen) if dst is not src else ()
     elif any(isinstance(value, Tensor | Mapping | list | tuple) for value in (dst, src)):
         raise ValueError(f"src must be laid out as dst is, got {_described(src)} for {_described(dst)}")
 

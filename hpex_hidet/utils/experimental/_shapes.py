@@ -5,15 +5,16 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 
-def shapes_in(value: Any) -> Hashable:
+def shapes_in(value: Any, outer: tuple[int, ...] = ()) -> Hashable:
     """The shapes of the tensors and arrays in `value`, nested as they are. Anything else is None."""
     if isinstance(shape := getattr(value, "shape", None), tuple):
         return tuple(shape)
+    if id(value) in outer or not isinstance(value, Mapping | list | tuple):
+        return None
+    outer = *outer, id(value)
     if isinstance(value, Mapping):
-        return tuple((key, shapes_in(item)) for key, item in value.items())
-    if isinstance(value, (list, tuple)):
-        return tuple(map(shapes_in, value))
-    return None
+        return tuple((key, shapes_in(item, outer)) for key, item in value.items())
+    return tuple(shapes_in(item, outer) for item in value)
 
 
 def _check_is_loader(dl: object) -> None:
