@@ -80,6 +80,7 @@ CHANGES = {
     "train a part": lambda model: model.body[1].train(),
     "attribute": lambda model: setattr(model, "scale", 3.0),
     "submodule": lambda model: model.body.__setitem__(2, nn.Tanh()),
+    "class": lambda model: setattr(model.body[2], "__class__", nn.Tanh),
     "hook": lambda model: model.head.register_forward_hook(lambda module, args, output: -output),
 }
 
@@ -102,6 +103,15 @@ import dataclasses, functools, numpy, types, torch
 SCALE = OUTER_SCALE = 1
 settings = types.ModuleType("__main__")
 settings.scale = 1
+LONG = [1] * 5000
+
+class Defaults:
+    scale = 1
+
+class Doubling:
+    scale = 2
+
+defaults = Defaults()
 
 def scaling(function):
     @functools.wraps(function)
@@ -111,7 +121,7 @@ def scaling(function):
 
 @scaling
 def helper(x, table={"scale": 1}):
-    return x * SCALE * table["scale"]
+    return x * SCALE * table["scale"] * LONG[4500] * defaults.scale
 
 @dataclasses.dataclass(slots=True)
 class Slotted:
@@ -140,9 +150,12 @@ class Model(Base):
         self.function, self.slotted, self.table = functools.partial(helper), Slotted(), {"on": 1}
         self.array, self.weight, self.inner = numpy.ones(1), torch.ones(()), torch.nn.Identity()
         self.weight.scale = 1
+        self.long, self.config.long = {"array": numpy.ones(5000)}, dict.fromkeys(range(5000), 1)
+        self.vocabulary = [0] * 100_000
 
     def forward(self, x):
         x = self.function(super().forward(self.inner(x))) * self.config.inner.scale * self.slotted.scale
+        x = x * float(self.long["array"][7]) * self.config.long[7]
         return x * self.table.get("on", 2) * float(self.array[0]) * self.weight.scale
 """
 FAR_CHANGES = [
@@ -150,6 +163,11 @@ FAR_CHANGES = [
     "settings.scale = 2",
     "OUTER_SCALE = 2",
     "helper.__wrapped__.__defaults__[0]['scale'] = 2",
+    "LONG[4500] = 2",
+    "model.long['array'][7] = 2",
+    "model.config.long[7] = 2",
+    "defaults.scale = 2",
+    "defaults.__class__ = Doubling",
     "Base.scale = 2",
     "Base.method = lambda self, x: x * 2",
     "Scaled.scale = 2",
@@ -169,11 +187,30 @@ def test_a_graph_follows_whatever_the_programs_code_names(change):
     exec(FAR_PROGRAM, program)
     model = program["model"] = hpu.wrap_in_hpu_graph(program["Model"]())
     for model.config.inner.steps in range(3):  # which no code names
+        model.vocabulary[0] += 1
         assert_same(model(x), x)
     assert model.forward.counts["captured"] == 1
     exec(change, program)
     with program.get("hook", nullcontext()):
         assert_same(model(x), x * 2)
+
+
+@torch.no_grad()
+def test_a_graph_follows_a_new_forward_in_a_librarys_class(monkeypatch):
+    model, x = hpu.wrap_in_hpu_graph(nn.Sequential(nn.ReLU())), normal(3)
+    assert_same(model(x), x.relu())
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: -x)
+    assert_same(model(x), -x)
+
+
+@torch.no_grad()
+def test_a_function_that_names_too_much_to_watch_runs_uncaptured():
+    table, x = [1] * 100_000, normal(3)
+    function = hpu.wrap_in_hpu_graph_func(lambda x: x * table[7])
+    with pytest.warns(UserWarning, match="a list of 100000 items"):
+        assert_same(function(x), x)
+    table[7] = 2
+    assert_same(function(x), x * 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -41,6 +41,8 @@ class RecordedCall:
             raise NotCapturableError("it changes an object among its arguments, as a growing cache does")
         if any(tensor.grad_fn is not old for tensor, old in zip(arguments.tensors, self._histories, strict=True)):
             raise NotCapturableError("it changes an argument in place, and that needs a gradient")
+        if self.state.too_long:
+            raise NotCapturableError(f"its code names {self.state.too_long}, which is too long to watch for changes")
         if self.state.has_changed():
             raise SideEffectError("it sets an attribute or a variable, which a replay would not")
         tree = Tree(self.result, after=arguments.tree, kept=self.state.ids)
