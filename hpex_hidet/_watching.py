@@ -51,10 +51,13 @@ class Watch:
             self._empty.append(container)
 
     def has_changed(self) -> bool:
-        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
-            return True
         try:
-            items, answers = list(chain.from_iterable(self._containers)), list(map(call, self._readers))
+            answers = list(map(call, self._readers))
         except Exception:  # it is gone, which running the code again will report
             return True
-        return not (_are_same(self._items, items) and _are_same(self._answers, answers))
+        if any(self._empty) or not _are_same(self._answers, answers):
+            return True
+        return bool(self._containers) and (
+            list(map(len, self._containers)) != self._lengths
+            or not _are_same(self._items, list(chain.from_iterable(self._containers)))
+        )

@@ -1,7 +1,7 @@
 """What a kernel read from Python: globals, helpers, attributes."""
 
-from collections.abc import Callable, Hashable, MappingView, MutableSequence, MutableSet
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Hashable, ItemsView, KeysView, MutableSequence, MutableSet, ValuesView
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -9,10 +9,14 @@ from hidet.ir.mapping import TaskMapping
 
 from hpex_hidet._watching import VALUES, Watch
 
+_CONTAINERS = dict, tuple, MutableSequence, MutableSet, KeysView, ValuesView, ItemsView
+
 
 def _snapshot(value: Any, outer: tuple[int, ...] = ()) -> Any:
     """Nested tuples of all in it that could change."""
-    if isinstance(value, dict | tuple | MutableSequence | MutableSet | MappingView) and id(value) not in outer:
+    if type(value) in VALUES:
+        return value
+    if isinstance(value, _CONTAINERS) and id(value) not in outer:
         items, outer = value.items() if isinstance(value, dict) else value, (*outer, id(value))
         return type(value), *(_snapshot(item, outer) for item in items)
     if isinstance(value, TaskMapping):
@@ -32,7 +36,7 @@ class Reads(Watch):
         value = reader()
         if key not in self._keys:
             self._keys.add(key)
-            if type(value) in VALUES or isinstance(value, type | ModuleType | FunctionType):
+            if type(value) in VALUES or isinstance(value, type | ModuleType | FunctionType | BuiltinFunctionType):
                 self.add(reader, value)
             else:
                 self.add(lambda: _snapshot(reader()), _snapshot(value))
