@@ -15,11 +15,6 @@ _NORM_AFTER: dict[type, type] = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchN
 _TYPE_TESTS = {"isinstance", "is_tensor", "hasattr"}
 
 
-def check_is_module(model: object) -> None:
-    if model is not None and not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module or None, got {type(model).__name__}")
-
-
 def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

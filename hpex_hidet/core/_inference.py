@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from hpex_hidet.core._folding import check_is_module, fold_batch_norms
+from hpex_hidet.core._folding import fold_batch_norms
+from hpex_hidet.hpu._arguments import check_module
 
 
 def hpu_set_env(model: nn.Module | None = None) -> nn.Module | None:
@@ -10,7 +11,7 @@ def hpu_set_env(model: nn.Module | None = None) -> nn.Module | None:
 
     A model that torch.fx cannot trace is returned as it is, with a warning.
     """
-    check_is_module(model)
+    check_module("model", model, optional=True)
     if model is not None:
         fold_batch_norms(model)
     return model

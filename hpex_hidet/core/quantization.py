@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hpex_hidet.core._folding import check_is_module
+from hpex_hidet.hpu._arguments import check_module
 
 __all__ = ["hpu_inference_initialize", "hpu_initialize"]
 
@@ -20,7 +20,7 @@ def _mark_params_as_const(
     *,
     only_scales: bool = False,
 ) -> None:
-    check_is_module(model)
+    check_module("model", model, optional=True)
 
 
 def _check_params_as_const(
@@ -30,7 +30,7 @@ def _check_params_as_const(
     *,
     only_scales: bool = False,
 ) -> None:
-    check_is_module(model)
+    check_module("model", model, optional=True)
 
 
 def hpu_initialize(
@@ -43,7 +43,7 @@ def hpu_initialize(
     mark_non_scales: bool = True,
 ) -> None:
     """Leaves the model as it is. The two keywords come from later Gaudi releases, and optimum-habana passes them."""
-    check_is_module(model)
+    check_module("model", model, optional=True)
 
 
 hpu_inference_initialize = hpu_initialize

@@ -1,4 +1,4 @@
-"""Reading a `device` argument."""
+"""Reading a `device` argument, and checking others."""
 
 import numbers
 
@@ -46,3 +46,16 @@ def device_index(device: DeviceLike, error: type[Exception] = AssertionError) ->
     if index != 0 and not 0 < index < (count := len(card.modules())):
         raise error(f"device must have an index from 0 to {count - 1}, got {index}")
     return index
+
+
+def check_int(name: str, value: object, least: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if int(value) < least or (most is not None and int(value) > most):
+        expected = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+
+
+def check_module(name: str, value: object, *, optional: bool = False) -> None:
+    if not (isinstance(value, torch.nn.Module) or (optional and value is None)):
+        raise TypeError(f"{name} must be a torch.nn.Module{' or None' if optional else ''}, got {type(value).__name__}")

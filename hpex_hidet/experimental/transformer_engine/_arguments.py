@@ -1,14 +1,5 @@
 """Checks of plain arguments."""
 
-import numbers
-
-
-def check_int(name: str, value: object, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
-
 
 def check_flag(name: str, value: object, *, optional: bool = False) -> None:
     """0 and 1 pass, as optimum-habana gives them."""

@@ -10,12 +10,13 @@ from torch.nn.functional import linear
 from hpex_hidet._ops import capture, checks
 from hpex_hidet._ops.autocast import autocast_dtype
 from hpex_hidet._runtime import card
-from hpex_hidet.experimental.transformer_engine._arguments import check_callable, check_flag, check_int
+from hpex_hidet.experimental.transformer_engine._arguments import check_callable, check_flag
 from hpex_hidet.experimental.transformer_engine._initializer import Initializer
 from hpex_hidet.experimental.transformer_engine._module import Fp8Module
 from hpex_hidet.experimental.transformer_engine._parallel import Ranks
 from hpex_hidet.experimental.transformer_engine._product import INPUT, SLOTS, WEIGHT, Call, Operand, Product
 from hpex_hidet.experimental.transformer_engine._scaler import Step
+from hpex_hidet.hpu._arguments import check_int
 
 
 def _share(name: str, features: int, ranks: int) -> int:

@@ -14,10 +14,11 @@ from torch import Tensor
 from _hpex_kernels.delayed_scaling.schedule import AT_ONCE, AT_THE_INTERVAL, DUE, NOT_DUE, STEPS
 from hpex_hidet._ops import checks
 from hpex_hidet.experimental.transformer_engine import _pickles
-from hpex_hidet.experimental.transformer_engine._arguments import check_flag, check_int
+from hpex_hidet.experimental.transformer_engine._arguments import check_flag
 from hpex_hidet.experimental.transformer_engine._scaler import Measuring, Snapshot
 from hpex_hidet.experimental.transformer_engine._state import FIELDS, Slots, State, entries_of
 from hpex_hidet.experimental.transformer_engine.recipe import _LONGEST_HISTORY, Format
+from hpex_hidet.hpu._arguments import check_int
 
 VERSION = 1
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
-from hpex_hidet.experimental.transformer_engine._arguments import check_int
 from hpex_hidet.experimental.transformer_engine.utils import FP8TensorMeta
+from hpex_hidet.hpu._arguments import check_int
 
 __all__ = ["cast_from_fp8", "cast_to_fp8"]
 

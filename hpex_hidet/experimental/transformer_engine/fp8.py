@@ -10,10 +10,11 @@ from torch import Tensor
 from hpex_hidet._ops import checks
 from hpex_hidet._ops.delayed_scaling import MOST_MARGIN
 from hpex_hidet.experimental.transformer_engine import _context, _scaler
-from hpex_hidet.experimental.transformer_engine._arguments import check_flag, check_int
+from hpex_hidet.experimental.transformer_engine._arguments import check_flag
 from hpex_hidet.experimental.transformer_engine._context import settings
 from hpex_hidet.experimental.transformer_engine._reduction import buffer
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling
+from hpex_hidet.hpu._arguments import check_int
 
 __all__ = ["FP8GlobalStateManager", "fp8_autocast", "get_fp8_te_sr", "set_measurement_mode"]
 

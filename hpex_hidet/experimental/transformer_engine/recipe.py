@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from hpex_hidet._ops.delayed_scaling import MOST_MARGIN
-from hpex_hidet.experimental.transformer_engine._arguments import check_callable, check_flag, check_int
+from hpex_hidet.experimental.transformer_engine._arguments import check_callable, check_flag
+from hpex_hidet.hpu._arguments import check_int
 
 __all__ = ["DelayedScaling", "Format"]
 

@@ -166,18 +166,6 @@ class GraphCache(Unwatched):
         return result
 
 
-def check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
-def check_module(name: str, value: object) -> None:
-    if not isinstance(value, torch.nn.Module):
-        raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}")
-
-
 def own_forward(module: torch.nn.Module, kind: type[GraphCache]) -> Callable[..., Any] | None:
     """The `forward` that was set on the module itself, if any, less a wrapper of the kind that will replace it."""
     forward: Any = vars(module).get("forward")

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from hpex_hidet.hpu._arguments import check_int, check_module
 from hpex_hidet.hpu.graphs._arguments import Arguments
-from hpex_hidet.hpu.graphs._cache import GraphCache, check_count, check_module, own_forward
+from hpex_hidet.hpu.graphs._cache import GraphCache, own_forward
 from hpex_hidet.hpu.graphs._forward import CallGraph
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -23,7 +24,7 @@ class _Wrapper(GraphCache):
         disable_tensor_cache: bool,
     ) -> None:
         if max_graphs is not None:
-            check_count("max_graphs", max_graphs, 0)
+            check_int("max_graphs", max_graphs, 0)
         super().__init__(function, module, max_graphs)
         variable = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
         self._keeps_results = not disable_tensor_cache if variable is None else variable != "1"

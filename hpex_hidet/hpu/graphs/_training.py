@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hpex_hidet.hpu._arguments import check_int, check_module
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._backward import Unused
-from hpex_hidet.hpu.graphs._cache import GraphCache, check_count, check_module, own_forward
+from hpex_hidet.hpu.graphs._cache import GraphCache, own_forward
 from hpex_hidet.hpu.graphs._recorder import Recorder
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -69,7 +70,7 @@ def make_graphed_callables(
     """
     if warmup is not None and warmups:
         raise TypeError("give warmups or warmup, not both")
-    check_count("warmups", warmups := warmups if warmup is None else warmup, 0)
+    check_int("warmups", warmups := warmups if warmup is None else warmup, 0)
     is_one = not isinstance(callables, tuple | list)
     targets, samples = ([callables], [sample_args]) if is_one else (callables, sample_args)
     if not isinstance(samples, tuple | list) or len(samples) != len(targets):
@@ -117,7 +118,7 @@ class _CachedForward(GraphCache):
         self._favourites: set[Hashable] = set()
 
     def set_iteration_count(self, iter_num: int) -> None:
-        check_count("iter_num", iter_num, 0)
+        check_int("iter_num", iter_num, 0)
         self._iteration = iter_num
 
     def capture_start(self) -> None:
@@ -161,7 +162,7 @@ class ModuleCacher:
     """Gives a model a graph of its forward and backward pass for each of up to `max_graphs` kinds of training call."""
 
     def __init__(self, max_graphs: int = 10) -> None:
-        check_count("max_graphs", max_graphs, 0)
+        check_int("max_graphs", max_graphs, 0)
         self.max_graphs = max_graphs
 
     def __call__(
@@ -179,7 +180,7 @@ class ModuleCacher:
     ) -> _Module:
         """`asynchronous`, `disable_tensor_cache` and `dry_run` have no meaning here."""
         check_module("model", model)
-        check_count("log_frequency", log_frequency, 1)
+        check_int("log_frequency", log_frequency, 1)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise TypeError("model must not be a DistributedDataParallel: apply ModuleCacher first, and DDP after it")
         model = model if inplace else copy.copy(model)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from hpex_hidet._runtime import ledger
+from hpex_hidet.hpu._arguments import check_module
 from hpex_hidet.utils.experimental._shapes import shapes_in
 
 
@@ -97,8 +98,7 @@ def detect_recompilation_auto_model(
 
     `waittime` has no meaning here: a program is compiled before the call that needs it returns.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_module("model", model)
     report = _Report(csv_out)
     for name, module in model.named_modules():
         watcher = _Watcher("/".join([mdlname, *filter(None, name.split("."))]), report)
