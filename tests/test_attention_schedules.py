@@ -81,8 +81,8 @@ def test_the_widest_heads_run_in_the_least_shared_memory(make_case, dtype):
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_head_size_has_a_schedule_that_fits(arch):
     target, widths = Target("cuda", arch, SHARED_BYTES[arch]), range(1, MAX_HEAD + 1, 17)
-    for dtype, head, value_head in itertools.product(("float32", "float16"), widths, widths):
-        problem = Problem(dtype, head, value_head, None, False, True)
+    for dtype, head, value_head, mask in itertools.product(("float32", "float16"), widths, widths, (None, "float32")):
+        problem = Problem(dtype, head, value_head, mask, False, True)
         forward = [tiles.forward_bytes(problem) for tiles in FORWARD.space(problem, target)]
         decode = [tiles.decode_bytes(problem) for tiles in DECODE.space(problem, target)]
         assert forward and decode and max(forward + decode) <= target.shared_bytes

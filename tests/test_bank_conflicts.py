@@ -77,7 +77,10 @@ THOROUGH = {
     **{f"decode, {head} wide": decoding(head, fp16) for head in (32, 64, 80, 256)},
     **{f"backward by keys, {head} wide": key_sweep(head, fp16) for head in (32, 64, 80, 256)},
     "attention, fp32": prompt(64, fp32),
-    "attention, masked": prompt(64, bf16, "lowest"),
+    **{
+        f"attention, {head} wide, {mask} mask": prompt(head, bf16, mask)
+        for head, mask in itertools.product((64, 128), ("lowest", "scattered", "bias", "padding"))
+    },
     "attention, dropout": prompt(64, bf16, cases=attention_training, dropout_p=0.1),
     "attention, unaligned": prompt(37, bf16),
     "attention, FP8": prompt(128, e4m3, cases=fp8_attention),

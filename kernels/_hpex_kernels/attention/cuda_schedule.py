@@ -10,6 +10,7 @@ from _hpex_kernels.kernel import ITEM_BYTES, Schedule, Target, ceil_div
 NOTE_BYTES = 32
 """At the end of a sweep's shared memory, for the block's position, which would otherwise take registers."""
 SPAN_BYTES = 8
+MASK_NOTE_BYTES = 32
 _EXTRAS_NOTE_BYTES = 48
 _MMA_ROWS = 16
 _RESERVED_SHARED = 1 << 10  # what the driver adds to each block
@@ -61,9 +62,18 @@ class Tiles(NamedTuple):
         head = padded(problem.head)
         return (self.rows * head + self.stages * self.keys * (head + self.values)) * ITEM_BYTES[problem.dtype]
 
+    def mask_pitch(self, problem: Problem) -> int:
+        """The bytes of a staged row, with a chunk for its skew, and padded so that a warp's rows miss each other."""
+        chunks = self.keys * ITEM_BYTES[problem.mask or "bool"] // 16
+        return 16 * (chunks + 2 if problem.mask == "float32" else chunks + 1 | 1)
+
+    def mask_bytes(self, problem: Problem) -> int:
+        return self.stages * self.rows * self.mask_pitch(problem) + MASK_NOTE_BYTES if problem.mask else 0
+
     def span_start(self, problem: Problem) -> int:
         """The output takes over the shared memory before it when the sweep ends."""
-        return max(self.sweep_bytes(problem), self.rows * self.values * ITEM_BYTES[problem.out_dtype])
+        swept = self.sweep_bytes(problem) + self.mask_bytes(problem)
+        return max(swept, self.rows * self.values * ITEM_BYTES[problem.out_dtype])
 
     def span_bytes(self, problem: Problem) -> int:
         return self.rows * SPAN_BYTES * problem.spans
@@ -124,23 +134,30 @@ def is_plain(problem: Problem) -> bool:
     return is_lean(problem) and not (problem.spans or problem.keeps)
 
 
-def _forward_shapes(problem: Problem) -> list[tuple[int, int, int, bool]]:
+def _has_registers_for_long_steps(problem: Problem) -> bool:
+    """A staged mask takes the last few, so it leaves none for wider loads, other edges or stores of the scores."""
+    has_edges = problem.causal or problem.spans or any(padded(n) != n for n in (problem.head, problem.value_head))
+    if problem.mask and (problem.mask == "float32" or has_edges or problem.keeps == "scores"):
+        return False
+    return is_lean(problem._replace(mask=None))
+
+
+def _forward_shapes(problem: Problem, long_steps: bool) -> list[tuple[int, int, int, bool]]:
     """Rows, keys, warps, and whether the queries are held.
 
     A warp with 32 rows uses each `ldmatrix` of keys and values twice, so it is the default wherever its sums fit.
     """
     width = max(padded(problem.head), _slice_width(problem))
-    lean = is_lean(problem)
     if problem.dtype == "float32":
         has_room = _slice_width(problem) < 128 or is_plain(problem)
         return [(64, 32 if has_room else 16, 4, False), (64, 16, 4, False)]
     if width <= 64:
-        return [(128, 128 if lean else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
+        return [(128, 128 if long_steps else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
     if width <= 128 and problem.is_scaled and (problem.dropout or not problem.aligned):
         return [(128, 64, 8, False), (64, 64, 4, False)]
     if width <= 128:
-        return [(128, 64 if lean else 32, 4, False), (128, 64, 8, True), (64, 64, 4, True)]
-    keys = 64 if lean and width <= 256 else 32
+        return [(128, 64 if long_steps else 32, 4, False), (128, 64, 8, True), (64, 64, 4, True)]
+    keys = 64 if long_steps and width <= 256 else 32
     return [(128, keys, 8, False), (64, keys, 4, False)]
 
 
@@ -179,7 +196,13 @@ def forward_space(problem: Problem, target: Target) -> list[Tiles]:
     def fitting(shapes: Iterable[tuple[Any, ...]]) -> Iterable[Tiles]:
         return (tiles for tiles in starmap(shaped, shapes) if tiles.forward_bytes(problem) <= target.shared_bytes)
 
-    shapes = _forward_shapes(problem)
+    def resident(shape: tuple[Any, ...]) -> int:
+        return _resident(tiles := shaped(*shape), tiles.forward_bytes(problem), target)
+
+    shapes = _forward_shapes(problem, _has_registers_for_long_steps(problem))
+    if problem.mask:  # its tile grows with the step, which is not worth a resident block
+        shorter = _forward_shapes(problem, long_steps=False)
+        shapes = shapes if resident(shapes[0]) >= max(resident(shorter[0]), 1) else shorter
     last_resorts = [(64, 32, 4, False), (64, 16, 4, False), (32, 16, 2, False), (16, 16, 1, False)]
     usual = first_distinct(fitting(shapes + last_resorts), len(set(shapes)))
     return first_distinct([*usual, *fitting(_further_forward_shapes(problem))])

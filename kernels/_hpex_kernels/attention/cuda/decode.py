@@ -86,7 +86,7 @@ def _result_writer(sweep: Sweep) -> Function:
 
 
 def build(problem: Problem, tiles: Tiles, target: Target):
-    sweep, slices, scaled = Sweep(problem, tiles, target), tiles.slices(problem), Parameters(problem)
+    sweep, slices, scaled = Sweep(problem, tiles, target, stages_mask=False), tiles.slices(problem), Parameters(problem)
     load_queries = gatherer(sweep.queries, tiles.threads, problem.aligned, _packed_offset, Packing)
     stage_parts, write_result, lane_rows = _part_stager(sweep), _result_writer(sweep), sweep.outputs.lane_rows
 

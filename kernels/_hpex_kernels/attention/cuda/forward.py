@@ -22,7 +22,7 @@ from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.shared_tile import shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import larger, script, smaller, unrolled
+from _hpex_kernels.lib.script import larger, script, smaller
 
 _MERGE_LANES = 2  # there are many rows, and as a rule few splits of each
 
@@ -35,12 +35,12 @@ def _count(splits: list[Expr]) -> Expr:
 def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
     if isinstance(tiles, HopperTiles):
         return hopper.build(problem, tiles)
-    sweep, slices = Sweep(problem, tiles, target), tiles.slices(problem)
+    sweep, slices = Sweep(problem, tiles, target, stages_mask=True), tiles.slices(problem)
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
     find_work = work_finder(problem)
     read_spans, lane_rows = span_reader(tiles.rows), sweep.outputs.lane_rows
     write_output, write_parts = output_writer(sweep), part_writer(sweep)
-    extras, scaled = sweep.extras, Parameters(problem)
+    extras, scaled, is_masked = sweep.extras, Parameters(problem), bool(problem.mask)
 
     @script
     def attention(
@@ -94,9 +94,6 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         if problem.split:
             offset = (first_row * parts + split) * problem.partial_floats
         OUTPUT.write(tiles.forward_bytes(problem) - NOTE_BYTES, offset, rows)
-        mask_rows = register_tensor(i64, [lane_rows])
-        for r in unrolled(lane_rows):  # rows past the last read its mask again
-            mask_rows[r] = smaller(sweep.warp_row + sweep.scores.row(r), rows - 1) * mask_strides[2]
         first_key, end = 0, cast(keys, i32)
         if problem.causal:
             end = smaller(end, first_query + smaller(rows, tiles.rows))
@@ -112,6 +109,8 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
             kept_row = kept + first_row * (keys if problem.keeps == "scores" else 2)
             kept_rows = rows if first_channel == 0 else 0  # the blocks of a wide head would all keep the same
             extras.note(kept_row, kept_rows, keys, seed, threshold, *own, first_key)
+        if is_masked:
+            sweep.mask.note(mask + offset_at(own, mask_strides) + first_key, rows, mask_strides[2])
         shared = [sequence, kv_head, first_key]
 
         sums = register_tensor(f32, sweep.outputs.shape)
@@ -119,11 +118,9 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         state = [sums, tops, totals]
         key_rows = [k + offset_at(shared, k_strides), k_strides[2]]
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
-        paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
-        masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
         scales = scales_of(scale_pointers, scale_numbers)
         extent = [end - first_key, first_query - first_key]
-        sweep.run(*state, *key_rows, *value_rows, *extent, scales.of_logits(scale), *masking)
+        sweep.run(*state, *key_rows, *value_rows, *extent, scales.of_logits(scale))
         if problem.split:
             write_parts(*partials, *splits, first_channel, *state, boost)
         else:

@@ -1,11 +1,12 @@
 """Hiding keys from a warp's scores: by their position, and by the caller's mask."""
 
 import math
+from typing import Any, Protocol
 
 from hidet.ir.expr import Expr, if_then_else
 from hidet.ir.func import Function
 from hidet.ir.type import PointerType
-from hidet.lang import cast, f32, i32, i64, register_tensor, u8, u16
+from hidet.lang import boolean, cast, f32, i32, i64, meta, register_tensor, u8, u16
 
 from _hpex_kernels.attention.cuda.softmax import fused, gain_applier, has_bias
 from _hpex_kernels.attention.problem import Problem
@@ -32,20 +33,31 @@ def edge_hider(scores: WarpTile, causal: bool) -> Function:
     return hide_edge
 
 
+def pointer_to_mask(problem: Problem) -> PointerType:
+    return Elements(problem.mask, 1).pointer if has_bias(problem) else ~u8
+
+
+class Applied(Protocol):
+    """`apply(tile, scale, keys, *place)` masks the first `keys` columns. With a bias it also scales the scores."""
+
+    Place: Any
+    apply: Function
+
+
 class Mask:
     """The caller's mask, which each lane reads from global memory for the scores that it holds.
 
-    `apply(tile, scale, mask, row_offsets, keys, paired)` takes the mask at the tile's first key, and the offset of
-    each of the lane's rows. It reads only the first `keys` columns. With a bias it also scales the scores.
+    A place is the mask at the tile's first key, the offset of each of the lane's rows, and `has_aligned_pairs`.
+    A sweep's `Arguments` are the place of its first key, and it has nothing to `fetch` ahead.
     """
 
     def __init__(self, problem: Problem, scores: WarpTile):
-        self.pointer = Elements(problem.mask, 1).pointer if has_bias(problem) else ~u8
-        self._item_bytes = ITEM_BYTES[problem.mask or "bool"]
-        apply_one, apply_two = (_applier(problem, self.pointer, lanes) for lanes in (1, 2))
+        self.pointer, self._item_bytes = pointer_to_mask(problem), ITEM_BYTES[problem.mask or "bool"]
+        self.Arguments = self.Place = meta.types([self.pointer, ~i64, boolean])
+        apply_one, apply_two = (applier(problem, lanes) for lanes in (1, 2))
 
         @script
-        def apply(tile: scores.type, scale: f32, mask: self.pointer, row_offsets: ~i64, keys: i32, paired: bool):
+        def apply(tile: scores.type, scale: f32, keys: i32, mask: self.pointer, row_offsets: ~i64, paired: bool):
             mine = mask + LANE_COLUMN
             if paired and keys >= scores.columns:
                 for r, pair in scores.pairs():
@@ -57,26 +69,28 @@ class Mask:
 
         self.apply = apply
 
+    @staticmethod
+    def place(step: Expr, key: Expr, mask: Expr, row_offsets: Expr, paired: Expr) -> list[Expr]:
+        return [mask + key, row_offsets, paired]
+
     def has_aligned_pairs(self, mask: Expr, strides: list[Expr]) -> Expr:
         """Whether one load can take each even key together with the next."""
         return ((cast(mask, i64) // self._item_bytes | strides[0] | strides[1] | strides[2]) & 1) == 0
 
 
-def masker(problem: Problem, scores: WarpTile, mask: Mask) -> Function:
+def masker(problem: Problem, scores: WarpTile, mask: Applied) -> Function:
     """Applies all but the spans, which also hide the columns past the last key."""
     hide_edge, apply_gain = edge_hider(scores, problem.causal), gain_applier(scores)
     biased, masked = has_bias(problem), bool(problem.mask)
 
     @script
-    def mask_scores(
-        tile: scores.type, scale: f32, keys: i32, diagonal: i32, source: mask.pointer, mask_rows: ~i64, paired: bool
-    ) -> f32:
+    def mask_scores(tile: scores.type, scale: f32, keys: i32, diagonal: i32, place: mask.Place) -> f32:
         """Returns the positive gain that makes logits of the scores. The exponential takes it for nothing."""
         gain = if_then_else(biased, 1.0, scale * LOG2_E)
         if gain <= 0.0:
             gain = apply_gain(tile, gain)
         if masked:
-            mask.apply(tile, scale, source, mask_rows, keys, paired)
+            mask.apply(tile, scale, keys, *place)
         if not problem.spans:
             hide_edge(tile, keys, diagonal)
         return gain
@@ -84,7 +98,9 @@ def masker(problem: Problem, scores: WarpTile, mask: Mask) -> Function:
     return mask_scores
 
 
-def _applier(problem: Problem, pointer: PointerType, lanes: int) -> Function:
+def applier(problem: Problem, lanes: int) -> Function:
+    """Of so many neighbouring elements of a mask."""
+    pointer = pointer_to_mask(problem)
     if has_bias(problem):
         biases = Elements(problem.mask, lanes)
 

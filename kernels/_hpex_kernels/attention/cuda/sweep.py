@@ -2,6 +2,7 @@
 
 Shared memory holds the queries, then `stages` tiles of keys, then as many of values. Copies are committed in the order
 of their use, K0 V0 K1 V1 and so on. While one tile is multiplied, all the other places are being filled.
+A mask that is staged follows the values, and each of its tiles travels with theirs.
 """
 
 from hidet.ir.expr import Expr
@@ -13,6 +14,7 @@ from _hpex_kernels.attention.cuda.extras import Extras
 from _hpex_kernels.attention.cuda.fp8 import QuadTile, score_multiplier, value_product
 from _hpex_kernels.attention.cuda.masks import Mask, masker
 from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax
+from _hpex_kernels.attention.cuda.staged_mask import StagedMask
 from _hpex_kernels.attention.cuda_schedule import Tiles, padded
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target
@@ -51,7 +53,7 @@ class _Ring:
 class Sweep:
     """A kernel starts the load of its queries into `queries`, calls `run`, and then owns the shared memory again."""
 
-    def __init__(self, problem: Problem, tiles: Tiles, target: Target):
+    def __init__(self, problem: Problem, tiles: Tiles, target: Target, stages_mask: bool):
         self.problem, self.tiles, self.target = problem, tiles, target
         self.queries = SharedTile(problem.dtype, tiles.rows, padded(problem.head))
         self.keys = SharedTile(problem.dtype, tiles.keys, padded(problem.head))
@@ -65,7 +67,10 @@ class Sweep:
         self.warp_row = row_warp * self.scores.rows if tiles.row_warps > 1 else 0
         self.warp_key = self.key_warp * self.scores.columns if tiles.key_warps > 1 else 0
 
-        self.mask = Mask(problem, self.scores)
+        self._fetches_mask = stages_mask and bool(problem.mask)
+        self.mask = (
+            StagedMask(problem, tiles, self.scores, self.warp_row) if stages_mask else Mask(problem, self.scores)
+        )
         self.softmax = OnlineSoftmax(problem, self.scores, self.outputs)
         self.extras = Extras(problem, tiles, self.scores, self.warp_row)
         self.run = self._runner()
@@ -115,11 +120,9 @@ class Sweep:
             keys: i32,
             first_query: i32,
             scale: f32,
-            mask: self.mask.pointer,
-            mask_rows: ~i64,
-            paired: bool,
+            masking: self.mask.Arguments,
         ):
-            """`k`, `v` and `mask` point at the first of `keys` keys, from which `first_query` counts too.
+            """`k`, `v` and the mask start at the first of `keys` keys, from which `first_query` counts too.
 
             The sums are left to be divided by the totals.
             """
@@ -127,6 +130,8 @@ class Sweep:
             for stage in meta.range(stages):
                 k = key_ring.fetch(stage, k, k_stride, keys, head)
                 if stage < stages - 1:
+                    if self._fetches_mask:
+                        self.mask.fetch(stage, keys)
                     v = value_ring.fetch(stage, v, v_stride, keys, channels)
             softmax.start(sums, tops, totals)
             tile, query_words = register_tensor(f32, scores.shape), register_tensor(u32, scorer.words_shape)
@@ -139,14 +144,20 @@ class Sweep:
             step = 0
             while step * tiles.keys < keys:
                 await_next_tile()
+                if self._fetches_mask:  # now, while no scores take up the registers
+                    self.mask.fetch(step + (stages - 1), keys)
                 v = value_ring.fetch(step + (stages - 1), v, v_stride, keys, channels)
                 scores.clear(tile)
                 scorer.multiply(tile, query_words, QUERY_START, warp_row, key_ring.place(step), warp_key)
                 key = step * tiles.keys + warp_key
-                gain = mask_scores(tile, scale, keys - key, first_query + warp_row - key, mask + key, mask_rows, paired)
+                if self._fetches_mask:
+                    await_next_tile()
+                place = self.mask.place(step, key, *masking)
+                gain = mask_scores(tile, scale, keys - key, first_query + warp_row - key, *place)
                 self.extras.amend_scores(tile, scale, key)
 
-                await_next_tile()
+                if not self._fetches_mask:
+                    await_next_tile()
                 k = key_ring.fetch(step + stages, k, k_stride, keys, head)
                 softmax.raise_tops(tile, gain, sums, tops, totals)
                 softmax.weigh(tile, gain, tops, totals)
