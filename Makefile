@@ -28,7 +28,7 @@ lint: $(VENV)/.installed-dev
 REPORT_DIR ?= build/gpu-report
 gpu-report: $(if $(REPORT_PYTHON),,$(VENV)/.installed)
 	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(or $(REPORT_PYTHON),$(BIN)/python) -m hpex_hidet._cli.gpu_report "$(REPORT_DIR)" $(REPORT_OPTIONS)
+		$(or $(REPORT_PYTHON),$(BIN)/python) -m tools.gpu_report "$(REPORT_DIR)" $(REPORT_OPTIONS)
 
 # Naming torch's version in each install keeps pip from replacing it to suit Hidet's dependencies.
 $(VENV)/.installed: pyproject.toml

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, masked_softmax_call
 from hpex_hidet._ops import masked_softmax as _masked_softmax
 from hpex_hidet._ops import rms_norm as _rms_norm
 from hpex_hidet._ops import softmax as _softmax
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autocast import reduction_dtype, rms_norm_dtype
 from hpex_hidet._ops.attention import call, spans
-from hpex_hidet._ops.autocast import reduction_dtype, rms_norm_dtype
 from hpex_hidet._ops.ctc import loss as _ctc
+from hpex_hidet._ops.masked_softmax import call as masked_softmax_call
 from hpex_hidet._ops.moe import op as _moe
 from hpex_hidet._ops.moe import validation as _moe_validation
 

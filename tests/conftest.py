@@ -51,7 +51,7 @@ def start_process(monkeypatch, tmp_path):
     def start(device):
         monkeypatch.setattr(plans, "_open", lambda place: device)
         monkeypatch.setattr(verdicts, "_known", {})
-        for module in ("_runtime.admission", "_ops.fallback", "integrations.transformers._race"):
+        for module in ("_runtime.admission", "_ops._core.fallback", "integrations.transformers._race"):
             monkeypatch.setattr(f"hpex_hidet.{module}._warned", set())
         plans.forget()
         return device

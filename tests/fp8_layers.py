@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from hpex_hidet._reference.fp8_cast import to_fp8
+from hpex_hidet._ops.fp8_cast.reference import to_fp8
 from hpex_hidet.experimental import transformer_engine as te
 from hpex_hidet.experimental.transformer_engine.fp8 import FP8GlobalStateManager
 

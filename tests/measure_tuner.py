@@ -91,7 +91,7 @@ def three_jobs():
         return torch.randn(shape, device=PLACE)
 
     recorder = Recorder("all")
-    with plans.override(loader=lambda build, device: lambda *arguments: None), plans.record(recorder.note):
+    with plans.override(loader=plans.load_nothing), plans.record(recorder.note):
         functional.rms_norm(normal(2048, 4096), (4096,), normal(4096))
         functional.softmax(normal(9, 512, 512), -1)
         q, k, v = normal(1, 9, 512, 64), normal(1, 3, 512, 64), normal(1, 3, 512, 64)

@@ -16,14 +16,14 @@ import torch
 import _hpex_kernels
 from _hpex_kernels.kernel import ITEM_BYTES, Kernel, Target
 from _hpex_kernels.probes.schedule import ECHO, Problem
-from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cli.gpu_report.instructions import PROBES
-from hpex_hidet._cli.gpu_report.ops import results
+from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._ops.sparse import segments
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet.kernels import FusedSDPA
 from schedules import assert_no_spills
+from tools.gpu_report.instructions import PROBES
+from tools.gpu_report.ops import results
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def default_builds(arch):
 
     def note(build, device):
         builds[build.kernel][build] = None
-        return lambda tensors, scalars: None
+        return plans.run_nothing
 
     with plans.override(host=gpu, loader=note):
         make_every_call(gpu)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import strategies as st
 
 from helpers import assert_accurate, far_apart, property_test, recorded
-from hpex_hidet._cases.attention import Shape, plain, sample
 from hpex_hidet._cases.case import Inputs, Sample
+from hpex_hidet._ops.attention.cases.forward import Shape, plain, sample
 from hpex_hidet._runtime import events
 from hpex_hidet.functional import scaled_dot_product_attention as attention
 from hpex_hidet.kernels import FusedSDPA

@@ -12,11 +12,10 @@ from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, far_apart
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
-from hpex_hidet._cases.attention import Shape, plain
-from hpex_hidet._cases.attention_training import QKV, probabilities_sample, sample
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
-from hpex_hidet._ops.attention import call
-from hpex_hidet._reference import attention as reference
+from hpex_hidet._ops.attention import call, reference
+from hpex_hidet._ops.attention.cases.forward import Shape, plain
+from hpex_hidet._ops.attention.cases.training import QKV, probabilities_sample, sample
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.kernels import FusedSDPA

@@ -96,7 +96,7 @@ def test_lengths_must_still_agree_and_fit(monkeypatch):
         with pytest.raises(ValueError, match="attn_mask must broadcast"):
             op(q, *short[:2], mask[..., :49], *rest)
     checked = []
-    monkeypatch.setattr("hpex_hidet._ops.checks.fits_kernels", lambda name, tensor: checked.append(name))
+    monkeypatch.setattr("hpex_hidet._ops._core.checks.fits_kernels", lambda name, tensor: checked.append(name))
     forward.output_op(q, k, v, mask, *rest)
     assert "key" in checked
 

@@ -11,8 +11,8 @@ from _hpex_kernels.attention.problem import MAX_HEAD, Problem
 from _hpex_kernels.attention.schedule import DECODE, FORWARD
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate
-from hpex_hidet._cases.attention import Shape, plain, sample
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
+from hpex_hidet._ops.attention.cases.forward import Shape, plain, sample
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.kernels import FusedSDPA

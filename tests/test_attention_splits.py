@@ -11,9 +11,11 @@ from torch.nn.attention.bias import causal_lower_right
 from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, property_test, recorded
-from hpex_hidet._cases import attention, attention_training, fp8_attention
-from hpex_hidet._cases.attention import Shape, plain
 from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.attention.cases.forward import Shape, plain
+from hpex_hidet._ops.fp8_attention import cases as fp8_attention
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.device import block_counter
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
@@ -136,6 +138,6 @@ def test_few_queries_on_many_keys_fill_the_gpu(arch, mask):
 )
 @pytest.mark.parametrize("has_spans", [False, True], ids=["all keys", "chunk"])
 def test_few_keys_or_enough_tiles_stay_whole(arch, heads, queries, keys, has_spans):
-    with plans.override(host=CountingGpu(arch), loader=lambda build, device: lambda tensors, scalars: None):
+    with plans.override(host=CountingGpu(arch), loader=plans.load_nothing):
         build = call(heads, queries, keys, causal_lower_right(queries, keys) if has_spans else None)
     assert not build.problem.split and isinstance(build.schedule, HopperTiles) == (arch == "sm_90a")

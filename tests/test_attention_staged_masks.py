@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hpex_hidet import tuning
-from hpex_hidet._cases.attention import plain
 from hpex_hidet._cases.case import DTYPES, Sample
+from hpex_hidet._ops.attention.cases.forward import plain
 from hpex_hidet._runtime import plans
 from hpex_hidet.functional import scaled_dot_product_attention
 from schedules import assert_no_spills, run_every_schedule, run_schedule

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers import assert_accurate, far_apart, property_test, run_python
 from hpex_hidet import hpu
-from hpex_hidet._cases.attention import Shape, plain
-from hpex_hidet._cases.attention_training import QKV, padded_sample, sample, seeded
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._reference import dropout
+from hpex_hidet._ops.attention import dropout
+from hpex_hidet._ops.attention.cases.forward import Shape, plain
+from hpex_hidet._ops.attention.cases.training import QKV, padded_sample, sample, seeded
 from hpex_hidet.functional import scaled_dot_product_attention as attention
 from hpex_hidet.kernels import FusedSDPA, PySDPA, PySDPAHinted
 

@@ -14,8 +14,13 @@ import pytest
 import _hpex_kernels
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate
-from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
 from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.rms_norm import cases as rms_norm
+from hpex_hidet._ops.rope import cases as rope
+from hpex_hidet._ops.softmax import cases as softmax
 from hpex_hidet._runtime import compiler, cxx, plans
 from hpex_hidet._runtime.cpu import Cpu
 from schedules import run_schedule

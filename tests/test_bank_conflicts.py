@@ -10,11 +10,17 @@ import pytest
 import torch
 
 from _hpex_kernels.moe.problem import Sizes
-from hpex_hidet._cases import ALL_CASES, attention, attention_training, ctc, fp8_attention, fp8_cast, fp8_gemm
 from hpex_hidet._cases.accuracy import deterministic_mode
-from hpex_hidet._cases.attention import Shape
 from hpex_hidet._cases.case import DTYPES
-from hpex_hidet._cases.moe import samples as moe
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.attention.cases.forward import Shape
+from hpex_hidet._ops.ctc import cases as ctc
+from hpex_hidet._ops.fp8_attention import cases as fp8_attention
+from hpex_hidet._ops.fp8_cast import cases as fp8_cast
+from hpex_hidet._ops.fp8_gemm import cases as fp8_gemm
+from hpex_hidet._ops.moe.cases import samples as moe
 from watching import watch
 
 fp32, bf16, fp16 = DTYPES

@@ -14,9 +14,9 @@ from helpers import recorded
 from hpex_hidet._bench import case, clocks, machine, report, suites
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Limit, Result, Timing
-from hpex_hidet._cases import rms_norm
 from hpex_hidet._cases.case import Benchmark, Sample, Stepper
 from hpex_hidet._cases.peers import compiled
+from hpex_hidet._ops.rms_norm import cases as rms_norm
 from hpex_hidet._runtime import events
 
 CPU = torch.device("cpu")

@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import assert_accurate
-from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.catalog import ALL_CASES
 
 SAMPLES = [pytest.param(s, id=f"{name}: {s.label}") for name, cases in ALL_CASES.items() for s in cases.samples]
 BAD_CALLS = [pytest.param(c, id=f"{name}: {c.label}") for name, cases in ALL_CASES.items() for c in cases.bad_calls]

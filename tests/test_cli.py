@@ -14,8 +14,8 @@ import torch
 import hpex_hidet
 from hpex_hidet._bench import machine, suites
 from hpex_hidet._bench.result import Result
-from hpex_hidet._cases import rms_norm
 from hpex_hidet._cli import check, info, main
+from hpex_hidet._ops.rms_norm import cases as rms_norm
 from hpex_hidet._runtime import cache, plans
 from hpex_hidet._runtime.isolation import Finding, Task, run_tasks
 from hpex_hidet._runtime.program import Program
@@ -208,7 +208,7 @@ def test_bench_refuses_an_unwritable_file_before_it_starts(file, command, tmp_pa
 
 def test_bench_model_says_that_it_needs_transformers(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "hpex_hidet._bench.models", raising=False)
+    monkeypatch.delitem(sys.modules, "hpex_hidet._cases.whole_model", raising=False)
     status, output, errors = command("bench", "host", "model")
     assert (status, output) == (2, "")
     assert "pip install transformers" in errors

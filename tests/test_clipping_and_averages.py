@@ -116,7 +116,7 @@ def test_a_model_that_does_not_fit_changes_no_average(monkeypatch):
         ema.update(nn.Sequential(nn.Linear(2, 2), nn.Linear(3, 2, bias=False)))
     with pytest.raises(ValueError, match="3 state-dict entries, got 2"):
         ema.update(nn.Linear(2, 2))
-    monkeypatch.setattr("hpex_hidet._ops.capture.is_under_way", lambda: True)
+    monkeypatch.setattr("hpex_hidet._ops._core.capture.is_under_way", lambda: True)
     with pytest.raises(RuntimeError, match="cannot be captured"):
         ema.update(ema.ema)
     assert_identical((ema.updated_ema, ema.updates), (before, 0))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from helpers import far_apart, property_test, recorded
 from hpex_hidet import hpu
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cases.ctc import Shape, concatenated, operands, sample
+from hpex_hidet._ops.ctc.cases import Shape, concatenated, operands, sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.functional import ctc_loss
 from hpex_hidet.kernels import CTCLoss

@@ -21,8 +21,9 @@ from _hpex_kernels.kernel import Target
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, problem_for
 from _hpex_kernels.probes.schedule import ECHO, Problem
 from helpers import recorded, run_python
-from hpex_hidet._cases import ALL_CASES, rms_norm
 from hpex_hidet._cases.case import Inputs
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops.rms_norm import cases as rms_norm
 from hpex_hidet._runtime import compiler, cuda, events, nvrtc, plans, verdicts
 from hpex_hidet._runtime.device import Table
 from hpex_hidet._runtime.program import CompileError
@@ -285,7 +286,7 @@ def a_program_is_loaded_once_on_each_device(driver):
     for gpu in gpus * 2:
         program_for(driver, gpu)
         with plans.override():
-            plans.plan(ECHO, Problem(), gpu).launch(NO_TENSORS, (0.0, 0))
+            plans.plan(ECHO, Problem(), gpu).start(NO_TENSORS, (0.0, 0))
     assert driver.calls("load") == [["0"], ["1"]]
 
 

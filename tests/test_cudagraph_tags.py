@@ -8,11 +8,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cli.gpu_report.ops import results
-from hpex_hidet._ops import op as registry
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops._core import dispatch as registry
 from hpex_hidet._runtime import plans
+from tools.gpu_report.ops import results
 
 _HOST_FUNCTIONS = {"item", "tolist", "numpy", "nonzero", "cpu", "tensor", "__bool__", "__int__", "__float__"}
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from helpers import recorded, run_python
-from hpex_hidet._bench import models
+from hpex_hidet._cases import whole_model as models
 from hpex_hidet._cli import demo
 from hpex_hidet._cli.demo import generation, tiny_llama, training
 from hpex_hidet._cli.errors import UsageError

@@ -11,11 +11,10 @@ from torch._subclasses import FakeTensorMode
 from helpers import property_test, recorded
 from hpex_hidet import hpu
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.embedding.model import Model
-from hpex_hidet._cases.embedding.peers import peers
-from hpex_hidet._cases.embedding.samples import EVEN, SAMPLES, short, with_long
-from hpex_hidet._ops.embedding import tables
-from hpex_hidet._reference import embedding as reference
+from hpex_hidet._ops.embedding import reference, tables
+from hpex_hidet._ops.embedding.cases.model import Model
+from hpex_hidet._ops.embedding.cases.peers import peers
+from hpex_hidet._ops.embedding.cases.samples import EVEN, SAMPLES, short, with_long
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.kernels import fbgemm
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule

@@ -6,8 +6,9 @@ import re
 import pytest
 
 from helpers import assert_accurate, run_python
-from hpex_hidet._cases import attention, rms_norm
 from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.rms_norm import cases as rms_norm
 from hpex_hidet._runtime import compiler, cxx, plans
 from hpex_hidet._runtime.emulator.launcher import Emulator, KernelFault
 from hpex_hidet._runtime.lowering.ptx import ptx_to_cpp

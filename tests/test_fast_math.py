@@ -7,8 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 from helpers import assert_accurate, far_apart, property_test, views
-from hpex_hidet._cases import fast_math
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
+from hpex_hidet._ops.fast_math import cases as fast_math
 from hpex_hidet._ops.fast_math import forward_op
 from hpex_hidet._runtime import plans
 from hpex_hidet.gaudi import _operators

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from helpers import assert_accurate, property_test, recorded, run_python, views
 from hpex_hidet import functional, hpu, tuning
-from hpex_hidet._cases import ALL_CASES, attention, attention_training
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._ops import fallback, first_use, hopper_trial, layout
-from hpex_hidet._ops.family import Maker
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops._core import fallback, first_use, hopper_trial, layout
+from hpex_hidet._ops._core.family import Maker
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.attention.cases import training as attention_training
 from hpex_hidet._runtime import cache, compiler, events, nvrtc, plans, verdicts
 from hpex_hidet._runtime.device import DriverError
 from hpex_hidet._runtime.program import CompileError

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.attention.schedule import BACKWARD, DECODE, FORWARD
 from helpers import assert_accurate, property_test, recorded
-from hpex_hidet._cases.attention import Shape
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cases.fp8_attention import SCALES, e4m3, e5m2, plain, sample, training_sample
-from hpex_hidet._reference import attention as reference
-from hpex_hidet._reference.fp8_cast import to_fp8
+from hpex_hidet._ops.attention import reference
+from hpex_hidet._ops.attention.cases.forward import Shape
+from hpex_hidet._ops.fp8_attention.cases import SCALES, e4m3, e5m2, plain, sample, training_sample
+from hpex_hidet._ops.fp8_cast.reference import to_fp8
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.gaudi import _operators
 from hpex_hidet.kernels import FusedSDPA, fp8_fused_sdpa, fp8_sdpa_bwd_wrapper, fp8_sdpa_fwd_wrapper

@@ -8,12 +8,10 @@ from hypothesis import strategies as st
 
 from helpers import far_apart, property_test, recorded, views
 from hpex_hidet import hpu as device_api
-from hpex_hidet._cases import fp8_cast as cases
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._ops.fp8_cast import Copy, cast
-from hpex_hidet._reference import fp8_cast as reference
-from hpex_hidet._reference.comparison import compare_exactly
+from hpex_hidet._ops._core.comparison import compare_exactly
+from hpex_hidet._ops.fp8_cast import Copy, cases, cast, reference
 from hpex_hidet._runtime import card, plans
 from hpex_hidet._runtime.events import Launched
 from hpex_hidet.gaudi import _operators
@@ -262,7 +260,7 @@ def test_every_schedule(sample):
 @pytest.mark.parametrize("sample", cases.SAMPLES[3:5], ids=lambda sample: sample.label)
 def test_the_default_cuda_programs_assemble_and_fit_their_registers(sample):
     for arch in "sm_80", "sm_90":
-        with plans.override(host=plans.emulator(arch), loader=lambda *_: lambda *_: None), recorded(Launched) as seen:
+        with plans.override(host=plans.emulator(arch), loader=plans.load_nothing), recorded(Launched) as seen:
             sample.function(*sample.arguments(Inputs("cpu")))
         assert seen
         assert_no_spills({launch.build for launch in seen}, arch)

@@ -12,8 +12,8 @@ from _hpex_kernels.gemm.problem import SHORT_SUM_ERROR
 from helpers import assert_accurate, far_apart, property_test, recorded
 from hpex_hidet import hpu as device
 from hpex_hidet import tuning
-from hpex_hidet._cases import fp8_gemm as cases
 from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._ops.fp8_gemm import cases
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.gaudi import _operators

@@ -13,8 +13,8 @@ from _hpex_kernels.lib.tiling import Tiling
 from helpers import assert_accurate, property_test
 from hpex_hidet import tuning
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.fp8_gemm import e4m3, e5m2, sample
-from hpex_hidet._ops.op import definitions
+from hpex_hidet._ops._core.catalog import definitions
+from hpex_hidet._ops.fp8_gemm.cases import e4m3, e5m2, sample
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import block_counter
 from hpex_hidet.gaudi._operators.fp8_gemm import fp8_gemm_v2

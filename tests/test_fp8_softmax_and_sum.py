@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from helpers import assert_accurate, property_test
-from hpex_hidet._cases import fp8_cast
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._reference.comparison import compare_codes
-from hpex_hidet._reference.fp8_cast import to_fp8
+from hpex_hidet._ops._core.comparison import compare_codes
+from hpex_hidet._ops.fp8_cast import cases as fp8_cast
+from hpex_hidet._ops.fp8_cast.reference import to_fp8
 from hpex_hidet.gaudi import _operators
 from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
 

@@ -181,7 +181,7 @@ def test_the_ops_load_at_the_first_call_even_if_it_is_traced():
         import sys, torch
         from hpex_hidet.gaudi import _operators
         _operators.install(), _operators.install()
-        assert "hpex_hidet._ops.op" not in sys.modules
+        assert "hpex_hidet._ops._core.op" not in sys.modules
         assert not hasattr(torch.ops.hpu, "block_softmax")
 
         norm = torch.compile(lambda x: torch.ops.hpu.rms_norm(x, x[0], 0.0), backend="aot_eager", fullgraph=True)

@@ -17,11 +17,13 @@ import torch
 from _hpex_kernels.kernel import Target
 from helpers import recorded
 from hpex_hidet._bench.result import Result, Timing
-from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs
+from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._cli.errors import UsageError
-from hpex_hidet._cli.gpu_report import (
+from hpex_hidet._runtime import compiler, events, plans
+from hpex_hidet._runtime.isolation import Finding, Outcome, Task
+from tools.gpu_report import (
     hidet_backend,
     hopper,
     instructions,
@@ -33,12 +35,10 @@ from hpex_hidet._cli.gpu_report import (
     steps,
     timings,
 )
-from hpex_hidet._cli.gpu_report.folder import Folder
-from hpex_hidet._cli.gpu_report.hopper_cases import FAMILIES
-from hpex_hidet._cli.gpu_report.runner import run_phase
-from hpex_hidet._cli.gpu_report.steps import Checklist, Step
-from hpex_hidet._runtime import compiler, events, plans
-from hpex_hidet._runtime.isolation import Finding, Outcome, Task
+from tools.gpu_report.folder import Folder
+from tools.gpu_report.hopper import FAMILIES
+from tools.gpu_report.runner import run_phase
+from tools.gpu_report.steps import Checklist, Step
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PASSES = partial(Finding, "passed")

@@ -12,8 +12,8 @@ from graphs import assert_same, cached, gradients, needs_no_gpu, normal, pair
 from helpers import property_test
 from hpex_hidet import hpu
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
-from hpex_hidet._cli.gpu_report import sharing
 from stand_in_graphs import WORKSPACE_BYTES, cuda_graphs
+from tools.gpu_report import sharing
 
 pytestmark = pytest.mark.filterwarnings("error:.*HPU graph")
 device = graphs.device  # the fixture

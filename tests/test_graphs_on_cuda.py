@@ -8,9 +8,9 @@ import torch
 import graphs
 from graphs import DEVICE, HAS_GPU, Net, assert_same, cached, needs_no_gpu, normal, pair
 from hpex_hidet import hpu
-from hpex_hidet._cli.gpu_report import shim
 from hpex_hidet.hpu.graphs import _cuda
 from stand_in_graphs import cuda_graphs
+from tools.gpu_report import shim
 
 pytestmark = pytest.mark.filterwarnings("error:.*HPU graph")
 device = graphs.device  # the fixture

@@ -9,9 +9,9 @@ from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.attention.schedule import FORWARD
 from _hpex_kernels.kernel import Target
-from hpex_hidet._cases import attention_training
-from hpex_hidet._cases.attention import Shape, plain, sample
 from hpex_hidet._cases.case import DTYPES
+from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.attention.cases.forward import Shape, plain, sample
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.kernels import FusedSDPA
 from schedules import run_hopper_schedules

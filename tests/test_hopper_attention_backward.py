@@ -8,9 +8,9 @@ from _hpex_kernels.attention.hopper_schedule import HopperSweep
 from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.attention.schedule import BACKWARD
 from _hpex_kernels.kernel import Target
-from hpex_hidet._cases.attention import Shape, plain
-from hpex_hidet._cases.attention_training import QKV, sample
 from hpex_hidet._cases.case import DTYPES, Sample
+from hpex_hidet._ops.attention.cases.forward import Shape, plain
+from hpex_hidet._ops.attention.cases.training import QKV, sample
 from hpex_hidet._runtime import plans
 from hpex_hidet.kernels import FusedSDPA
 from schedules import run_hopper_schedules

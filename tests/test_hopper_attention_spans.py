@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from _hpex_kernels.attention.hopper_schedule import HopperSweep, HopperTiles
-from hpex_hidet._cases.attention import Shape
-from hpex_hidet._cases.attention_training import padded_sample, sample
 from hpex_hidet._cases.case import DTYPES
+from hpex_hidet._ops.attention.cases.forward import Shape
+from hpex_hidet._ops.attention.cases.training import padded_sample, sample
 from schedules import run_hopper_schedules
 from test_attention_backward_schedules import with_spans
 

@@ -11,7 +11,7 @@ from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.hopper_tiling import HopperTiling
 from helpers import recorded
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.fp8_gemm import e4m3, e5m2, sample
+from hpex_hidet._ops.fp8_gemm.cases import e4m3, e5m2, sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.gaudi._operators.fp8_gemm import fp8_gemm_v2

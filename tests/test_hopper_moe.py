@@ -12,7 +12,7 @@ from _hpex_kernels.moe.problem import MOST_EXPERTS, Problem, Sizes
 from _hpex_kernels.moe.schedule import MIXTURE, PEAKS
 from helpers import assert_accurate, far_apart, recorded
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.moe.samples import sample
+from hpex_hidet._ops.moe.cases.samples import sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet.functional import mixture_of_experts

@@ -5,8 +5,8 @@ import torch
 from hypothesis import strategies as st
 
 from helpers import assert_accurate, far_apart, property_test
-from hpex_hidet._cases import int4
 from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._ops.int4 import cases as int4
 from hpex_hidet._runtime import plans
 from hpex_hidet.gaudi import _operators
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule

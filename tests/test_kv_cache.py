@@ -9,8 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from helpers import far_apart, property_test, recorded
 from hpex_hidet import hpu as device
-from hpex_hidet._cases import kv_cache
 from hpex_hidet._cases.case import Inputs
+from hpex_hidet._ops.kv_cache import cases as kv_cache
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.gaudi import _operators
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule

@@ -13,9 +13,8 @@ from helpers import assert_accurate, far_apart, property_test, recorded, views
 from hpex_hidet import functional
 from hpex_hidet import hpu as device_api
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._cases.masked_softmax import ours, plain, sample
-from hpex_hidet._ops.masked_softmax import statistics_op
-from hpex_hidet._reference import masked_softmax as reference
+from hpex_hidet._ops.masked_softmax import reference, statistics_op
+from hpex_hidet._ops.masked_softmax.cases import ours, plain, sample
 from hpex_hidet._runtime import compiler, events, nvrtc, plans, tuned
 from hpex_hidet._runtime.recording import Site
 from hpex_hidet.gaudi import _operators

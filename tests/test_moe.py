@@ -13,7 +13,7 @@ from _hpex_kernels.moe.problem import MOST_EXPERTS, Sizes
 from helpers import assert_accurate, far_apart, property_test, recorded
 from hpex_hidet import functional, hpu
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.moe.samples import SAMPLES, sample
+from hpex_hidet._ops.moe.cases.samples import SAMPLES, sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.gaudi import _operators
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule

@@ -11,7 +11,7 @@ from _hpex_kernels.kernel import Target
 from _hpex_kernels.multi_tensor.rules import RULES
 from helpers import assert_accurate, recorded
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.optimizers import samples
+from hpex_hidet._ops.multi_tensor.cases import samples
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
 from hpex_hidet.optimizers import FusedAdamW, FusedLamb
 from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules

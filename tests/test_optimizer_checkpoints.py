@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from hpex_hidet import optimizers
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cases.optimizers import plain
+from hpex_hidet._ops.multi_tensor.cases import plain
 from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedSGD
 from training import FP8, MAKERS, assert_identical, parameters, snapshot, train, twins
 

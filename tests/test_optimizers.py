@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from helpers import property_test, recorded
 from hpex_hidet import optimizers
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cases.optimizers import plain, samples
+from hpex_hidet._ops.multi_tensor.cases import plain, samples
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedLamb, FusedLars, FusedResourceApplyMomentum, FusedSGD
@@ -366,7 +366,7 @@ def test_capture_is_refused_where_a_replay_would_be_wrong(monkeypatch):
     warm, scheduled = FusedAdamW(params), FusedAdamW(params)
     torch.optim.lr_scheduler.ExponentialLR(scheduled, 0.5)
     train(warm, params, [0])
-    monkeypatch.setattr("hpex_hidet._ops.capture.is_under_way", lambda: True)
+    monkeypatch.setattr("hpex_hidet._ops._core.capture.is_under_way", lambda: True)
     warm.step()
     with pytest.raises(RuntimeError, match="take one step before capturing"):
         FusedAdamW(params).step()

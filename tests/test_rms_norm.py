@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from helpers import assert_accurate, far_apart, property_test, recorded, views
 from hpex_hidet import functional
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._cases.rms_norm import fused, plain, sample
+from hpex_hidet._ops.rms_norm.cases import fused, plain, sample
 from hpex_hidet._runtime import events
 from hpex_hidet.normalization import FusedRMSNorm
 

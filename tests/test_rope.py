@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from helpers import assert_accurate, far_apart, property_test, views
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._cases.rope import pairwise, plain_v2, v1, v2, v3
+from hpex_hidet._ops.rope.cases import pairwise, plain_v2, v1, v2, v3
 from hpex_hidet.kernels import apply_rotary_pos_emb
 from hpex_hidet.kernels.RotaryPosEmbeddingHelper import apply_rotary_pos_emb_bwd
 

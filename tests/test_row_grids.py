@@ -8,7 +8,8 @@ import torch
 
 from _hpex_kernels.kernel import Target, ceil_div
 from hpex_hidet import tuning
-from hpex_hidet._ops import fp8_softmax, masked_softmax, rms_norm, softmax
+from hpex_hidet._ops import masked_softmax, rms_norm, softmax
+from hpex_hidet._ops.softmax import fp8 as fp8_softmax
 from hpex_hidet._runtime import compiler, occupancy, plans
 from hpex_hidet._runtime.device import block_counter
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES

@@ -11,10 +11,15 @@ from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, recorded
-from hpex_hidet._cases import ALL_CASES, attention, attention_training, rms_norm, rope, softmax
 from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.optimizers import samples as optimizer_samples
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.multi_tensor.cases import samples as optimizer_samples
+from hpex_hidet._ops.rms_norm import cases as rms_norm
+from hpex_hidet._ops.rope import cases as rope
+from hpex_hidet._ops.softmax import cases as softmax
 from hpex_hidet._runtime import compiler, cxx, events, nvrtc, plans
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule, run_two_schedules
 
@@ -122,7 +127,7 @@ def test_every_kernel_has_a_space_worth_tuning(host):
         spaces[kernel.name] = space
         return space[0]
 
-    with plans.override(host=host and plans.emulator(host), chooser=note, loader=lambda *_: lambda *_: None):
+    with plans.override(host=host and plans.emulator(host), chooser=note, loader=plans.load_nothing):
         for sample in [*CPU_REPRESENTATIVE, optimizer_samples.sample("FusedAdamW", bf16)]:
             measure(sample, Inputs("cpu"))
     assert len(spaces) == 9

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from helpers import recorded
 from hpex_hidet import functional, hpu
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cases.sparse.samples import plain_permute
-from hpex_hidet._ops.op import definitions
+from hpex_hidet._ops._core.catalog import definitions
+from hpex_hidet._ops.sparse.cases.samples import plain_permute
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.kernels import fbgemm, fp8_fused_sdpa
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from helpers import assert_accurate, far_apart, property_test, recorded, views
 from hpex_hidet import functional
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._cases.softmax import plain
+from hpex_hidet._ops.softmax.cases import plain
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.kernels import CustomSoftmax
 

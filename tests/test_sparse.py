@@ -12,8 +12,8 @@ from helpers import assert_accurate, property_test, recorded
 from hpex_hidet import hpu
 from hpex_hidet._cases.accuracy import deterministic_mode
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._cases.sparse import samples
-from hpex_hidet._cases.sparse.jagged import offsets_of
+from hpex_hidet._ops.sparse.cases import samples
+from hpex_hidet._ops.sparse.cases.jagged import offsets_of
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.kernels import fbgemm
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule

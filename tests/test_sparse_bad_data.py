@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import int32, int64
 
 from helpers import property_test
-from hpex_hidet._cases.sparse.jagged import offsets_of
-from hpex_hidet._reference import sparse as reference
+from hpex_hidet._ops.sparse import reference
+from hpex_hidet._ops.sparse.cases.jagged import offsets_of
 from hpex_hidet._runtime import plans
 from hpex_hidet.kernels import fbgemm
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import two_ranks
-from hpex_hidet._cases.optimizers import plain
+from hpex_hidet._ops.multi_tensor.cases import plain
 from hpex_hidet.integrations.transformers import patch
 from hpex_hidet.normalization import FusedClipNorm
 from hpex_hidet.optimizers import FusedAdamW

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from helpers import recorded
 from hpex_hidet import functional, hpu, tuning
 from hpex_hidet._bench.report import time_text
-from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import deterministic_mode
 from hpex_hidet._cases.case import Inputs, differentiable_part
-from hpex_hidet._ops import capture
+from hpex_hidet._cases.catalog import ALL_CASES
+from hpex_hidet._ops._core import capture
+from hpex_hidet._ops._core.geometry import Geometry, Noise
 from hpex_hidet._runtime import events, plans, results
 from hpex_hidet.optimizers import FusedAdamW, FusedLamb
 from hpex_hidet.tuning import _recordings, _search, _store, _tuner
-from hpex_hidet.tuning._calls import Geometry, Noise
 from tuning_helpers import Actor, jobs_of, own_results, store  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("own_results")

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from helpers import recorded
-from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._cli import workloads
 from hpex_hidet._runtime import cache, card, events
 from hpex_hidet.tuning import _recordings, _store

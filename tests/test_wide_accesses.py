@@ -14,25 +14,23 @@ import torch
 import _hpex_kernels
 from _hpex_kernels.kernel import Kernel
 from _hpex_kernels.moe.problem import Sizes
-from hpex_hidet._cases import (
-    attention,
-    ctc,
-    fast_math,
-    fp8_cast,
-    fp8_gemm,
-    int4,
-    kv_cache,
-    masked_softmax,
-    rms_norm,
-    rope,
-    softmax,
-)
 from hpex_hidet._cases.case import DTYPES
-from hpex_hidet._cases.embedding import samples as embedding
-from hpex_hidet._cases.embedding.model import Model
-from hpex_hidet._cases.moe import samples as moe
-from hpex_hidet._cases.optimizers import samples as optimizers
-from hpex_hidet._cases.sparse import samples as sparse
+from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.ctc import cases as ctc
+from hpex_hidet._ops.embedding.cases import samples as embedding
+from hpex_hidet._ops.embedding.cases.model import Model
+from hpex_hidet._ops.fast_math import cases as fast_math
+from hpex_hidet._ops.fp8_cast import cases as fp8_cast
+from hpex_hidet._ops.fp8_gemm import cases as fp8_gemm
+from hpex_hidet._ops.int4 import cases as int4
+from hpex_hidet._ops.kv_cache import cases as kv_cache
+from hpex_hidet._ops.masked_softmax import cases as masked_softmax
+from hpex_hidet._ops.moe.cases import samples as moe
+from hpex_hidet._ops.multi_tensor.cases import samples as optimizers
+from hpex_hidet._ops.rms_norm import cases as rms_norm
+from hpex_hidet._ops.rope import cases as rope
+from hpex_hidet._ops.softmax import cases as softmax
+from hpex_hidet._ops.sparse.cases import samples as sparse
 from hpex_hidet._runtime import plans
 from watching import Watcher, compiled_widths, run_both_ways, watch
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from hpex_hidet import optimizers
-from hpex_hidet._cases.optimizers import samples
+from hpex_hidet._ops.multi_tensor.cases import samples
 
 FP8 = samples.FP8
 MAKERS = {name: ours for name, (ours, _) in samples.OPTIMIZERS.items()} | {

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.testing import assert_close
 
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._cases.optimizers import plain
+from hpex_hidet._ops.multi_tensor.cases import plain
 from hpex_hidet.integrations.transformers import patch
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm

@@ -8,29 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hpex_kernels.kernel import ceil_div
 from hpex_hidet._bench import limits
-from hpex_hidet._bench.clocks import Call
+from hpex_hidet._bench.clocks import Call, copies_past_l2
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result
 from hpex_hidet._cases.case import Benchmark, Inputs, Sample, Stepper, differentiable_part, tensors_of
-from hpex_hidet._reference.comparison import compare_codes, compare_exactly
+from hpex_hidet._ops._core.comparison import PEER_TOLERANCE, compare_codes, compare_exactly
 from hpex_hidet._runtime import events
 from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet._runtime.program import CompileError
 
-# Loose enough for a peer that rounds at every step. The tight comparison, in float64, is `hpex-hidet check`.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_MOST_COPIES = 16
 _CHECKED_EVERY = 101
 
 
-def _copies_past_l2(arguments: Sequence[Any], device: torch.device) -> list[Sequence[Any]]:
-    """Enough copies of the arguments that each has left a GPU's cache before it is used again."""
+def _copies_of(arguments: Sequence[Any], device: torch.device) -> list[Sequence[Any]]:
     if device.type != "cuda":
         return [arguments]
-    size = sum(value.nbytes for value in arguments if isinstance(value, Tensor))
-    count = min(ceil_div(3 * torch.cuda.get_device_properties(device).L2_cache_size, size), _MOST_COPIES)
+    count = copies_past_l2(sum(value.nbytes for value in arguments if isinstance(value, Tensor)), device)
     return [[value.clone() if isinstance(value, Tensor) else value for value in arguments] for _ in range(count)]
 
 
@@ -39,7 +33,7 @@ class _Workload:
 
     def __init__(self, sample: Sample, device: torch.device) -> None:
         self._sample = sample
-        self.copies = _copies_past_l2(sample.arguments(Inputs(device)), device)
+        self.copies = _copies_of(sample.arguments(Inputs(device)), device)
         self._grads: dict[int, Tensor] = {}
         self.expected = tensors_of(self._call(sample.reference, 0)())
 
@@ -70,7 +64,7 @@ class _Workload:
         # The largest error shows a few wrong elements, and the mean shows many wrong small ones.
         for size in (torch.max, torch.mean):
             error = (size(difference.abs()) / size(values.abs())).item()
-            if not error <= _TOLERANCE[expected.dtype] + self._sample.slack:
+            if not error <= PEER_TOLERANCE[expected.dtype] + self._sample.slack:
                 raise ArithmeticError(f"the result is off by {error:.1e} of its size")
 
     def checked_calls(self, function: Callable[..., Any]) -> Sequence[Call]:

@@ -3,6 +3,7 @@
 A clock watches the current GPU, unless it is told which ones the calls use.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -13,6 +14,14 @@ Call = Callable[[], object]
 Clock = Callable[[Sequence[Call]], float]
 
 _HEAD_STARTS = (4_000_000, 16_000_000, 64_000_000, 256_000_000)  # in GPU cycles
+_MOST_COPIES = 16
+
+
+def copies_past_l2(nbytes: float, place: torch.device) -> int:
+    """How many copies of a call's tensors it takes for each to have left a GPU's cache before it is used again."""
+    if place.type != "cuda":
+        return 1
+    return min(math.ceil(3 * torch.cuda.get_device_properties(place).L2_cache_size / max(nbytes, 1)), _MOST_COPIES)
 
 
 def _wait_for(gpus: Collection[torch.device]) -> None:

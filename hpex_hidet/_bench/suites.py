@@ -4,18 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from hpex_hidet import functional
 from hpex_hidet._bench import case, clocks, gaudi_mode
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result
-from hpex_hidet._cases import ALL_CASES, optimizers
-from hpex_hidet._cases.case import Benchmark, Inputs, Sample
+from hpex_hidet._cases.case import Benchmark
+from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet._runtime.program import CompileError
-from hpex_hidet.normalization import FusedRMSNorm
 
 ONLY_WHEN_NAMED = ("model", "gaudi")
 NAMES = (*ALL_CASES, "host", *ONLY_WHEN_NAMED)
@@ -29,26 +26,8 @@ _MODEL_RULES = Rules(clocks.wall_time, seconds=5.0)
 _MODEL_GROUP = "Whole model"
 
 
-def _host_calls() -> list[Benchmark]:
-    """One token of a small model, so that the kernel's own time counts for little."""
-    width, eps = 576, 1e-6
-
-    def arguments(make: Inputs) -> tuple[Tensor, Tensor]:
-        return make.normal(1, 1, width, dtype=torch.bfloat16), make.normal(width, dtype=torch.bfloat16)
-
-    def eager(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.nn.functional.rms_norm(x, (width,), weight, eps)
-
-    doors = {
-        "functional.rms_norm": lambda x, weight: functional.rms_norm(x, (width,), weight, eps),
-        "FusedRMSNorm.apply": lambda x, weight: FusedRMSNorm.apply(x, weight, eps),
-    }
-    samples = [Sample(f"{name} [1, 1, {width}] bf16", door, eager, arguments) for name, door in doors.items()]
-    return [Benchmark("Host time of one call", sample, lambda device: {"F.rms_norm": eager}) for sample in samples]
-
-
 def host_benchmarks() -> list[Benchmark]:
-    return [*_host_calls(), *optimizers.host_steps()]
+    return [benchmark for cases in ALL_CASES.values() for benchmark in cases.host_benchmarks()]
 
 
 def _time_model(label: str, patched: Call, stock: Call) -> Result:
@@ -75,7 +54,7 @@ def _time_gaudi_mode(model: str, device: torch.device) -> Result:
 def jobs(name: str, device: torch.device) -> Iterable[Job]:
     """Each job times one case. `model` raises ImportError without transformers."""
     if name == "model":
-        from hpex_hidet._bench.models import model_workloads
+        from hpex_hidet._cases.whole_model import model_workloads
 
         return _model_jobs(model_workloads(device))
     if name == "gaudi":

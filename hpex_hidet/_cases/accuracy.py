@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._cases.case import Inputs, Sample, differentiable_part, tensors_of
-from hpex_hidet._reference.comparison import Comparison, compare, compare_exactly
+from hpex_hidet._ops._core.comparison import Comparison, compare, compare_exactly
 
 
 @contextmanager

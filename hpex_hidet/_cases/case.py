@@ -1,7 +1,7 @@
 """What `check`, `bench` and the generic tests know of an op."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,16 @@ def differentiable_part(result: Any) -> Tensor:
     return next(part for part in tensors_of(result) if part.is_floating_point())
 
 
+def both_passes(function: Callable[..., Any], arguments: Sequence[Any], gradients: Sequence[int]) -> None:
+    """For a call whose kernels matter, and whose results do not."""
+    for position in gradients:
+        arguments[position].requires_grad_()
+    result = function(*arguments)
+    if gradients:
+        output = differentiable_part(result)
+        output.backward(torch.empty_like(output))
+
+
 class Stepper(NamedTuple):
     """What a benchmark's contender returns in place of a result, if it works in place on copies of its own."""
 
@@ -67,6 +77,15 @@ class Sample:
     """A further relative error that the op's definition allows."""
     is_exact: bool = False
     """Whether the results must equal the reference's, as a copy's must. Integers always must."""
+
+    def expanded(self, words: str, axes: Mapping[int, int]) -> "Sample":
+        """Gives an axis of some arguments a stride of 0, which only a real driver can accept in a TMA map."""
+
+        def arguments(make: Inputs) -> list[Any]:
+            given = self.arguments(make)
+            return [x.narrow(axes[i], 0, 1).expand_as(x) if i in axes else x for i, x in enumerate(given)]
+
+        return replace(self, label=f"{self.label}, {words}", arguments=arguments)
 
 
 @dataclass(frozen=True)
@@ -95,11 +114,49 @@ class Benchmark:
     """Whether the sample's functions and the peers return a `Stepper`."""
 
 
+Benchmarks = Callable[[torch.device], Sequence[Benchmark]]
+
+
+def compute_bound(benchmarks: Benchmarks) -> Benchmarks:
+    """Those that a GPU's tensor cores serve."""
+    return lambda device: [case for case in benchmarks(device) if case.flops and "fp32" not in case.sample.label]
+
+
+class Hopper(NamedTuple):
+    """The calls on which the GPU report checks and times a kernel's schedules for sm_90a."""
+
+    title: str
+    kernel: str
+    small: Sequence[Sample]
+    """The simplest first."""
+    large: Sequence[Sample]
+    """With more tiles than an H100 has multiprocessors, so that persistent blocks go round."""
+    benchmarks: Benchmarks
+
+
+class Flag(NamedTuple):
+    """An option of `hpex-hidet tune --shape`. It takes a size, unless it is a switch."""
+
+    name: str
+    help: str
+    is_switch: bool = False
+
+
 @dataclass(frozen=True)
 class Cases:
     name: str
+    """As the commands take it."""
     samples: Sequence[Sample]
     bad_calls: Sequence[BadCall]
-    benchmarks: Callable[[torch.device], Sequence[Benchmark]] = field(repr=False)
+    benchmarks: Benchmarks = field(repr=False)
     reads_back: bool = False
     """Whether the host reads what a kernel found, so that its launches can be neither captured nor left out."""
+    with_shape: Callable[..., None] | None = None
+    """`with_shape(x, **flags)` makes the op's calls on a first tensor like x, if that describes them."""
+    flags: Sequence[Flag] = ()
+    host_benchmarks: Callable[[], Sequence[Benchmark]] = tuple
+    """With tensors so small that the kernel's own time counts for little."""
+    hopper: Hopper | None = None
+
+    def sample(self, label: str) -> Sample:
+        return {sample.label: sample for sample in self.samples}[label]

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from hpex_hidet._cases import ALL_CASES
 from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._cases.case import Inputs, Sample
+from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._cli.common import device_with_kernels, known_ops, progress
 from hpex_hidet._runtime import cxx, events, nvrtc, plans
 from hpex_hidet._runtime.admission import UNTRIED

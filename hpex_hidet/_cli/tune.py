@@ -5,16 +5,28 @@ import math
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
-from hpex_hidet._cases import ALL_CASES
+from hpex_hidet._cases.case import Flag
+from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._cli import workloads
 from hpex_hidet._cli.common import known_ops
 from hpex_hidet._cli.errors import UsageError, file_errors
 from hpex_hidet._runtime import settings, tuned
 from hpex_hidet.tuning import Report, _store, _tuner
 from hpex_hidet.tuning._recorder import Job, Wanted
+
+_FLAGS = list(dict.fromkeys(flag for cases in ALL_CASES.values() for flag in cases.flags))
+
+
+def _option(flag: Flag) -> str:
+    return f"--{flag.name.replace('_', '-')}"
+
+
+def _ops_with(flag: Flag) -> str:
+    return " and ".join(name for name, cases in ALL_CASES.items() if flag in cases.flags)
 
 
 def _seconds(text: str) -> float:
@@ -43,9 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = parser.add_argument_group("shapes, in place of those that `bench` uses for the ops")
     shapes.add_argument("--shape", type=workloads.shape, action="append", help="of the first tensor; may be repeated")
     shapes.add_argument("--dtype", type=str.lower, choices=["bfloat16", "float16", "float32"], help="default: bfloat16")
-    shapes.add_argument("--kv-heads", type=_size, metavar="N", help="for attention (default: the query's)")
-    shapes.add_argument("--keys", type=_size, metavar="N", help="for attention (default: the query's tokens)")
-    shapes.add_argument("--causal", action="store_true", help="for attention")
+    for flag in _FLAGS:
+        form: dict[str, Any] = {"action": "store_true"} if flag.is_switch else {"type": _size, "metavar": "N"}
+        shapes.add_argument(_option(flag), help=f"for {_ops_with(flag)} ({flag.help})", **form)
 
     stored = parser.add_argument_group("stored results, in place of tuning").add_mutually_exclusive_group()
     stored.add_argument("--list", action="store_true", help="print them")
@@ -56,18 +68,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _refuse_idle_flags(given: argparse.Namespace) -> None:
     """A flag that would have no effect is a mistake."""
     sources = [source for source in (given.ops or None, given.recording, given.program) if source is not None]
-    has_attention = any(op.startswith("attention") for op in given.ops)
+    flags = [flag for flag in _FLAGS if getattr(given, flag.name)]
+    taken = {flag for op in known_ops(given.ops, ALL_CASES) for flag in ALL_CASES[op].flags}
     tunes = sources or given.budget or given.retune
     for is_wrong, message in (
         (len(sources) > 1, "give only one of OP, --recording and `-- COMMAND`"),
         ((given.list or given.export or given.import_) and tunes, "--list, --export and --import stand alone"),
         (given.save_recording and given.program is None, "--save-recording needs `-- COMMAND`"),
         (given.shape and not given.ops, "--shape needs an OP"),
-        ((given.dtype or given.kv_heads or given.keys or given.causal) and not given.shape, "shape flags need --shape"),
-        (
-            (given.kv_heads or given.keys or given.causal) and not has_attention,
-            "--kv-heads, --keys and --causal are for attention",
-        ),
+        ((given.dtype or flags) and not given.shape, "shape flags need --shape"),
+        *((flag not in taken, f"{_option(flag)} is for {_ops_with(flag)}") for flag in flags),
     ):
         if is_wrong:
             raise UsageError(message)

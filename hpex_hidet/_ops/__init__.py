@@ -1,1 +1,1 @@
-"""One module an op: check the arguments, allocate, launch, and tie forward to backward."""
+"""A folder for each op, with its declaration, its reference and its cases. Tools find the ops by listing them."""

@@ -30,33 +30,25 @@ def read(key: str) -> Program | None:
     try:
         with zipfile.ZipFile(folder() / f"{key}.zip") as entry:
             about = json.loads(entry.read("about.json"))
-            if about["key"] != key:
+            if about.pop("key") != key:
                 return None
-            stages = [Stage(**stage) for stage in about["stages"]]
-            source = entry.read("source.cpp").decode()
-            return Program(
-                source, about["parameters"], stages, entry.read("binary"), about["log"], about["table_words"]
-            )
+            del about["description"]
+            about["stages"] = [Stage(**stage) for stage in about["stages"]]
+            return Program(entry.read("source.cpp").decode(), binary=entry.read("binary"), **about)
     except Exception:  # zipfile has no one exception for damage
         return None
 
 
 def write(key: str, program: Program, description: str) -> None:
-    about = {
-        "key": key,
-        "description": description,
-        "parameters": program.parameters,
-        "stages": [dataclasses.asdict(stage) for stage in program.stages],
-        "log": program.log,
-        "table_words": program.table_words,
-    }
+    about = {"key": key, "description": description, **dataclasses.asdict(program)}
+    source, binary = about.pop("source"), about.pop("binary")
     draft = folder() / f"{uuid.uuid4().hex}.draft"
     try:
         folder().mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as entry:
             entry.writestr("about.json", json.dumps(about, indent=1))
-            entry.writestr("source.cpp", program.source)
-            entry.writestr("binary", program.binary)
+            entry.writestr("source.cpp", source)
+            entry.writestr("binary", binary)
         draft.replace(folder() / f"{key}.zip")
     except OSError as error:
         with contextlib.suppress(OSError):

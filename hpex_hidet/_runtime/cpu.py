@@ -10,7 +10,7 @@ import torch
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import cxx
-from hpex_hidet._runtime.device import Launch, Memory, argument_packer
+from hpex_hidet._runtime.device import Memory, Runner, argument_packer
 from hpex_hidet._runtime.program import Program
 
 
@@ -39,7 +39,7 @@ class Cpu:
     def processors(self) -> int:
         return torch.get_num_threads()
 
-    def load(self, program: Program) -> Launch:
+    def load(self, program: Program) -> Runner:
         entry, pack = cxx.load_library(program.binary).launch, argument_packer(program)
         entry.restype = None  # ctypes passes an int and bytes rightly by itself, and sooner than with `argtypes`
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import nvrtc, settings
-from hpex_hidet._runtime.device import FEW_PROCESSORS, DriverError, Launch, Memory, Table, block_counter
+from hpex_hidet._runtime.device import FEW_PROCESSORS, DriverError, Memory, Runner, Table, block_counter
 from hpex_hidet._runtime.program import CompileError, Program, Stage
 from hpex_hidet._runtime.tensor_map import TensorMap, map_describer
 
@@ -225,7 +225,7 @@ class Gpu:
 
         return launch_stage
 
-    def load(self, program: Program) -> Launch:
+    def load(self, program: Program) -> Runner:
         functions = self._in_context(self._load_functions, program)
         stages = [self._stage_launcher(program, *pair) for pair in zip(program.stages, functions, strict=True)]
 

@@ -44,7 +44,7 @@ class Fault(ctypes.c_int32):
 
 
 Memory = Tensor | Table | Aliased | Fault | None
-Launch = Callable[[Sequence[Memory], Sequence[float]], None]
+Runner = Callable[[Sequence[Memory], Sequence[float]], None]
 """Runs a loaded program on its tensors (None for a null pointer) and then its scalars."""
 
 MAX_BLOCKS = 2**31 - 1
@@ -62,7 +62,7 @@ class Device(Protocol):
     def processors(self) -> int:
         """Torch's threads on the CPU, multiprocessors on a GPU."""
 
-    def load(self, program: Program) -> Launch: ...
+    def load(self, program: Program) -> Runner: ...
 
 
 class DriverError(RuntimeError):

@@ -3,21 +3,22 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, cast
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 
 from _hpex_kernels.kernel import Kernel, Problem, Schedule
 from hpex_hidet._runtime import admission, compiler, cpu, events, ledger, recording, settings, tuned
-from hpex_hidet._runtime.device import CudaDevice, Device, Launch, Memory
+from hpex_hidet._runtime.device import CudaDevice, Device, Memory, Runner
 from hpex_hidet._runtime.emulator.launcher import Emulator
+from hpex_hidet._runtime.program import Binding, Program
 from hpex_hidet._runtime.recording import Site
 
 Chooser = Callable[[Kernel[Any, Any], Sequence[Any]], Any]
 """Picks one schedule from a kernel's space, or gives `DEFAULT`."""
 DEFAULT = object()
 """Stands for the first schedule that passes its check, whatever has been tuned."""
-Loader = Callable[[events.Build, Device], Launch]
+Loader = Callable[[events.Build, Device], Runner]
 
 _MOST_SHORTCUTS = 4096
 _is_deterministic = torch._C._get_deterministic_algorithms
@@ -36,6 +37,23 @@ shortcuts: dict[Hashable, Any] = {}
 """Whatever holds a plan, put here by `keep`. It is emptied whenever a plan would be chosen differently."""
 
 
+def run_nothing(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
+    pass
+
+
+def load_nothing(build: events.Build, device: Device) -> Runner:
+    """A loader under which a call is checked and planned, but nothing is compiled or run."""
+    return run_nothing
+
+
+class Launch(NamedTuple):
+    """One that has been made, with its arguments in the program's order."""
+
+    plan: "Plan[Any]"
+    tensors: Sequence[Memory]
+    scalars: Sequence[float]
+
+
 class Plan(Generic[Schedule]):
     """A program that is loaded on one device."""
 
@@ -44,23 +62,38 @@ class Plan(Generic[Schedule]):
         self.schedule: Schedule = build.schedule
         self._run = loader(build, device)
 
-    def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
+    @functools.cached_property
+    def binding(self) -> Binding:
+        return Binding.of(Program("", [], [])) if self._run is run_nothing else _binding_of(self.build)
+
+    def launch(self, **named: Any) -> Launch:
+        """Takes the kernel's parameters by name, and a sequence for each group. Those of other targets may come too."""
+        binding = self.binding
+        self.start(tensors := binding.tensors(named), scalars := binding.scalars(named))
+        return Launch(self, tensors, scalars)
+
+    def start(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
         if events.listeners:
             events.publish(events.Launched(self.build))
         self._run(tensors, scalars)
 
 
+@functools.cache
+def _binding_of(build: events.Build) -> Binding:
+    return Binding.of(compiler.compiled(build))
+
+
 class _QuietPlan(Plan[Any]):
     """Its launches are none of the user's, so no listener hears of them."""
 
-    def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
+    def start(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
         self._run(tensors, scalars)
 
 
 class Pinned:
     """Stands in for a device during a trial. `programs(kernel, problem)` gives each schedule and its launch."""
 
-    def __init__(self, device: Device, programs: Callable[[Kernel[Any, Any], Any], tuple[Any, Launch]]) -> None:
+    def __init__(self, device: Device, programs: Callable[[Kernel[Any, Any], Any], tuple[Any, Runner]]) -> None:
         self._device, self._programs = device, programs
         self.target, self.name, self.processors, self.load = device.target, device.name, device.processors, device.load
 
@@ -70,7 +103,7 @@ class Pinned:
 
 
 @functools.cache
-def load(build: events.Build, device: Device) -> Launch:
+def load(build: events.Build, device: Device) -> Runner:
     launch = device.load(compiler.compiled(build))
     ledger.count_load(build.recipe)
     return launch

@@ -1,7 +1,8 @@
 """A kernel's generated source and its binary, as plain data."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 Parameter = Literal["pointer", "int64", "float32", "table"]
 
@@ -37,3 +38,23 @@ class Program:
     """What the compiler printed. For CUDA that includes registers, spills and stack."""
     table_words: int = 0
     """On CUDA, the size of the table, if the first parameter is one."""
+    names: list[str] = field(default_factory=list)
+    """For each parameter of one of our own programs. Those of a group share a name, which starts with a star."""
+
+
+class Binding(NamedTuple):
+    """From a launch's arguments by name to those that a program takes, in its order."""
+
+    tensors: Callable[[Mapping[str, Any]], tuple[Any, ...]]
+    scalars: Callable[[Mapping[str, Any]], tuple[float, ...]]
+
+    @classmethod
+    def of(cls, program: Program) -> "Binding":
+        tensors = sum(kind in ("pointer", "table") for kind in program.parameters)
+        return cls(_picker(program.names[:tensors]), _picker(program.names[tensors:]))
+
+
+def _picker(names: Sequence[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    """One expression, since a loop would take a tenth of a small call's time."""
+    items = (f"{'*' * name.startswith('*')}named[{name.lstrip('*')!r}], " for name in dict.fromkeys(names))
+    return eval(f"lambda named: ({''.join(items)})", {"__builtins__": {}})

@@ -27,7 +27,7 @@ class OpCall(NamedTuple):
     """A call of one of our own ops, with the caller's tensors."""
 
     op: str
-    arguments: tuple[Any, ...]
+    arguments: dict[str, Any]
 
 
 Origin = OpCall | Callable[[], Any]

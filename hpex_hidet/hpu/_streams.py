@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet.hpu import _backends
 from hpex_hidet.hpu._arguments import DeviceLike, device_index
 from hpex_hidet.hpu._untraced import untraced

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu import _backends
 from hpex_hidet.hpu._arguments import DeviceLike, device_index

@@ -2,10 +2,10 @@ from typing import Any
 
 from torch import Tensor
 
-from hpex_hidet._ops.attention import fp8_call
-from hpex_hidet._ops.autograd import Function, gradients_for
-from hpex_hidet._ops.checks import FP8
-from hpex_hidet._ops.fp8_scales import constant
+from hpex_hidet._ops._core.autograd import Function, gradients_for
+from hpex_hidet._ops._core.checks import FP8
+from hpex_hidet._ops._core.scales import constant
+from hpex_hidet._ops.fp8_attention import call as fp8_call
 
 __all__ = ["Fp8FusedSDPA", "fp8_fused_sdpa", "fp8_sdpa_bwd_wrapper", "fp8_sdpa_fwd_wrapper"]
 

@@ -3,8 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, fp8_cast
-from hpex_hidet._ops.fp8_scales import shaped, unlisted
+from hpex_hidet._ops import fp8_cast
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.scales import shaped, unlisted
 
 __all__ = ["cast_to_fp8_v2"]
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.attention import call, spans
 
 __all__ = [

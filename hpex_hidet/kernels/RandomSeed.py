@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu.random import manual_seed
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from hpex_hidet._ops import rope_call
-from hpex_hidet._ops.autograd import first_derivative
+from hpex_hidet._ops._core.autograd import first_derivative
 from hpex_hidet._ops.rope import Rope, rotate_op
+from hpex_hidet._ops.rope import call as rope_call
 
 __all__ = [
     "RotaryPosEmbeddingHelperV1",

@@ -2,10 +2,9 @@ from typing import Any
 
 from torch import Tensor
 
-from hpex_hidet._ops import masked_softmax_call as call
-from hpex_hidet._ops.autocast import reduction_dtype
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.masked_softmax import backward_op, forward_op
+from hpex_hidet._ops._core.autocast import reduction_dtype
+from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops.masked_softmax import backward_op, call, forward_op
 
 __all__ = ["RaggedSoftmax", "triu_masked_softmax"]
 

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from hpex_hidet._ops import capture, checks, multi_tensor
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.multi_tensor import Batch
 
 __all__ = ["FusedEMA"]

@@ -3,7 +3,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks, multi_tensor
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.multi_tensor import Batch
 
 __all__ = ["FusedClipNorm"]

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.rms_norm import RmsNorm
 
 __all__ = ["FusedRMSNorm", "RmsNormBwdMode"]

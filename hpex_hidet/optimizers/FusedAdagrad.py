@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hpex_hidet._ops import capture, multi_tensor
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops._core import capture
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet.optimizers import _arguments, _checkpoint
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer

@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hpex_hidet._ops import capture, checks, multi_tensor
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet.optimizers import _arguments
 from hpex_hidet.optimizers._base import Closure, check_rates_for_capture

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, multi_tensor
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.multi_tensor import Batch
-from hpex_hidet._reference.multi_tensor import scale_for
+from hpex_hidet._ops.multi_tensor.reference import scale_for
 from hpex_hidet.optimizers import _checkpoint
 from hpex_hidet.optimizers._step import State, columns
 

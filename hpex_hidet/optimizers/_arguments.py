@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 
 
 def number(name: str, value: object) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet.optimizers import _arguments, _checkpoint
 from hpex_hidet.optimizers._step import Counter, Group, State, Step
 

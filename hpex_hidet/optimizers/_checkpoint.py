@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.multi_tensor import shards
 from hpex_hidet.optimizers._step import Group, State, step_count
 

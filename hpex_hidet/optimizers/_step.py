@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 
 Group = dict[str, Any]
 State = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet.script._formats import NAMES
 
 _PLAIN = Tensor, torch.nn.Parameter

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._reference.comparison import Comparison
+from hpex_hidet._ops._core.comparison import Comparison
 from hpex_hidet.script._launching import Launcher
 from hpex_hidet.tuning._users import Expected, spoil
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import op
-from hpex_hidet._ops.autograd import Function, first_derivative
-from hpex_hidet._ops.fallback import report
+from hpex_hidet._ops._core import dispatch
+from hpex_hidet._ops._core.autograd import Function, first_derivative
+from hpex_hidet._ops._core.fallback import report
 from hpex_hidet.script._body import Space
 from hpex_hidet.script._definition import Definition, as_tuple
 from hpex_hidet.script._kernel import Kernel
@@ -48,9 +48,9 @@ class _Operator:
         self._declare()
         # These outlive each schema, which keeps an old handle to the operator valid.
         self._library = library = torch.library.Library(self._namespace, "FRAGMENT")
-        forward = op.implement(library, self._name, self._run, self._fake)
-        op.implement(library, self._backward_name, self._run_backward, self._allocate_gradients)
-        op.differentiate_with(self._with_gradient, forward, library)
+        forward = dispatch.implement(library, self._name, self._run, self._fake)
+        dispatch.implement(library, self._backward_name, self._run_backward, self._allocate_gradients)
+        dispatch.differentiate_with(self._with_gradient, forward, library)
 
     def _declare(self) -> None:
         self._schemas = torch.library.Library(self._namespace, "FRAGMENT")

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.fallback import copy_results, report
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.fallback import copy_results, report
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.script import _checking
 from hpex_hidet.script._kernel import Kernel

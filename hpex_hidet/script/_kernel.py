@@ -10,7 +10,7 @@ from typing import Any, overload
 import torch
 
 from hpex_hidet import tuning
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import plans
 from hpex_hidet.script import _checking
 from hpex_hidet.script._arguments import sort_out

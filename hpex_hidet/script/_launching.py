@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, op
+from hpex_hidet._ops._core import capture, dispatch
 from hpex_hidet._runtime import plans, recording
 from hpex_hidet._runtime.device import Aliased, Device
 from hpex_hidet._runtime.emulator.launcher import KernelFault
@@ -125,7 +125,7 @@ def _start(variant: Variant, plan: plans.Plan[Any], tensors: Sequence[Tensor], s
     fault = torch.zeros(4, dtype=torch.int64, device=tensors[0].device) if sites else None
     is_aliased = plan.build.problem.is_aliased and plan.build.target.kind == "emulator"
     try:
-        plan.launch([*(map(Aliased, tensors) if is_aliased else tensors), fault], scalars)
+        plan.start([*(map(Aliased, tensors) if is_aliased else tensors), fault], scalars)
     except KernelFault as error:
         raise variant.body.location.error(str(error)) from None
     if fault is not None:
@@ -145,7 +145,7 @@ def _replay(outputs: list[Tensor], inputs: list[Tensor], number: int) -> None:
     _start(variant, plan, [[*outputs, *inputs][position] for position in order], scalars)
 
 
-_launch_op = op.register(
+_launch_op = dispatch.register(
     "launch_kernel(Tensor(a!)[] outputs, Tensor[] inputs, int number) -> ()", _replay, fake=lambda *arguments: None
 )
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
+from hpex_hidet._ops._core.geometry import copy_alike
 from hpex_hidet._runtime import plans
 from hpex_hidet.tuning import _tuner
-from hpex_hidet.tuning._calls import copy_alike
 from hpex_hidet.tuning._recorder import Recorder
 from hpex_hidet.tuning._report import Report
 

@@ -14,14 +14,12 @@ from hpex_hidet._bench import clocks
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.report import time_text
 from hpex_hidet._bench.result import Timing
+from hpex_hidet._ops._core.comparison import PEER_TOLERANCE, agree
 from hpex_hidet._runtime import events
 from hpex_hidet.tuning import _plots
 from hpex_hidet.tuning._tables import Table
 
 Gpus = frozenset[torch.device]
-
-# Loose enough for a contender that rounds at every step, or multiplies in TensorFloat-32.
-_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 class Benchmark(Table):
@@ -54,15 +52,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _agree(result: Tensor, expected: Tensor) -> bool:
-    if result.shape != expected.shape:
-        return False
-    result = result.to(expected.device)
-    if not (expected.is_floating_point() and expected.numel()):
-        return bool((result == expected).all())
-    tolerance = max(_TOLERANCE.get(tensor.dtype, 0.0) for tensor in (result, expected))
-    result, expected = result.double(), expected.double()
-    scale = expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(result, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+    return agree(result, expected, max(PEER_TOLERANCE.get(tensor.dtype, 0.0) for tensor in (result, expected)))
 
 
 def _refuse_emulator(event: events.Event) -> None:

@@ -6,21 +6,21 @@ import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import _hpex_kernels
-from _hpex_kernels.kernel import Kernel, Target, ceil_div
+from _hpex_kernels.kernel import Kernel, Target
 from hpex_hidet._bench import clocks
-from hpex_hidet._ops.trial import Poisoned, trial_of
-from hpex_hidet._reference import comparison
+from hpex_hidet._ops._core import catalog, comparison
+from hpex_hidet._ops._core.replay import Replay
+from hpex_hidet._ops._core.trial import Poisoned, trial_of
 from hpex_hidet._runtime import compiler, plans
-from hpex_hidet._runtime.device import Device, Launch
+from hpex_hidet._runtime.device import Device, Runner
 from hpex_hidet._runtime.events import Build
-from hpex_hidet.tuning._calls import Call
-from hpex_hidet.tuning._replays import OpReplay, replay_type
+from hpex_hidet._runtime.recording import OpCall
 
 
 def _kernels() -> Iterator[Kernel[Any, Any]]:
@@ -32,18 +32,23 @@ def _kernels() -> Iterator[Kernel[Any, Any]]:
 
 KERNELS = {kernel.name: kernel for kernel in _kernels()}
 
-# Between two schedules, as a share of the largest value. This catches what goes wrong only at full size.
-_AGREEMENT = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_MOST_COPIES = 16
 
+class Call(NamedTuple):
+    """A call of one of our ops, as plain data."""
 
-def _agree(ours: Tensor, default: Tensor) -> bool:
-    if comparison.compare_exactly("result", ours, default).passed:
-        return True
-    if ours.dtype not in _AGREEMENT:
-        return False
-    largest = default.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(ours, default, rtol=0, atol=_AGREEMENT[ours.dtype] * largest, equal_nan=True)
+    op: str
+    arguments: tuple[Any, ...]
+    deterministic: bool
+
+    @classmethod
+    def of(cls, call: OpCall) -> "Call":
+        op = catalog.definitions[call.op]
+        return cls(call.op, op.replay.describe(op, call.arguments), torch.are_deterministic_algorithms_enabled())
+
+    @property
+    def replay(self) -> Replay:
+        op = catalog.definition_of(self.op)
+        return op.replay(op, self.arguments)
 
 
 def _launch_all(launches: Sequence[clocks.Call]) -> None:
@@ -60,11 +65,11 @@ class BuiltinSubject:
 
     @property
     def label(self) -> str:
-        return replay_type(self.call).label(self.call)
+        return self.call.replay.label
 
     @property
     def work(self) -> float:
-        return replay_type(self.call).work(self.call)
+        return self.call.replay.work
 
     def build(self, number: int) -> Build:
         kernel: Any = KERNELS[self.kernel_name]
@@ -79,14 +84,10 @@ class BuiltinSubject:
 
 class _Workbench:
     def __init__(self, subject: BuiltinSubject) -> None:
-        call, replay, copies = subject.call, replay_type(subject.call), 1
-        place = torch.device("cuda" if subject.target.kind == "cuda" else "cpu")
-        if place.type == "cuda":  # each copy must have left the cache before it is used again
-            cache_bytes = torch.cuda.get_device_properties(place).L2_cache_size
-            copies = min(ceil_div(3 * cache_bytes, max(replay.nbytes(call), 1)), _MOST_COPIES)
+        replay, place = subject.call.replay, torch.device("cuda" if subject.target.kind == "cuda" else "cpu")
         self._subject, self._place = subject, place
         self._defaults_results: list[Tensor] = []
-        self._copies = [replay(call, place) for _ in range(copies)]
+        self._copies = [replay.scratch(place) for _ in range(clocks.copies_past_l2(replay.nbytes, place))]
 
     @contextmanager
     def _forced(self, number: int) -> Iterator[list[clocks.Call]]:
@@ -96,7 +97,7 @@ class _Workbench:
         def choose(kernel: Any, space: Sequence[Any]) -> Any:
             return wanted.schedule if kernel is wanted.kernel and wanted.schedule in space else space[0]
 
-        def load(build: Build, device: Device) -> Launch:
+        def load(build: Build, device: Device) -> Runner:
             launch = plans.load(build, device)
 
             def note_and_launch(*arguments: Any) -> None:
@@ -108,9 +109,9 @@ class _Workbench:
         with plans.override(chooser=choose, loader=load):
             yield launches
 
-    def _results(self, replay: OpReplay, number: int) -> list[Tensor]:
+    def _results(self, number: int) -> list[Tensor]:
         with self._forced(number), Poisoned():
-            return replay.results()
+            return self._copies[0].results()
 
     def _small_complaint(self, number: int) -> str:
         device: Any = plans.device_for(self._place)
@@ -119,16 +120,16 @@ class _Workbench:
         def default(kernel: Kernel[Any, Any], problem: Any) -> Any:
             return kernel.space(problem, device.target)[0]
 
-        trial = trial_of(self._subject.build(number), *self._copies[0].as_checkable(), devices, default)
+        trial = trial_of(self._subject.build(number), self._copies[0].op, self._copies[0].call, devices, default)
         return trial.complaint(trial.results([plans.load(build, trial.device) for build in trial.builds], self._place))
 
     def check(self, number: int) -> str | None:
         if complaint := self._small_complaint(number):
             return complaint
-        if number and isinstance(replay := self._copies[0], OpReplay):
-            self._defaults_results = self._defaults_results or [result.clone() for result in self._results(replay, 0)]
-            for position, pair in enumerate(zip(self._results(replay, number), self._defaults_results, strict=True)):
-                if not _agree(*pair):
+        if number:  # this catches what goes wrong only at full size
+            self._defaults_results = self._defaults_results or [result.clone() for result in self._results(0)]
+            for position, pair in enumerate(zip(self._results(number), self._defaults_results, strict=True)):
+                if not comparison.agree(*pair, comparison.schedule_tolerance(pair[0].dtype)):
                     return f"result {position} differs from the default schedule's at full size"
         return None
 

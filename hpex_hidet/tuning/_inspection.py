@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet._runtime import compiler, events, occupancy, plans
-from hpex_hidet._runtime.device import Launch
+from hpex_hidet._runtime.device import Runner
 from hpex_hidet._runtime.emulator.launcher import SHARED_BYTES
 from hpex_hidet._runtime.program import Program, Stage
 from hpex_hidet.tuning import _machine_code
@@ -128,7 +128,7 @@ class _AbsentGpu:
     def processors(self) -> int:
         return 132  # an H100's; it sets the size of a grid, and no program depends on it
 
-    def load(self, program: Program) -> Launch:
+    def load(self, program: Program) -> Runner:
         return lambda tensors, scalars: None
 
 

@@ -7,12 +7,11 @@ from typing import Literal
 
 import torch
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import results, tuned
 from hpex_hidet._runtime.recording import OpCall, Origin, Site
 from hpex_hidet._runtime.results import Fields, Key, Result
-from hpex_hidet.tuning._builtin import BuiltinSubject
-from hpex_hidet.tuning._calls import Call
+from hpex_hidet.tuning._builtin import BuiltinSubject, Call
 from hpex_hidet.tuning._subject import Subject
 
 Wanted = Literal["new", "all", "none"]

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.kernel import Target
 from hpex_hidet._bench import clocks
-from hpex_hidet._reference import comparison
+from hpex_hidet._bench.clocks import copies_past_l2
+from hpex_hidet._ops._core import comparison
 from hpex_hidet._runtime import compiler, plans
-from hpex_hidet._runtime.device import Launch
+from hpex_hidet._runtime.device import Runner
 from hpex_hidet._runtime.program import CompileError, Program
 
 TOLERANCE = 1e-5
 """As a share of the largest value. It leaves room for a sum that is taken in order, where torch's is in pairs."""
-_MOST_COPIES = 16
 _MARGIN_BYTES = 1 << 20
 
 
@@ -113,14 +113,11 @@ class UserSubject:
 
 class _Workbench:
     def __init__(self, subject: UserSubject) -> None:
-        self._subject, self._place, copies = subject, subject.tensors[0].device, 1
-        if self._place.type == "cuda":  # each copy must have left the cache before it is used again
-            cache_bytes = torch.cuda.get_device_properties(self._place).L2_cache_size
-            copies = min(ceil_div(3 * cache_bytes, max(subject.work, 1)), _MOST_COPIES)
-        self._copies = [scratch_copies(subject.tensors) for _ in range(copies)]
+        self._subject, self._place = subject, subject.tensors[0].device
+        self._copies = [scratch_copies(subject.tensors) for _ in range(copies_past_l2(subject.work, self._place))]
         self._launch = functools.cache(self._load)
 
-    def _load(self, number: int) -> Launch:
+    def _load(self, number: int) -> Runner:
         self._subject.compile(number)
         device: Any = plans.device_for(self._place)
         return device.load(self._subject.programs[number])

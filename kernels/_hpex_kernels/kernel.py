@@ -42,7 +42,7 @@ class Target:
 
     @property
     def is_hopper(self) -> bool:
-        """Whether TMA and `wgmma` may be used. A GPU is plain `sm_90` unless the user has asked for them."""
+        """Whether TMA and `wgmma` may be used."""
         return self.arch == "sm_90a"
 
     @property
@@ -63,7 +63,8 @@ class Kernel(Generic[Problem, Schedule]):
 
     `cpu` and `cuda` name the builders, as `module:function` inside this package. A builder takes
     `(problem, schedule, target)` and returns a list of Hidet functions, the stages, which run one after another.
-    The first stage declares the program's parameters, pointers first. Later stages take some of them, by name.
+    The first stage declares the program's parameters, pointers first. A launch gives them by name, and later
+    stages take some of them by name.
     """
 
     name: str

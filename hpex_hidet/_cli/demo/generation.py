@@ -73,7 +73,7 @@ def _built_in(settings: Settings) -> _Contest:
 
 def _pretrained(name: str, text: str, settings: Settings) -> _Contest:
     tokenizer = load_tokenizer(name)
-    from hpex_hidet._bench.models import next_logits, patched_twin
+    from hpex_hidet._cases.whole_model import next_logits, patched_twin
 
     prompt = _encode(tokenizer, text).to(settings.device)
 

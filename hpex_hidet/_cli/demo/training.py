@@ -12,7 +12,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from hpex_hidet._bench.updates import fused_update, pytorch_update
+from hpex_hidet._cases.updates import fused_update, pytorch_update
 from hpex_hidet._cli.demo import tiny_llama
 from hpex_hidet._cli.demo.common import Settings, count_parameters, load_model, load_tokenizer, now
 from hpex_hidet._cli.errors import UsageError

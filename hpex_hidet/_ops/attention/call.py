@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, fallback
+from hpex_hidet._ops._core import checks, fallback
+from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.attention import stock
 from hpex_hidet._ops.attention.backward import gradients_op
 from hpex_hidet._ops.attention.forward import dropout_mask_op, output_op, probabilities_op, statistics_op
-from hpex_hidet._ops.attention.operands import Operands
+from hpex_hidet._ops.attention.operands import Forward
 from hpex_hidet._ops.attention.spans import up_to_itself
-from hpex_hidet._ops.autocast import autocast_dtype
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.op import differentiate_with
 from hpex_hidet._runtime import events
 
 
@@ -73,8 +72,6 @@ def _with_one_batch_axis(tensor: Tensor | None, outer: list[int]) -> Tensor | No
 
 
 class Call(NamedTuple):
-    """The first nine fields are the forward ops' arguments."""
-
     q: Tensor
     k: Tensor
     v: Tensor
@@ -87,11 +84,20 @@ class Call(NamedTuple):
     leading: list[int] | None = None
     """The result's leading axes, unless they are the op's."""
 
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The ops' first arguments."""
+        return self.q, self.k, self.v, self.mask, self.spans, self.seed
+
+    @property
+    def options(self) -> tuple[bool, float, float]:
+        return self.causal, self.scale, self.dropout_p
+
     def for_caller(self, result: Tensor) -> Tensor:
         return result if self.leading is None else result.view(*self.leading, *result.shape[2:])
 
     def output(self) -> Tensor:
-        return self.for_caller(output_op(*self[:9]))
+        return self.for_caller(output_op(*self.operands, *self.options))
 
     def probabilities(self) -> Tensor:
         return self.for_caller(probabilities_op(self.q, self.k, self.mask, self.spans, self.causal, self.scale))
@@ -144,9 +150,9 @@ def saved_for_backward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, T
 
     Those are q, k, v, and the mask if it is to get a gradient.
     """
-    out, statistics = statistics_op(*call[:9])
-    ctx.save_for_backward(*call[:6], out, statistics)
-    ctx.options, ctx.leading = call[6:9], call.leading
+    out, statistics = statistics_op(*call.operands, *call.options)
+    ctx.save_for_backward(*call.operands, out, statistics)
+    ctx.options, ctx.leading = call.options, call.leading
     ctx.inputs = [(input.shape, input.dtype) for input in inputs]
     return call.for_caller(out), statistics
 
@@ -159,9 +165,10 @@ def summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, d
     return gradient if is_ready else gradient.sum_to_size(shape).to(dtype)
 
 
-def _saved_from_op(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-    mask = arguments[3]
-    return saved_for_backward(ctx, Call(*arguments), *arguments[: 4 if mask is not None and mask.requires_grad else 3])
+def _saved_from_op(ctx: Any, call: Call) -> tuple[Tensor, Tensor]:
+    if call.mask is not None and call.mask.requires_grad:
+        return saved_for_backward(ctx, call, call.q, call.k, call.v, call.mask)
+    return saved_for_backward(ctx, call, call.q, call.k, call.v)
 
 
 class Attention(Function):
@@ -169,16 +176,16 @@ class Attention(Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        return _saved_from_op(ctx, q, k, v, mask, *rest)[0]
+        return _saved_from_op(ctx, Call(q, k, v, mask, *rest))[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return gradients_for(ctx)
-        saved, has_mask_gradient = ctx.saved_tensors, len(ctx.inputs) == 4
-        if grad.shape != saved[6].shape:
-            grad = grad.reshape(saved[6].shape)
-        gradients = first_derivative(gradients_op, *saved, grad, *ctx.options, has_mask_gradient)
+        (*operands, out, statistics), has_mask_gradient = ctx.saved_tensors, len(ctx.inputs) == 4
+        if grad.shape != out.shape:
+            grad = grad.reshape(out.shape)
+        gradients = first_derivative(gradients_op, *operands, out, statistics, grad, *ctx.options, has_mask_gradient)
         summed = [summed_for(gradients[i], ctx.leading, shape, dtype) for i, (shape, dtype) in enumerate(ctx.inputs)]
         return gradients_for(ctx, *summed)
 
@@ -186,27 +193,29 @@ class Attention(Function):
 class _AttentionWithStatistics(Attention):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        out, statistics = _saved_from_op(ctx, q, k, v, mask, *rest)
+        out, statistics = _saved_from_op(ctx, Call(q, k, v, mask, *rest))
         ctx.mark_non_differentiable(statistics)
         return out, statistics
 
 
 def _wholly_in_torch(*arguments: Any) -> Callable[..., Tensor] | None:
     """If no kernel will serve either pass, torch's attention brings its own gradient and needs no statistics."""
+    call = Forward(*arguments)
     if (
-        type(q := arguments[0]) is not Tensor
-        or q.is_meta
-        or not isinstance(reason := output_op.device_for(arguments), str)
+        type(call.query) is not Tensor
+        or call.query.is_meta
+        or not isinstance(reason := output_op.device_for(call), str)
     ):
         return None
 
     def attend(*arguments: Any) -> Tensor:
-        Operands(*arguments[:6]).check(causal=arguments[6])
+        call = Forward(*arguments)
+        call.check(call.causal)
         fallback.report(events.FellBack(output_op.name, reason))
-        return stock.forward(*arguments)
+        return stock.forward(call)
 
-    return attend if stock.takes(*arguments[:6]) else None
+    return attend if stock.takes(call) else None
 
 
-differentiate_with(Attention.apply, output_op, instead=_wholly_in_torch)
-differentiate_with(_AttentionWithStatistics.apply, statistics_op)
+output_op.differentiate_with(Attention.apply, instead=_wholly_in_torch)
+statistics_op.differentiate_with(_AttentionWithStatistics.apply)

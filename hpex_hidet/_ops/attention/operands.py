@@ -1,23 +1,23 @@
-"""The tensors that attention's ops share: checking them, and describing them to the kernels.
+"""The arguments of attention's ops: checking them, and describing them to the kernels.
 
-q, k and v are `[batch, heads, tokens, channels]`. Query head h uses head `h // group` of the keys and values.
+The query, key and value are `[batch, heads, tokens, channels]`.
+Query head h uses head `h // group` of the keys and values.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from _hpex_kernels.attention.problem import MAX_HEAD, AnyDtype, Problem, Sizes
-from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._reference import dropout
+from hpex_hidet._ops._core import checks, layout
+from hpex_hidet._ops._core.arguments import Arguments
+from hpex_hidet._ops._core.checks import DTYPE_NAMES, NAMES
+from hpex_hidet._ops._core.family import Named
+from hpex_hidet._ops.attention import dropout
 from hpex_hidet._runtime.device import Device
 
-SCHEMA = "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? spans, Tensor? seed"
-
-NAMES: dict[torch.dtype, AnyDtype] = {**DTYPE_NAMES, **checks.FP8_NAMES}
 _MASK_NAMES: dict[torch.dtype, Any] = {torch.bool: "bool", **DTYPE_NAMES}
 
 
@@ -37,25 +37,29 @@ class Scaling(NamedTuple):
 UNSCALED = Scaling(None, (), ())
 
 
-class Operands(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
+class Operands(Arguments):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None
     spans: Tensor | None
     seed: Tensor | None
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        return self.query, self.key, self.value, self.attn_mask, self.spans, self.seed
+
+    @property
     def scores_shape(self) -> tuple[int, ...]:
-        return *self.q.shape[:3], self.k.shape[2]
+        return *self.query.shape[:3], self.key.shape[2]
 
     @property
     def sizes(self) -> Sizes:
-        (batch, heads, queries, _), (_, kv_heads, keys, _) = self.q.shape, self.k.shape
+        (batch, heads, queries, _), (_, kv_heads, keys, _) = self.query.shape, self.key.shape
         return Sizes(batch, kv_heads, heads // kv_heads, queries, keys)
 
     def check(self, causal: bool, dtypes: tuple[torch.dtype, ...] = checks.FLOATS) -> None:
-        q, k, v, mask, spans, seed = self
+        q, k, v, mask, spans, seed = self.tensors
         checks.has_dtype("query", q, dtypes)
         (batch, heads, queries, head), (kv_heads, keys) = q.shape, k.shape[1:3]
         for name, tensor, channels in (("key", k, head), ("value", v, v.shape[3])):
@@ -76,25 +80,47 @@ class Operands(NamedTuple):
             _check_beside("seed", seed, q, (torch.int64,))
             checks.has_shape("seed", seed, (1,))
 
-    def readable(self) -> "Operands":
+    def readable(self) -> Self:
         """Copies whatever the kernels cannot read in place."""
-        q, k, v, mask, spans, seed = self
+        q, k, v, mask, spans, _ = self.tensors
         if q.shape[3] == 0:  # every score is 0
             q, k = q.new_zeros((*q.shape[:3], 1)), k.new_zeros((*k.shape[:3], 1))
         checks.fits_kernels("query", q)
         checks.fits_kernels("key", k)
         q, k, v = layout.with_dense_rows(q), layout.with_dense_rows(k), layout.with_dense_rows(v)
-        return Operands(q, k, v, _with_dense_axis(mask, k.shape[2]), _with_dense_axis(spans, 2), seed)
+        mask, spans = _with_dense_axis(mask, k.shape[2]), _with_dense_axis(spans, 2)
+        return self.replace(query=q, key=k, value=v, attn_mask=mask, spans=spans)
 
     def problem(self, device: Device, causal: bool, *others: Tensor) -> Problem:
-        q, k, v, mask, spans, seed = self
+        q, k, v, mask, spans, seed = self.tensors
         mask_name, aligned = None if mask is None else _MASK_NAMES[mask.dtype], layout.aligned(device, q, k, v, *others)
         extras = spans is not None, seed is not None
         return Problem(NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, *extras)
 
-    def last_scalars(self, out: Tensor, scale: float, dropout_p: float) -> tuple[float, ...]:
-        """Those of the forward kernel that follow the mask's strides."""
-        return *strides(out, self.spans), scale, dropout.threshold(dropout_p), dropout.boost(dropout_p)
+
+class Forward(Operands):
+    causal: bool
+    scale: float
+    dropout_p: float
+
+
+class Backward(Operands):
+    output: Tensor
+    statistics: Tensor
+    grad: Tensor
+    causal: bool
+    scale: float
+    dropout_p: float
+    keeps_scores: bool
+
+
+def parameters(call: Forward | Backward, scaling: Scaling, **matrices: Tensor) -> tuple[Named, Named]:
+    """The tensors and the scalars that every kernel takes, with any further matrices and their strides."""
+    tensors = {"q": call.query, "k": call.key, "v": call.value, "mask": call.attn_mask, **matrices}
+    scalars = {f"{name}_strides": strides(tensor) for name, tensor in tensors.items()} | call.sizes._asdict()
+    scalars |= dict(span_strides=strides(call.spans), scale=call.scale, scale_numbers=scaling.numbers)
+    scalars |= dict(threshold=dropout.threshold(call.dropout_p), boost=dropout.boost(call.dropout_p))
+    return tensors | dict(spans=call.spans, seed=call.seed, scale_pointers=scaling.tensors), scalars
 
 
 def _check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -110,13 +136,10 @@ def _with_dense_axis(tensor: Tensor | None, size: int) -> Tensor | None:
     return unexpanded.expand(*unexpanded.shape[:-1], size).contiguous()
 
 
-def strides(*tensors: Tensor | None) -> list[int]:
-    """Three for each tensor. They are 0 where it broadcasts, and where a lone item's stride could be anything."""
-    found = []
-    for tensor in tensors:
-        axes = () if tensor is None else zip(tensor.shape[:-1], tensor.stride(), strict=False)
-        found += [0, 0, 0, *[stride if size > 1 else 0 for size, stride in axes]][-3:]
-    return found
+def strides(tensor: Tensor | None) -> list[int]:
+    """Three. They are 0 where it broadcasts, and where a lone item's stride could be anything."""
+    axes = () if tensor is None else zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    return [0, 0, 0, *[stride if size > 1 else 0 for size, stride in axes]][-3:]
 
 
 def empty_like_heads(tensor: Tensor, channels: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,21 +1,20 @@
 """Attention's small calls, with several tiles of queries and enough steps of keys to go round a ring of slots."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops.attention import statistics, stock
-from hpex_hidet._ops.family import Family, Maker, Named
-from hpex_hidet._reference import attention, fp8_attention
+from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops.attention import reference, statistics, stock
+from hpex_hidet._ops.attention.operands import Forward
 from hpex_hidet._runtime.device import Device
 
 _QUERIES, _KEYS = 205, 333
 _FEW_QUERIES = 16  # up to here their number and their group choose the program
 _DROPOUT = 0.25
-_OPERANDS = "query", "key", "value", "attn_mask", "spans", "seed"
-_SHARED_SCALES = "d_scale_q", "d_scale_k", "d_scale_v", "q_scale_s", "d_scale_s"
 
 
 def _windows(make: Maker, keys: int, shape: Sequence[int]) -> Tensor:
@@ -29,16 +28,11 @@ def _windows(make: Maker, keys: int, shape: Sequence[int]) -> Tensor:
 
 def _forward_results(call: Named, device: Device) -> Named:
     """What a backward pass starts from."""
-    operands, options = [call[name] for name in _OPERANDS], (call["causal"], call["scale"], call["dropout_p"])
-    if "d_scale_do" in call:
-        scales, numbers = [call[name] for name in _SHARED_SCALES], [1.0] * 6
-        out, _, kept = fp8_attention.measured(*operands, *scales, None, *options, *numbers, operands[0].dtype, True)
-    else:
-        out, kept = attention.forward_with_statistics(*operands, *options)
+    out, kept = reference.forward_with_statistics(*(call[name] for name in Forward.types()))
     return {"output": out, "statistics": statistics.as_kept_on(device, kept, call["attn_mask"])}
 
 
-def _small_call(call: Named, make: Maker) -> Named:
+def small_call(call: Named, make: Maker, forward: Callable[[Named, Device], Named] = _forward_results) -> Named:
     seed = make.tensor(call.get("seed"), [1], make.integers(0, 2**62))
     small: Named = {"seed": seed, "dropout_p": 0.0 if seed is None else _DROPOUT} if "seed" in call else {}
     if "query" not in call:  # the mask of dropout
@@ -63,11 +57,8 @@ def _small_call(call: Named, make: Maker) -> Named:
     )
     small["spans"] = make.broadcast(call["spans"], (*by_query, 2), partial(_windows, make, keys))
     small["scale"] = max(head, 1) ** -0.5
-    for name in call:
-        if f"{name}_number" in call:
-            small |= {name: make.broadcast(call[name], [], make.between(0.5, 1)), f"{name}_number": 1.0}
     if "grad" in call:
-        results = _forward_results(call | small, make.device)
+        results = forward(call | small, make.device)
         small |= results | {"output": make.tensor(call["output"], results["output"].shape).copy_(results["output"])}
     return small
 
@@ -82,5 +73,28 @@ def _comparable(call: Named, results: list[Tensor], device: Device | None) -> li
     return [result if result.dtype is torch.float64 else result.to(dtype) for result in results]
 
 
-ATTENTION = Family("attention", _small_call, comparable=_comparable, rival=stock.rival)
-FP8_ATTENTION = ATTENTION._replace(name="fp8_attention")
+def _flops(call: Named) -> float:
+    if "query" not in call:
+        return 0
+    products = (5 if "grad" in call else 2) / (2 if call["causal"] else 1)
+    return 2 * products * math.prod(call["query"].shape) * call["key"].shape[2]
+
+
+def _after_a_forward_pass(call: Named) -> Named:
+    if "grad" not in call:
+        return {}
+    output, kept = torch.ops.hpex_hidet.attention_with_statistics(*(call[name] for name in Forward.types()))
+    return {"output": output, "statistics": kept}
+
+
+ATTENTION = Family(
+    "attention",
+    small_call,
+    comparable=_comparable,
+    rival=stock.rival,
+    label=lambda call: f"on {list(call['key'].shape)}" if "key" in call else "",
+    flops=_flops,
+    flags=["causal", "attn_mask", "spans", "dropout_p"],
+    keeps_values=lambda name, dtype: name == "attn_mask" or not dtype.is_floating_point,
+    made_valid=_after_a_forward_pass,
+)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks
+from hpex_hidet._ops._core import capture, checks
 
 
 def between(first: Tensor, end: Tensor) -> Tensor:

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hpex_hidet._ops import fallback
+from hpex_hidet._ops._core import fallback
+from hpex_hidet._ops._core.family import Named
+from hpex_hidet._ops.attention import reference
 from hpex_hidet._ops.attention import spans as span_rules
+from hpex_hidet._ops.attention.operands import Backward, Forward, Operands
 from hpex_hidet._ops.attention.statistics import as_kept_on
-from hpex_hidet._ops.family import Named
-from hpex_hidet._reference import attention as reference
 from hpex_hidet._runtime.plans import device_for
 
 _MOST_SCORES = 1 << 24  # that are held at once to find the statistics
 
 
-def takes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, seed: Tensor | None) -> bool:
+def takes(call: Operands) -> bool:
     """Torch's dropout would draw another mask than the other pass's, and its fused kernels take no wider bias."""
+    q, k, v, mask, _, seed = call.tensors
     is_plain = seed is None and (mask is None or mask.dtype in (torch.bool, q.dtype))
     return is_plain and q.dtype is not torch.float64 and all(tensor.shape.numel() for tensor in (q, k, v))
 
@@ -37,7 +39,7 @@ def _as_one_mask(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None
     return mask & visible if mask.dtype is torch.bool else mask.where(visible, -torch.inf)
 
 
-def fused(
+def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
     """It has a gradient of its own."""
@@ -54,8 +56,12 @@ def fused(
         return scaled_dot_product_attention(q, k, v, mask, scale=scale).masked_fill(is_blind, 0)
 
 
-def forward(*arguments: Any) -> Tensor:
-    return fused(*arguments[:5], *arguments[6:8]) if takes(*arguments[:6]) else reference.forward(*arguments)
+def _attender(call: Forward | Backward) -> Callable[..., Tensor]:
+    return partial(_fused, mask=call.attn_mask, spans=call.spans, causal=call.causal, scale=call.scale)
+
+
+def forward(call: Forward) -> Tensor:
+    return _attender(call)(call.query, call.key, call.value) if takes(call) else reference.forward(*call)
 
 
 def _statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -70,27 +76,29 @@ def _statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None,
     return torch.cat([reference.statistics(*tensors, False, scale) for tensors in parts], 2)
 
 
-def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, _, mask, spans, _, causal, scale, _ = arguments
-    if takes(*arguments[:6]):
-        out, natural = forward(*arguments), _statistics(q, k, mask, spans, causal, scale)
+def forward_with_statistics(call: Forward) -> tuple[Tensor, Tensor]:
+    q, k, _, mask, spans, _ = call.tensors
+    if takes(call):
+        out, natural = forward(call), _statistics(q, k, mask, spans, call.causal, call.scale)
     else:
-        out, natural = reference.forward_with_statistics(*arguments)
+        out, natural = reference.forward_with_statistics(*call)
     return out, as_kept_on(device_for(q.device), natural, mask)
 
 
-def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, mask, spans, _, _, _, grad, causal, scale, _, keeps_scores = arguments
-    if keeps_scores or not takes(*arguments[:6]):
-        return reference.backward(*arguments)
-    attend = partial(fused, mask=mask, spans=spans, causal=causal, scale=scale)
-    return *fallback.gradients_of(attend, (q, k, v), grad), q.new_empty(0)
+def backward(call: Backward) -> tuple[Tensor, ...]:
+    if call.keeps_scores or not takes(call):
+        return reference.backward(*call)
+    return *fallback.gradients_of(_attender(call), (call.query, call.key, call.value), call.grad), call.query.new_empty(
+        0
+    )
 
 
-def rival(call: Named) -> Callable[[], object] | None:
+def rival(named: Named) -> Callable[[], object] | None:
     """Torch keeps its own statistics, so it neither finds ours nor runs the forward pass again."""
-    if "value" not in call or "d_scale_q" in call or not takes(*[*call.values()][:6]):
+    if "value" not in named or not takes(call := Backward(**named) if "grad" in named else Forward(**named)):
         return None
-    q, k, v = leaves = [call[name].detach().requires_grad_("grad" in call) for name in ("query", "key", "value")]
-    attend = partial(fused, q, k, v, call["attn_mask"], call["spans"], call["causal"], call["scale"])
-    return partial(torch.autograd.grad, attend(), leaves, call["grad"], retain_graph=True) if "grad" in call else attend
+    leaves = [tensor.detach().requires_grad_("grad" in named) for tensor in (call.query, call.key, call.value)]
+    attend = partial(_attender(call), *leaves)
+    return (
+        partial(torch.autograd.grad, attend(), leaves, named["grad"], retain_graph=True) if "grad" in named else attend
+    )

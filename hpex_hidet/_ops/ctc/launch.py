@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.ctc.schedule import BACKWARD, FORWARD, Call, Problem, capacity_for, scratch_floats
-from hpex_hidet._ops import layout
-from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops._core import layout
+from hpex_hidet._ops._core.checks import DTYPE_NAMES
+from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.ctc import validation
-from hpex_hidet._ops.op import Launch
+from hpex_hidet._ops.ctc.arguments import Backward, Forward
 from hpex_hidet._runtime.device import Device, Fault
 from hpex_hidet._runtime.plans import Plan, plan
 
@@ -19,16 +20,16 @@ _SMALL_TABLE = 1 << 19  # frames times labels; a larger one is worth reading the
 
 
 class _RaisingPlan(Plan[Any]):
-    """For the CPU's kernels, which take a `Fault` after their tensors."""
+    """For the CPU's kernels, whose last tensor is a `Fault`. It makes one for each launch, in place of None."""
 
     def __init__(self, plan: Plan[Any]) -> None:
-        vars(self).update(vars(plan))
+        vars(self).update(vars(plan), binding=plan.binding)
 
-    def launch(self, tensors: Sequence[Any], scalars: Sequence[float]) -> None:
-        fault = Fault()
-        super().launch((*tensors, fault), scalars)
+    def start(self, tensors: Sequence[Any], scalars: Sequence[float]) -> None:
+        super().start((*tensors[:-1], fault := Fault()), scalars)
         if fault.value:
-            validation.check_values(*tensors[:4])
+            log_probs, targets, input_lengths, target_lengths, *_ = tensors
+            validation.check_values(log_probs, targets, input_lengths, target_lengths)
 
 
 def _readable(integers: Tensor, place: torch.device) -> Tensor:
@@ -49,8 +50,8 @@ def _workers(call: Call, device: Device, is_backward: bool) -> int:
     return max(min(labels // _LABELS_PER_WORKER, call.batch, device.processors()), 1)
 
 
-def _describe(tensors: Sequence[Tensor], blank: int, reduction: str, zero_infinity: bool) -> Call:
-    log_probs, targets, input_lengths, target_lengths = tensors
+def _describe(given: Forward | Backward) -> Call:
+    log_probs, (targets, input_lengths, target_lengths) = given.log_probs, given.integers
     frames, batch, classes = validation.sizes_of(log_probs)
     return Call(
         frames=frames,
@@ -65,28 +66,27 @@ def _describe(tensors: Sequence[Tensor], blank: int, reduction: str, zero_infini
         wide_targets=targets.dtype is torch.int64,
         wide_input_lengths=input_lengths.dtype is torch.int64,
         wide_target_lengths=target_lengths.dtype is torch.int64,
-        blank=blank,
-        reduction=validation.REDUCTIONS[reduction],
-        zero_infinity=zero_infinity,
+        blank=given.blank,
+        reduction=validation.REDUCTIONS[given.reduction],
+        zero_infinity=given.zero_infinity,
     )
 
 
-def launch_for(
-    device: Device, tensors: Sequence[Tensor], loss: Tensor, dx: Tensor | None, options: tuple[int, str, bool]
-) -> Launch | None:
-    """In backward, which fills `dx`, `loss` is the loss's gradient. None if the launch has been made already."""
-    validation.check_sizes(*tensors[:2])
-    log_probs, is_cpu, is_backward = layout.with_dense_rows(tensors[0]), device.target.is_cpu, dx is not None
+def launch(device: Device, given: Forward | Backward, loss: Tensor, dx: Tensor | None) -> Repeat | None:
+    """In backward, which fills `dx`, `loss` is the loss's gradient."""
+    validation.check_sizes(given.log_probs, given.targets)
+    log_probs, is_cpu, is_backward = layout.with_dense_rows(given.log_probs), device.target.is_cpu, dx is not None
     if not log_probs.is_cpu:
-        validation.check_values(*tensors)
-    inputs = [log_probs, *(_readable(tensor, log_probs.device) for tensor in tensors[1:])]
+        validation.check_values(log_probs, *given.integers)
+    targets, input_lengths, target_lengths = (_readable(tensor, log_probs.device) for tensor in given.integers)
+    inputs = dict(log_probs=log_probs, targets=targets, input_lengths=input_lengths, target_lengths=target_lengths)
 
-    call = _describe(inputs, *options)
+    call = _describe(given.replace(**inputs))
     if dx is not None:
         grad_stride = loss.stride(0) if loss.dim() else 0
         call = call._replace(grad_stride=grad_stride, dx_frame_stride=dx.stride(0), dx_sequence_stride=dx.stride(1))
     if reads_lengths := is_cpu and is_backward and call.frames * call.longest > _SMALL_TABLE:
-        call = call._replace(longest=min(call.longest, max(int(inputs[3].max()), 0)))
+        call = call._replace(longest=min(call.longest, max(int(target_lengths.max()), 0)))
     call = call._replace(workers=_workers(call, device, is_backward))
 
     labels, aligned = _typical_labels(call), dx is None or layout.aligned(device, log_probs, dx)
@@ -97,9 +97,6 @@ def launch_for(
         BACKWARD if is_backward else FORWARD, problem, device, (call.batch, call.frames, call.classes, labels)
     )
     scratch = log_probs.new_empty(scratch_floats(call, device.target, is_backward), dtype=torch.float32)
-    outputs = (loss, scratch) if dx is None else (loss, dx, scratch)
-    launch = Launch(_RaisingPlan(chosen) if is_cpu else chosen, (*inputs, *outputs), call, scratch)
-    if reads_lengths:  # a later call with the same shapes may need more scratch, so it must not be remembered
-        launch.start()
-        return None
-    return launch
+    chosen = _RaisingPlan(chosen) if is_cpu else chosen
+    started = chosen.launch(**inputs, loss=loss, grad=loss, dx=dx, scratch=scratch, fault=None, scalars=call)
+    return None if reads_lengths else Repeat(started, scratch)  # a later call with these shapes may need more scratch

@@ -2,50 +2,45 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks
-from hpex_hidet._ops.autocast import autocast_dtype
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.ctc import validation
-from hpex_hidet._ops.ctc.launch import launch_for
+from hpex_hidet._ops._core import capture, checks
+from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops._core.shortcuts import Repeat
+from hpex_hidet._ops.ctc import reference, validation
+from hpex_hidet._ops.ctc.arguments import Backward, Forward
+from hpex_hidet._ops.ctc.launch import launch
 from hpex_hidet._ops.ctc.small_calls import CTC
-from hpex_hidet._ops.op import Launch, define, differentiate_with
-from hpex_hidet._reference import ctc as reference
 from hpex_hidet._runtime.device import Device
 
 Lengths = Tensor | Sequence[int]
-
-_TENSORS = "Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths"
-_OPTIONS = "int blank, str reduction, bool zero_infinity"
 
 
 def _loss_shape(log_probs: Tensor, reduction: str) -> tuple[int, ...]:
     return log_probs.shape[1:-1] if reduction == "none" else ()
 
 
-def _allocate(log_probs: Tensor, *arguments: Any) -> Tensor:
-    *integers, blank, reduction, _, dtype = arguments
-    validation.check_shapes(log_probs, integers, blank, reduction)
-    return log_probs.new_empty(_loss_shape(log_probs, reduction), dtype=dtype)
+def _allocate(call: Forward) -> Tensor:
+    validation.check_shapes(call.log_probs, call.integers, call.blank, call.reduction)
+    return call.log_probs.new_empty(_loss_shape(call.log_probs, call.reduction), dtype=call.dtype)
 
 
-def _run(device: Device, loss: Tensor, *arguments: Any) -> Launch | None:
-    *tensors, blank, reduction, zero_infinity, _ = arguments
-    if not tensors[2].numel():
-        loss.fill_(math.nan if reduction == "mean" else 0.0)
+def _run(device: Device, loss: Tensor, call: Forward) -> Repeat | None:
+    if not call.input_lengths.numel():
+        loss.fill_(math.nan if call.reduction == "mean" else 0.0)
         return None
-    return launch_for(device, tensors, loss, None, (blank, reduction, zero_infinity))
+    return launch(device, call, loss, None)
 
 
-def _allocate_backward(log_probs: Tensor, *arguments: Any) -> Tensor:
-    *integers, grad, blank, reduction, _ = arguments
-    validation.check_shapes(log_probs, integers, blank, reduction)
+def _allocate_backward(call: Backward) -> Tensor:
+    log_probs, grad, reduction = call.log_probs, call.grad, call.reduction
+    validation.check_shapes(log_probs, call.integers, call.blank, reduction)
     checks.has_dtype("grad", grad)
     checks.has_shape("grad", grad, _loss_shape(log_probs, reduction))
     checks.is_beside("grad", grad, log_probs)
@@ -56,32 +51,20 @@ def _allocate_backward(log_probs: Tensor, *arguments: Any) -> Tensor:
     return log_probs.new_empty(shape)
 
 
-def _run_backward(device: Device, dx: Tensor, *arguments: Any) -> Launch | None:
-    *tensors, grad, blank, reduction, zero_infinity = arguments
-    return launch_for(device, tensors, grad, dx, (blank, reduction, zero_infinity)) if dx.numel() else None
+def _run_backward(device: Device, dx: Tensor, call: Backward) -> Repeat | None:
+    return launch(device, call, call.grad, dx) if dx.numel() else None
 
 
-def _checked(plain: Callable[..., Tensor], log_probs: Tensor, *arguments: Any) -> Tensor:
-    """Torch's kernels take labels on trust, and read out of bounds."""
-    validation.check_values(log_probs, *(integers.cpu() for integers in arguments[:3]))
-    return plain(log_probs, *arguments)
+def _in_torch(call: Forward | Backward) -> Tensor:
+    """Its kernels take labels on trust, and read out of bounds."""
+    validation.check_values(call.log_probs, *(integers.cpu() for integers in call.integers))
+    return reference.forward(*call) if isinstance(call, Forward) else reference.backward(*call)
 
 
-forward_op = define(
-    f"ctc_loss({_TENSORS}, {_OPTIONS}, ScalarType dtype) -> Tensor",
-    _allocate,
-    _run,
-    partial(_checked, reference.forward),
-    CTC,
-    tags=capture.USES_THE_HOST,  # where the targets and lengths may be
-)
-backward_op = define(
-    f"ctc_loss_backward({_TENSORS}, Tensor grad, {_OPTIONS}) -> Tensor",
-    _allocate_backward,
-    _run_backward,
-    partial(_checked, reference.backward),
-    CTC,
-    tags=capture.USES_THE_HOST,
+_TAGS = capture.USES_THE_HOST  # where the targets and lengths may be
+forward_op = Op("ctc_loss", Forward, _allocate, _run, reference.forward, CTC, _in_torch, tags=_TAGS)
+backward_op = Op(
+    "ctc_loss_backward", Backward, _allocate_backward, _run_backward, reference.backward, CTC, _in_torch, tags=_TAGS
 )
 
 
@@ -136,4 +119,4 @@ class Ctc(Function):
         return gradients_for(ctx, first_derivative(backward_op, *ctx.saved_tensors, grad, *ctx.options))
 
 
-differentiate_with(Ctc.apply, forward_op)
+forward_op.differentiate_with(Ctc.apply)

@@ -2,8 +2,8 @@
 
 import torch
 
+from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops.ctc.validation import sizes_of
-from hpex_hidet._ops.family import Family, Maker, Named
 
 _MOST_LABELS = 272  # the widest program takes any number past 256
 

@@ -1,13 +1,15 @@
 """What CTC asks of its arguments: their shapes always, and their values where the host can see them for free."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from _hpex_kernels.ctc.schedule import MEAN, NONE, SUM
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 
+Reduction = Literal["none", "mean", "sum"]
 REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 

@@ -1,16 +1,17 @@
-"""The arguments that the three ops share: checking them, and handing them to a kernel."""
+"""A lookup's bags of indices: checking them, and handing them to a kernel."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from _hpex_kernels.embedding.schedule import KEY_SHIFT, PRUNED, BagProblem, Integer
 from _hpex_kernels.kernel import Target
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.checks import MAX_EXTENT
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.arguments import Arguments
+from hpex_hidet._ops._core.checks import MAX_EXTENT
 from hpex_hidet._ops.embedding.tables import Tables, describe
 from hpex_hidet._runtime.device import Device
 
@@ -37,12 +38,18 @@ def index_counts(tables: Tables, batch: int) -> range:
     return range((tables.last_single + 1) * batch, MAX_EXTENT - tables.singles * batch + 1)
 
 
-class Arguments(NamedTuple):
+class Layout(NamedTuple):
+    """The arguments that the three ops share."""
+
     indices: Tensor
     offsets: Tensor
     weights_offsets: Tensor
     D_offsets: Tensor
     kernel_mode: Tensor | None
+
+    @classmethod
+    def of(cls, call: Arguments) -> "Layout":
+        return cls(*(getattr(call, name) for name in cls._fields))
 
     def check(self, beside: Tensor, indice_weights: Tensor | None) -> int:
         """Checks all but the tensors' values, and returns the batch size."""
@@ -67,7 +74,8 @@ class Arguments(NamedTuple):
 
     def read(self, target: Target, size: int, shape: Sequence[int]) -> "Bags":
         """`size` is that of the weights, and `shape` that of the output."""
-        tables, (batch, columns) = describe(*self[2:], size, target, self.indices.device), shape
+        tables = describe(self.weights_offsets, self.D_offsets, self.kernel_mode, size, target, self.indices.device)
+        batch, columns = shape
         positions, counts = self.indices.shape[0], index_counts(tables, batch)
         if columns != tables.columns:
             raise ValueError(f"total_D must be the last of D_offsets, {tables.columns}, got {columns}")
@@ -90,18 +98,24 @@ class Bags(NamedTuple):
     def problem(self, weighted: bool, mean: bool) -> BagProblem:
         return BagProblem(INTEGER_NAMES[self.indices.dtype], INTEGER_NAMES[self.offsets.dtype], weighted, mean)
 
-    def tensors(self, indice_weights: Tensor | None) -> tuple[Tensor | None, ...]:
-        scales = None if indice_weights is None else indice_weights.float().contiguous()
-        return self.tables.feature_records, self.indices, self.offsets, scales
-
     @property
     def segments(self) -> int:
         return len(self.tables.features) * self.batch
 
-    @property
-    def scalars(self) -> tuple[int, ...]:
-        tables = self.tables
-        return len(tables.features), tables.singles, self.batch, self.segments, self.indices.shape[0], tables.columns
+    def parameters(self, indice_weights: Tensor | None) -> dict[str, Any]:
+        """The kernels' `Bags`."""
+        return {
+            "records": self.tables.feature_records,
+            "indices": self.indices,
+            "offsets": self.offsets,
+            "scales": None if indice_weights is None else indice_weights.float().contiguous(),
+            "tables": len(self.tables.features),
+            "singles": self.tables.singles,
+            "batch": self.batch,
+            "segments": self.segments,
+            "positions": self.indices.shape[0],
+            "pitch": self.tables.columns,
+        }
 
     def check_values(self) -> None:
         """Slow: it names what the CPU's kernel objected to, or stands in for that kernel's checks."""

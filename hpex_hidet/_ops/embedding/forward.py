@@ -7,86 +7,93 @@ from torch import Tensor
 
 from _hpex_kernels.embedding.schedule import PoolProblem
 from _hpex_kernels.kernel import Target
-from hpex_hidet._ops import capture, checks
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.embedding.backward import SHARED_SCHEMA, backward_op, products_op
-from hpex_hidet._ops.embedding.bags import Arguments, Bags, alignment_of, index_counts, is_vector
+from hpex_hidet._ops._core import capture, checks
+from hpex_hidet._ops._core.arguments import Arguments, Size
+from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops._core.checks import DTYPE_NAMES
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops._core.shortcuts import DECLINED, Shortcut, allocator
+from hpex_hidet._ops.embedding import reference
+from hpex_hidet._ops.embedding.backward import backward_op, products_op
+from hpex_hidet._ops.embedding.bags import Bags, Layout, alignment_of, index_counts, is_vector
 from hpex_hidet._ops.embedding.pool import pool
 from hpex_hidet._ops.embedding.small_calls import EMBEDDING
 from hpex_hidet._ops.embedding.tables import describe
-from hpex_hidet._ops.op import define, differentiate_with
-from hpex_hidet._ops.shortcuts import Shortcut, allocator
-from hpex_hidet._reference import embedding as reference
 from hpex_hidet._runtime.device import Device, Fault
 
 _ANY_TARGET = Target("cpu", "avx2")  # the checks are the same for all
 
 
-def _allocate(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor:
-    *arguments, total_D, _, dtype = rest
-    is_vector("host_weights", host_weights, checks.FLOATS)
-    batch = Arguments(*arguments).check(host_weights, indice_weights)
-    if not 0 < total_D <= host_weights.shape[0] * (arguments[3].shape[0] - 1):  # or the allocation could be vast
+class Forward(Arguments):
+    host_weights: Tensor
+    indice_weights: Tensor | None
+    indices: Tensor
+    offsets: Tensor
+    weights_offsets: Tensor
+    D_offsets: Tensor
+    kernel_mode: Tensor | None
+    total_D: Size
+    mean: bool
+    dtype: torch.dtype
+
+
+def _allocate(call: Forward) -> Tensor:
+    weights, total_D = call.host_weights, call.total_D
+    is_vector("host_weights", weights, checks.FLOATS)
+    batch = Layout.of(call).check(weights, call.indice_weights)
+    if not 0 < total_D <= weights.shape[0] * (call.D_offsets.shape[0] - 1):  # or the allocation could be vast
         raise ValueError(f"total_D must be the last of D_offsets, and host_weights must hold the rows, got {total_D}")
-    return host_weights.new_empty((batch, total_D), dtype=dtype)
+    return weights.new_empty((batch, total_D), dtype=call.dtype)
 
 
-def _run(
-    device: Device, output: Tensor, host_weights: Tensor, indice_weights: Tensor | None, *rest: Any
-) -> Shortcut | None:
-    *arguments, _, mean, dtype = rest
-    size, target, place = host_weights.shape[0], device.target, host_weights.device
-    bags = Arguments(*arguments).read(target, size, output.shape)
+def _run(device: Device, output: Tensor, call: Forward) -> Shortcut | None:
+    size, target, place = call.host_weights.shape[0], device.target, call.host_weights.device
+    bags = Layout.of(call).read(target, size, output.shape)
     if not bags.batch:
         return None
     tables, batch, new_output, is_cpu = bags.tables, bags.batch, allocator(output), target.is_cpu
-    weights, uses = host_weights.contiguous(), bags.problem(indice_weights is not None, mean)
-    dtypes = DTYPE_NAMES[weights.dtype], DTYPE_NAMES[dtype]
+    weights, uses = call.host_weights.contiguous(), bags.problem(call.indice_weights is not None, call.mean)
+    dtypes = DTYPE_NAMES[weights.dtype], DTYPE_NAMES[call.dtype]
     problem = PoolProblem(uses, *dtypes, False, tables.panels, alignment_of(device, tables, weights))
     counts = index_counts(tables, batch)
 
     def look_up(output: Tensor, weights: Tensor, indice_weights: Tensor | None, bags: Bags) -> Tensor:
         fault = Fault() if is_cpu else None
-        pool(device, problem, weights, output, fault, bags.tensors(indice_weights), bags.scalars, tables.widest)
+        pool(device, problem, weights, output, fault, bags.parameters(indice_weights), tables.widest)
         if fault:
             bags.check_values()
             raise RuntimeError("indices or offsets changed during the lookup")
         return output
 
-    def shortcut(
-        weights: Tensor, indice_weights: Tensor | None, indices: Tensor, offsets: Tensor, *rest: Any
-    ) -> Tensor:
+    def shortcut(*arguments: Any) -> Any:
+        weights, indice_weights, indices, offsets, weights_offsets, D_offsets, kernel_mode, *_ = arguments
         count = indices.numel()
         is_sound = count in counts and (indice_weights is None or indice_weights.numel() == count)
-        if is_sound and describe(rest[0], rest[1], rest[2], size, target, place) is tables:
-            bags = Bags(tables, indices, offsets.contiguous(), batch)
-            return look_up(new_output(), weights, indice_weights, bags)
-        arguments: tuple[Any, ...] = weights, indice_weights, indices, offsets, *rest
-        _run(device, output := _allocate(*arguments), *arguments)
-        return output
+        if not (is_sound and describe(weights_offsets, D_offsets, kernel_mode, size, target, place) is tables):
+            return DECLINED
+        return look_up(new_output(), weights, indice_weights, Bags(tables, indices, offsets.contiguous(), batch))
 
-    look_up(output, weights, indice_weights, bags)
-    return shortcut if weights is host_weights else None
+    look_up(output, weights, call.indice_weights, bags)
+    return shortcut if weights is call.host_weights else None
 
 
-def _fall_back(host_weights: Tensor, indice_weights: Tensor | None, *rest: Any) -> Tensor:
+def _in_torch(call: Forward) -> Tensor:
     """The reference trusts its arguments: it would count a negative offset from the end."""
-    arguments, total_D = Arguments(*rest[:-3]), rest[-3]
-    shape = arguments.check(host_weights, indice_weights), total_D
-    bags = arguments.read(_ANY_TARGET, host_weights.shape[0], shape)
+    shape = Layout.of(call).check(call.host_weights, call.indice_weights), call.total_D
+    bags = Layout.of(call).read(_ANY_TARGET, call.host_weights.shape[0], shape)
     if bags.batch:
         bags.check_values()
-    return reference.forward(host_weights, indice_weights, *rest)
+    return reference.forward(*call)
 
 
-forward_op = define(
-    f"embedding(Tensor host_weights, Tensor? indice_weights, {SHARED_SCHEMA}, SymInt total_D, bool mean,"
-    " ScalarType dtype) -> Tensor",
+forward_op = Op(
+    "embedding",
+    Forward,
     _allocate,
     _run,
-    _fall_back,
+    reference.forward,
     EMBEDDING,
+    _in_torch,
     jagged=["indice_weights", "indices"],
     tags=capture.USES_THE_HOST,  # for the layout of the tables
 )
@@ -129,4 +136,4 @@ class Lookup(Function):
         return gradients_for(ctx, of_tables, of_weights)
 
 
-differentiate_with(Lookup.apply, forward_op)
+forward_op.differentiate_with(Lookup.apply)

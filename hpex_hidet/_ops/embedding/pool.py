@@ -1,6 +1,6 @@
 """Launches the pooling kernel, in either direction."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,10 @@ def pool(
     source: Tensor,
     target: Tensor,
     fault: Fault | None,
-    tensors: Sequence[Tensor | None],
-    scalars: Sequence[int],
+    bags: dict[str, Any],
     widest: int,
 ) -> None:
-    """`tensors` and `scalars` are the kernel's `Bags`."""
-    segments, positions = scalars[3:5]
+    segments, positions = bags["segments"], bags["positions"]
     pooling = plan(POOL, problem, device, (segments, positions, widest))
     tile_sums = owners = None
     if tiles := positions // pooling.schedule.tile:
@@ -29,4 +27,5 @@ def pool(
         tile_sums = target.new_empty(tiles * widest, dtype=torch.float32)
         if not device.target.is_cpu:
             owners = target.new_empty(tiles, dtype=torch.int32)
-    pooling.launch((source, target, tile_sums, owners, fault, *tensors), (*scalars, widest, target.numel()))
+    scratch = dict(tile_sums=tile_sums, owners=owners, fault=fault)
+    pooling.launch(sources=source, targets=target, widest=widest, size=target.numel(), **scratch, **bags)

@@ -5,8 +5,8 @@ import math
 
 import torch
 
+from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops.embedding.tables import integers_of
-from hpex_hidet._ops.family import Family, Maker, Named
 
 _ROWS, _BATCH = 29, 13
 _LONG_BAG = 1100  # so that it is pooled in tiles

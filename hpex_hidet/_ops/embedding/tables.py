@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from _hpex_kernels.embedding.schedule import Record, panel_for
 from _hpex_kernels.kernel import Target
-from hpex_hidet._ops import capture
-from hpex_hidet._ops.checks import MAX_EXTENT
+from hpex_hidet._ops._core import capture
+from hpex_hidet._ops._core.checks import MAX_EXTENT
 
 Integers = tuple[int, ...]
 

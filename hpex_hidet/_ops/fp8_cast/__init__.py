@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.scales import Scale, constant, tensor_and_factor
 from hpex_hidet._ops.fp8_cast.ops import cast_back_op, cast_op
-from hpex_hidet._ops.fp8_scales import Scale, constant, tensor_and_factor
 
 __all__ = ["Casts", "Copy", "Scale", "cast", "cast_back"]
 

@@ -1,46 +1,23 @@
-"""Two ops on one kernel. Each scale is a float32 tensor, or else the `factor` that goes with it."""
+"""Two ops on one kernel."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from _hpex_kernels.fp8_cast.schedule import CAST, GROUP, ROW_ALIGNMENT, Copy, Problem, ScaleKind
 from _hpex_kernels.kernel import ceil_div
-from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.checks import FP8_NAMES
-from hpex_hidet._ops.family import Family, Maker, Named
-from hpex_hidet._ops.op import Launch, define
-from hpex_hidet._reference import fp8_cast as reference
+from hpex_hidet._ops._core import checks, layout
+from hpex_hidet._ops._core.checks import FP8_NAMES, NAMES
+from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops._core.shortcuts import Repeat
+from hpex_hidet._ops.fp8_cast import reference
+from hpex_hidet._ops.fp8_cast.arguments import Cast, CastBack, Wanted
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
-
-NAMES: dict[torch.dtype, str] = {**checks.DTYPE_NAMES, **FP8_NAMES}
-
-_ONE_ROW = 1, 1, 0, 0, 0
-
-
-class _Wanted(NamedTuple):
-    """One copy."""
-
-    scale: Tensor | None
-    dtype: torch.dtype
-    factor: float
-    stochastic: bool = False
-    plain: bool = True
-    transposed: bool = False
-
-
-def _wanted(scales: Sequence[Tensor | None], options: Sequence[Any]) -> list[_Wanted]:
-    pairs = zip(scales, (options[:5], options[5:]), strict=True)
-    return [_Wanted(scale, *own) for scale, own in pairs if own[0] is not None]
-
-
-def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
-    if dtype not in allowed:
-        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype}")
 
 
 def _check_scale(scale: Tensor | None, input: Tensor) -> None:
@@ -55,22 +32,20 @@ def _matrix_shape(input: Tensor) -> tuple[int, int]:
     return math.prod(input.shape[:-1]), input.shape[-1] if input.dim() else 1
 
 
-def _allocate(
-    input: Tensor, scale: Tensor | None, second_scale: Tensor | None, seed: Tensor | None, amax: bool, *options: Any
-) -> list[Tensor]:
+def _allocate(call: Cast) -> list[Tensor]:
+    input, outputs = call.input, []
     checks.has_dtype("input", input, (*checks.FLOATS, *FP8_NAMES))
-    outputs = []
-    for copy in _wanted((scale, second_scale), options):
-        check_dtype("dtype", copy.dtype, checks.FP8)
+    for copy in call.copies:
+        checks.is_dtype("dtype", copy.dtype, checks.FP8)
         _check_scale(copy.scale, input)
         if copy.stochastic:
-            _check_seed(seed, input)
+            _check_seed(call.seed, input)
         if copy.plain:
             outputs.append(input.new_empty(input.shape, dtype=copy.dtype))
         if copy.transposed:
             rows, width = _matrix_shape(input)
             outputs.append(input.new_empty((width, ceil_div(rows, ROW_ALIGNMENT) * ROW_ALIGNMENT), dtype=copy.dtype))
-    return [*outputs, input.new_empty((), dtype=torch.float32)] if amax else outputs
+    return [*outputs, input.new_empty((), dtype=torch.float32)] if call.amax else outputs
 
 
 def _check_seed(seed: Any, input: Tensor) -> None:
@@ -82,21 +57,20 @@ def _check_seed(seed: Any, input: Tensor) -> None:
 
 def _scale_rows(scale: Tensor | None, input: Tensor) -> tuple[ScaleKind, Tensor | None, tuple[int, ...]]:
     if scale is None or scale.numel() == 1:
-        return "one", scale, _ONE_ROW
-    rows, width = _matrix_shape(input)[0], scale.shape[-1]
-    scale = layout.with_dense_rows(scale)
-    readable, strides = layout.as_rows(expanded := scale.expand(*input.shape[:-1], width), rows, width)
-    return "rows" if width == 1 else "columns", scale if readable is expanded else readable, strides
+        return "one", scale, layout.NO_ROWS
+    width = scale.shape[-1]
+    readable, strides = layout.broadcast_rows(scale, (*input.shape[:-1], width), _matrix_shape(input)[0])
+    return "rows" if width == 1 else "columns", readable, strides
 
 
 def _launch(
     device: Device,
     outputs: Sequence[Tensor],
     input: Tensor,
-    wanted: Sequence[_Wanted],
+    wanted: Sequence[Wanted],
     seed: Tensor | None = None,
     amax: Tensor | None = None,
-) -> Launch:
+) -> Repeat:
     checks.fits_kernels("input", input)
     copies, made, scalars, vectors = [], iter(outputs), list[float](), []
     tensors: list[Tensor | None] = []
@@ -113,43 +87,34 @@ def _launch(
         x, x_rows = layout.as_rows(input, rows, width)
         aligned = layout.aligned(device, x, *vectors)
     else:  # one row, however narrow the last axis is
-        x, rows, width, x_rows = input, 1, input.numel(), _ONE_ROW
+        x, rows, width, x_rows = input, 1, input.numel(), layout.NO_ROWS
         aligned = x.data_ptr() % 16 == 0
     aligned = device.target.is_cpu or (aligned and width % GROUP == 0)
     problem = Problem(NAMES[input.dtype], tuple(copies), amax is not None, aligned)
-    scalars = [rows, width, layout.cpu_workers(device, input), *x_rows, *scalars]
-    return Launch(plan(CAST, problem, device, (rows, width)), (x, amax, seed, *tensors), scalars)
+    launch = plan(CAST, problem, device, (rows, width)).launch(
+        **dict(x=x, x_rows=x_rows, amax=amax, seed=seed, tensors=tensors, scalars=scalars, rows=rows, width=width),
+        workers=layout.cpu_workers(device, input),
+    )
+    return Repeat(launch)
 
 
-def _run(
-    device: Device,
-    outputs: list[Tensor],
-    input: Tensor,
-    scale: Tensor | None,
-    second_scale: Tensor | None,
-    seed: Tensor | None,
-    amax: bool,
-    *options: Any,
-) -> Launch | None:
-    if input.numel() and outputs:
-        wanted = _wanted((scale, second_scale), options)
-        return _launch(device, outputs, input, wanted, seed, outputs[-1] if amax else None)
-    if amax:
+def _run(device: Device, outputs: list[Tensor], call: Cast) -> Repeat | None:
+    if call.input.numel() and outputs:
+        return _launch(device, outputs, call.input, call.copies, call.seed, outputs[-1] if call.amax else None)
+    if call.amax:
         outputs[-1].zero_()
     return None
 
 
-def _allocate_back(input: Tensor, scale: Tensor | None, factor: float, dtype: torch.dtype) -> Tensor:
-    checks.has_dtype("input", input, checks.FP8)
-    check_dtype("out_dtype", dtype, (*checks.DTYPE_NAMES,))
-    _check_scale(scale, input)
-    return input.new_empty(input.shape, dtype=dtype)
+def _allocate_back(call: CastBack) -> Tensor:
+    checks.has_dtype("input", call.input, checks.FP8)
+    checks.is_dtype("out_dtype", call.dtype, checks.DTYPE_NAMES)
+    _check_scale(call.scale, call.input)
+    return call.input.new_empty(call.input.shape, dtype=call.dtype)
 
 
-def _run_back(
-    device: Device, y: Tensor, input: Tensor, scale: Tensor | None, factor: float, dtype: torch.dtype
-) -> Launch | None:
-    return _launch(device, [y], input, [_Wanted(scale, dtype, factor)]) if y.numel() else None
+def _run_back(device: Device, y: Tensor, call: CastBack) -> Repeat | None:
+    return _launch(device, [y], call.input, [Wanted(call.scale, call.dtype, call.factor)]) if y.numel() else None
 
 
 def _small_call(call: Named, make: Maker) -> Named:
@@ -164,20 +129,6 @@ def _small_call(call: Named, make: Maker) -> Named:
 
 _FAMILY = Family("fp8_cast", _small_call)
 
-_OPTIONS = "ScalarType? {0}dtype, float {0}factor, bool {0}stochastic, bool {0}plain, bool {0}transposed"
-cast_op = define(
-    "fp8_cast(Tensor input, Tensor? scale, Tensor? second_scale, Tensor? seed, bool amax, "
-    f"{_OPTIONS.format('')}, {_OPTIONS.format('second_')}) -> Tensor[]",
-    _allocate,
-    _run,
-    reference.cast,
-    _FAMILY,
-)
+cast_op = Op("fp8_cast", Cast, _allocate, _run, reference.cast, _FAMILY)
 """Returns, of these, those that were asked for: each copy and then its transpose, which is padded, and last amax."""
-cast_back_op = define(
-    "fp8_cast_back(Tensor input, Tensor? scale, float factor, ScalarType dtype) -> Tensor",
-    _allocate_back,
-    _run_back,
-    reference.cast_back,
-    _FAMILY,
-)
+cast_back_op = Op("fp8_cast_back", CastBack, _allocate_back, _run_back, reference.cast_back, _FAMILY)

@@ -14,12 +14,14 @@ from _hpex_kernels.gemm.schedule import GEMM
 from _hpex_kernels.gemm.splitting import depth_splits
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
-from hpex_hidet._ops import layout
-from hpex_hidet._ops.checks import DTYPE_NAMES, FP8_NAMES
+from hpex_hidet._ops._core import layout
+from hpex_hidet._ops._core.checks import DTYPE_NAMES, FP8_NAMES
+from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.fp8_gemm import operands
-from hpex_hidet._ops.op import Launch
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import Plan, plan
+
+_OPERANDS = "a", "b", "a_scale", "b_scale", "bias", "addend"
 
 
 def _part(tensor: Tensor, rank: int, index: int) -> Tensor:
@@ -40,8 +42,10 @@ def _planned(problem: Problem, device: Device, sizes: tuple[int, int, int, int])
     return chosen, depth_splits(chosen.schedule, *sizes, device.processors())
 
 
-def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Tensor | None], scale: float) -> Launch:
-    """Returns the last launch. There are others only if more than three batch axes remain after folding."""
+def launch(
+    device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Tensor | None], scale: float
+) -> Repeat | None:
+    """There are several launches only if more than three batch axes remain after folding."""
     transposes = operands.repays_transposing(device, out)
     a_read, a_along_depth = operands.readable(device, a, -1, transposes)
     b_read, b_along_depth = operands.readable(device, b, -2, transposes)
@@ -50,10 +54,8 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
     if batch is None:
         for index, part in enumerate(out):
             parts = [None if term is None else _part(term, out.dim(), index) for term in terms]
-            last = launch(device, part, _part(a, out.dim(), index), _part(b, out.dim(), index), parts, scale)
-            if index + 1 < len(out):
-                last.start()
-        return last
+            launch(device, part, _part(a, out.dim(), index), _part(b, out.dim(), index), parts, scale)
+        return None
 
     batches, rows, columns, depth = sizes = math.prod(batch.sizes), batch.rows, out.shape[-1], a.shape[-1]
     tiles = batches * ceil_div(rows, LARGE_TILE) * ceil_div(columns, LARGE_TILE)
@@ -76,6 +78,10 @@ def launch(device: Device, out: Tensor, a: Tensor, b: Tensor, terms: Sequence[Te
     chosen, splits = _planned(problem, device, sizes)
     partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
     workers = useful_workers(batches * rows, columns, depth, device.processors())
-    strides = (stride for strides in batch.layouts for stride in strides)
-    scalars = scale, *sizes, *batch.sizes[:2], *strides, workers, splits
-    return Launch(chosen, (a_read, b_read, *terms, out, partials), scalars, scratch=partials)
+    started = chosen.launch(
+        **dict(zip(_OPERANDS, (a_read, b_read, *terms), strict=True)),
+        **{f"{name}_layout": strides for name, strides in zip(_OPERANDS, batch.layouts, strict=True)},
+        **dict(out=out, partials=partials, scale=scale, batch_sizes=batch.sizes[:2], workers=workers, splits=splits),
+        **dict(batches=batches, rows=rows, columns=columns, depth=depth),
+    )
+    return Repeat(started, partials)

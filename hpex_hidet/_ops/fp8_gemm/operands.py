@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import ceil_div
-from hpex_hidet._ops import layout
+from hpex_hidet._ops._core import layout
 from hpex_hidet._runtime.device import Device
 
 _CHUNK = 16  # the bytes of one of CUDA's asynchronous copies

@@ -6,16 +6,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.checks import DTYPE_NAMES
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.arguments import Arguments
+from hpex_hidet._ops._core.checks import DTYPE_NAMES
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops._core.scales import constant
+from hpex_hidet._ops._core.shortcuts import Repeat
+from hpex_hidet._ops.fp8_gemm import reference
 from hpex_hidet._ops.fp8_gemm.launch import launch
 from hpex_hidet._ops.fp8_gemm.small_calls import FP8_GEMM
-from hpex_hidet._ops.fp8_scales import constant
-from hpex_hidet._ops.op import Launch, define
-from hpex_hidet._reference import fp8_gemm as reference
 from hpex_hidet._runtime.device import Device
 
 _TERM_NAMES = "A_scale_inv", "B_scale_inv", "bias", "D"
+
+
+class Product(Arguments):
+    a: Tensor
+    b: Tensor
+    a_scale: Tensor | None
+    b_scale: Tensor | None
+    bias: Tensor | None
+    addend: Tensor | None
+    scale: float
+    dtype: torch.dtype
+
+    @property
+    def terms(self) -> tuple[Tensor | None, ...]:
+        return self.a_scale, self.b_scale, self.bias, self.addend
 
 
 def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -43,20 +60,12 @@ def _check_terms(terms: Sequence[Tensor | None], a: Tensor, shape: tuple[int, ..
             checks.is_beside(name, term, a)
 
 
-def _allocate(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor | None,
-    b_scale: Tensor | None,
-    bias: Tensor | None,
-    addend: Tensor | None,
-    scale: float,
-    dtype: torch.dtype,
-) -> Tensor:
+def _allocate(call: Product) -> Tensor:
+    a, b, dtype = call.a, call.b, call.dtype
     shape = _product_shape(a, b)
     if min(a.dim(), b.dim()) < 2:
         raise ValueError(f"A and B must have at least two axes, got {list(a.shape)} times {list(b.shape)}")
-    _check_terms((a_scale, b_scale, bias, addend), a, shape)
+    _check_terms(call.terms, a, shape)
     if dtype not in checks.FLOATS:
         raise TypeError(f"out_dtype must be {' or '.join(map(str, DTYPE_NAMES))}, got {dtype}")
     if max(math.prod(shape[:-1]), shape[-1], a.shape[-1]) > checks.MAX_EXTENT:
@@ -67,29 +76,11 @@ def _allocate(
     return a.new_empty(shape, dtype=dtype)
 
 
-def _run(
-    device: Device,
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor | None,
-    b_scale: Tensor | None,
-    bias: Tensor | None,
-    addend: Tensor | None,
-    scale: float,
-    dtype: torch.dtype,
-) -> Launch | None:
-    return launch(device, out, a, b, (a_scale, b_scale, bias, addend), scale) if out.numel() else None
+def _run(device: Device, out: Tensor, call: Product) -> Repeat | None:
+    return launch(device, out, call.a, call.b, call.terms, call.scale) if out.numel() else None
 
 
-gemm_op = define(
-    "fp8_gemm(Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, Tensor? bias, Tensor? addend, float scale,"
-    " ScalarType dtype) -> Tensor",
-    _allocate,
-    _run,
-    reference.gemm,
-    FP8_GEMM,
-)
+gemm_op = Op("fp8_gemm", Product, _allocate, _run, reference.gemm, FP8_GEMM)
 
 
 def _as_term(term: Tensor | None, rank: int) -> Tensor | None:

@@ -1,9 +1,11 @@
 """The product's small calls, with ragged tiles and several steps of depth."""
 
+import math
+
 import torch
 
 from _hpex_kernels.gemm.problem import FEW_ROWS, SHORT_SUM_ERROR
-from hpex_hidet._ops.family import Family, Maker, Named
+from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops.fp8_gemm import operands
 
 
@@ -25,4 +27,10 @@ def _small_call(call: Named, make: Maker) -> Named:
     return small | {"a": operand(a, rows, depth), "b": operand(b, depth, columns), "scale": 0.125}
 
 
-FP8_GEMM = Family("fp8_gemm", _small_call, lambda call, device: 0.0 if device.target.is_cpu else SHORT_SUM_ERROR)
+FP8_GEMM = Family(
+    "fp8_gemm",
+    _small_call,
+    slack=lambda call, device: 0.0 if device.target.is_cpu else SHORT_SUM_ERROR,
+    label=lambda call: f"x {list(call['b'].shape)}",
+    flops=lambda call: 2 * math.prod(call["a"].shape) * call["b"].shape[-1],
+)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hpex_hidet._reference.moe import by_expert
+from hpex_hidet._ops.moe.reference import by_expert
 from hpex_hidet._runtime.device import Table
 
 Tensors = Sequence[Tensor]

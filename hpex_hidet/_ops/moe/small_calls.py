@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.moe.schedule import FEW_EXPERTS, FEW_ROWS
-from hpex_hidet._ops.family import Family, Maker, Named
+from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops.moe.reference import by_expert
 from hpex_hidet._ops.moe.validation import inner_size
-from hpex_hidet._reference.moe import by_expert
 from hpex_hidet._runtime.device import Device
 
 _ROWS_IN_ALL = 450  # several tiles for each of three experts
@@ -46,4 +46,18 @@ def _slack(call: Named, device: Device) -> float:
     return 0.0 if "ids" in call else torch.finfo(call["x"].dtype).eps
 
 
-MOE = Family("moe", _small_call, _slack)
+def _experts_shape(call: Named) -> tuple[int, ...]:
+    """Of the list of gates, or of the stack that is its only entry."""
+    return (len(call["gate"]), *call["gate"][0].shape)[-3:]
+
+
+def _flops(call: Named) -> int:
+    experts, rows, columns = _experts_shape(call)
+    return 6 * call["x"].shape[0] * (call["ids"].shape[1] if "ids" in call else experts) * rows * columns
+
+
+def _label(call: Named) -> str:
+    return "on {} experts of {} x {}".format(*_experts_shape(call))
+
+
+MOE = Family("moe", _small_call, _slack, label=_label, flops=_flops)

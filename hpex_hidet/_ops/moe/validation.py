@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.moe.problem import MOST_EXPERTS, Activation
-from hpex_hidet._ops import checks
-from hpex_hidet._reference.moe import by_expert
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops.moe.reference import by_expert
 
 ACTIVATIONS: tuple[Activation, ...] = typing.get_args(Activation)
 

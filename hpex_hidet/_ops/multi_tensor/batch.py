@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 
 ARGUMENTS = (
     "Tensor(a!)[] written, Tensor[] read, Tensor?[] steps_done, Tensor?[] rates, Tensor?[] given, "

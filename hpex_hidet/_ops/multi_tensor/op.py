@@ -11,19 +11,18 @@ from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, Schedule, problem_for
-from hpex_hidet._ops import checks, fallback, first_use
-from hpex_hidet._ops.family import Named
-from hpex_hidet._ops.multi_tensor import validation
-from hpex_hidet._ops.multi_tensor.batch import ARGUMENTS, Batch, unflatten
+from hpex_hidet._ops._core import catalog, checks, fallback, first_use
+from hpex_hidet._ops._core.dispatch import register
+from hpex_hidet._ops._core.family import Named
+from hpex_hidet._ops.multi_tensor import reference, validation
+from hpex_hidet._ops.multi_tensor.batch import ARGUMENTS, Batch, flatten, unflatten
+from hpex_hidet._ops.multi_tensor.replay import RuleReplay
 from hpex_hidet._ops.multi_tensor.small_calls import OPTIMIZERS, made_up_batch, results_of
-from hpex_hidet._ops.op import register
-from hpex_hidet._reference import multi_tensor as reference
 from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.admission import ExaminedBy, Unserved
 from hpex_hidet._runtime.device import CudaDevice, Device, Table
 
 _UNRECORDED = nullcontext()
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*checks.FLOATS, *checks.FP8)}
 
 
 class _Rows(NamedTuple):
@@ -34,7 +33,9 @@ class _Rows(NamedTuple):
     columns: Sequence[Sequence[Tensor]]
 
 
-class _Launch(NamedTuple):
+class _Piece(NamedTuple):
+    """As many rows as fit one table."""
+
     plan: plans.Plan[Schedule]
     table: Table
     rows: int
@@ -43,7 +44,7 @@ class _Launch(NamedTuple):
 
 class _Work(NamedTuple):
     batch: Batch
-    launches: list[_Launch]
+    pieces: list[_Piece]
     copies: list[tuple[Tensor, Tensor]]
     """Each written tensor that the kernel cannot reach in place, and the copy that stands in for it."""
 
@@ -73,14 +74,13 @@ def _sorted_rows(batch: Batch, place: torch.device, copies: list[tuple[Tensor, T
 
 
 def _examine(call: recording.OpCall, build: events.Build, device: CudaDevice) -> None:
-    named = dict(zip(("rule", "columns", "settings"), call.arguments, strict=True))
-    first_use.examine(ANY_RULE, named, named["columns"][0][0].device, build, device)
+    first_use.examine(ANY_RULE, call.arguments, call.arguments["columns"][0][0].device, build, device)
 
 
-def _launches(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> Iterator[_Launch]:
-    dtypes = tuple([_DTYPE_NAMES[column[0].dtype] for column in rows.columns])
+def _pieces(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> Iterator[_Piece]:
+    dtypes = tuple([checks.NAMES[column[0].dtype] for column in rows.columns])
     problem = problem_for(batch.rule, dtypes, len(rows.sizes), device.target)
-    call = recording.OpCall("multi_tensor", (batch.rule, rows.columns, batch.settings))
+    call = recording.OpCall("multi_tensor", {"rule": batch.rule, "columns": rows.columns, "settings": batch.settings})
     with ExaminedBy(_examine, call), recording.coming_from(call) if is_recorded else _UNRECORDED:
         plan = plans.plan(MULTI_TENSOR, problem, device, (len(rows.sizes), sum(rows.sizes)))
     chunk = plan.schedule.chunk
@@ -89,16 +89,16 @@ def _launches(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> I
         sizes = rows.sizes[part]
         *first_chunks, chunks = itertools.accumulate([-(-size // chunk) for size in sizes], initial=0)
         tensors = [*itertools.chain.from_iterable(column[part] for column in rows.columns)]
-        yield _Launch(plan, Table([*first_chunks, *sizes, *rows.numbers[part]], tensors), len(sizes), chunks)
+        yield _Piece(plan, Table([*first_chunks, *sizes, *rows.numbers[part]], tensors), len(sizes), chunks)
 
 
 def _has_doubtful_address(works: Sequence[_Work]) -> bool:
     written: list[int] = []
     for work in works:
         written += [own.data_ptr() for own, _ in work.copies]
-        for launch in work.launches:
-            addresses = launch.table.words[len(launch.table.integers) :].tolist()
-            written += addresses[: launch.rows * len(RULES[work.batch.rule].written)]
+        for piece in work.pieces:
+            addresses = piece.table.words[len(piece.table.integers) :].tolist()
+            written += addresses[: piece.rows * len(RULES[work.batch.rule].written)]
             if not all(addresses):
                 return True
     return len(set(written)) < len(written)
@@ -118,7 +118,7 @@ def prepare(batches: Sequence[Batch], is_recorded: bool = False, pinned: Device 
         return device
     try:
         for work, rows in parts:
-            work.launches.extend(_launches(work.batch, rows, device, is_recorded))
+            work.pieces.extend(_pieces(work.batch, rows, device, is_recorded))
     except Unserved as reason:
         return str(reason)
     if _has_doubtful_address(works):
@@ -130,10 +130,13 @@ def _launch(work: _Work, found: Tensor) -> None:
     batch, rule = work.batch, RULES[work.batch.rule]
     rate, lr = (batch.lr, 0.0) if isinstance(batch.lr, Tensor) else (None, batch.lr)
     given_stride = rule.given if batch.given is not None and len(batch.given) > 1 else 0
-    for plan, table, rows, chunks in work.launches:
-        outputs = (found.new_empty(chunks * rule.measures), found) if rule.measures else (None, None)
-        scalars = rows, chunks, given_stride, lr, *batch.settings.values()
-        plan.launch((table, batch.steps_done, rate, batch.given, *outputs), scalars)
+    for plan, table, rows, chunks in work.pieces:
+        plan.launch(
+            **dict(table=table, rows=rows, chunks=chunks, steps_done=batch.steps_done, lr=rate),
+            **dict(given=batch.given, given_stride=given_stride, settings=(lr, *batch.settings.values())),
+            partials=found.new_empty(chunks * rule.measures) if rule.measures else None,
+            found=found if rule.measures else None,
+        )
     for own, copy in work.copies:
         own.copy_(copy)
 
@@ -174,9 +177,12 @@ def _implementation(*arguments: Any) -> Tensor:
 
 
 class _AnyRule:
-    """The op as a trial takes it."""
+    """The op as the tools take it: a rule, its columns and its settings."""
 
-    family = OPTIMIZERS
+    family, replay, words = OPTIMIZERS, RuleReplay, {*RULES}
+
+    def apply(self, batch: Batch) -> None:
+        multi_tensor_op(*flatten([batch]))
 
     def results_on(self, device: Device, call: Named) -> list[Tensor]:
         works = prepare([batch := made_up_batch(call)], pinned=device)
@@ -188,6 +194,5 @@ class _AnyRule:
         return results_of(batch := made_up_batch(call), reference.apply(*batch))
 
 
-ANY_RULE = _AnyRule()
-fallback.families.add(OPTIMIZERS.name)
+ANY_RULE = catalog.definitions["multi_tensor"] = _AnyRule()
 multi_tensor_op = register(f"multi_tensor({ARGUMENTS}) -> Tensor", _implementation, _fake)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
-from hpex_hidet._ops.family import Family, Maker, Named
+from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops.multi_tensor.batch import Batch
 from hpex_hidet._runtime.device import Device
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES, Rule
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.checks import FP8
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.checks import FP8
 from hpex_hidet._ops.multi_tensor.batch import Batch
 
 _CELL_DTYPES = torch.float32, torch.bfloat16, torch.float64

@@ -4,17 +4,26 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.sparse.schedule import BOUNDS, Bounds
-from hpex_hidet._ops import capture, checks
-from hpex_hidet._ops.op import define
-from hpex_hidet._ops.sparse import small_calls
+from hpex_hidet._ops._core import capture, checks
+from hpex_hidet._ops._core.arguments import Arguments, Written
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops.sparse import reference, small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, fits, is_vector, scan_workers, scratches
-from hpex_hidet._reference import sparse as reference
-from hpex_hidet._reference.sparse import FATAL, IGNORE, NONE, WARNING
+from hpex_hidet._ops.sparse.reference import FATAL, IGNORE, NONE, WARNING
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 
-def _check(rows_per_table: Tensor, indices: Tensor, offsets: Tensor, warning: Tensor, mode: int) -> None:
+class Check(Arguments):
+    rows_per_table: Tensor
+    indices: Written
+    offsets: Written
+    warning: Written
+    check_mode: int  # functionalization passes arguments by name, and takes `mode` for its own
+
+
+def _check(call: Check) -> None:
+    rows_per_table, indices, offsets, warning, mode = call
     for name, tensor in (("rows_per_table", rows_per_table), ("indices", indices), ("offsets", offsets)):
         is_vector(name, tensor, indices)
         fits(name, tensor.numel())
@@ -31,39 +40,30 @@ def _check(rows_per_table: Tensor, indices: Tensor, offsets: Tensor, warning: Te
                 raise ValueError(f"{name} is repaired in place, so it must not be broadcast")
 
 
-def _run(
-    device: Device, _: None, rows_per_table: Tensor, indices: Tensor, offsets: Tensor, warning: Tensor, mode: int
-) -> None:
+def _run(device: Device, nothing: None, call: Check) -> None:
+    rows_per_table, indices, offsets, warning, mode = call
     if mode == NONE:
         return
     if mode == FATAL and indices.is_cuda:
         capture.refuse("A fatal bounds check", "it waits for the device")
     bags, given = offsets.numel() - 1, (rows_per_table, indices, offsets)
     tables, batch = (rows_per_table.numel(), bags // rows_per_table.numel()) if bags else (0, 1)
-    dense, faults = [tensor.contiguous() for tensor in given], warning if mode == WARNING else torch.empty_like(warning)
+    dense = dict(rows=rows_per_table.contiguous(), indices=indices.contiguous(), offsets=offsets.contiguous())
+    faults = warning if mode == WARNING else torch.empty_like(warning)
     chosen = plan(BOUNDS, Bounds(*(INDEX_NAMES[tensor.dtype] for tensor in given)), device, (bags, indices.numel()))
     workers = scan_workers(chosen, bags)
-    chosen.launch(
-        (*dense, faults, *scratches(indices, tables + 1, workers)),
-        (tables, batch, indices.numel(), mode != FATAL, workers),
-    )
+    starts, partials = scratches(indices, tables + 1, workers)
+    sizes = dict(tables=tables, batch=batch, size=indices.numel(), workers=workers)
+    chosen.launch(**dense, faults=faults, starts=starts, partials=partials, repairs=mode != FATAL, **sizes)
     if mode == FATAL:
         if faults.item():
             reference.check_bags(*given)
         return
-    for tensor, repaired in zip(given[1:], dense[1:], strict=True):
+    for tensor, repaired in (indices, dense["indices"]), (offsets, dense["offsets"]):
         if repaired is not tensor:
             tensor.copy_(repaired)
     torch.autograd.graph.increment_version((indices, offsets, faults))
 
 
-op = define(
-    # Functionalization passes arguments by name, and takes `mode` for its own.
-    "bounds_check(Tensor rows_per_table, Tensor(a!) indices, Tensor(b!) offsets, Tensor(c!) warning, int check_mode)"
-    " -> ()",
-    _check,
-    _run,
-    reference.bounds_check,
-    small_calls.BOUNDS,
-    tags=capture.USES_THE_HOST,  # to raise, if the check is fatal
-)
+# It uses the host to raise, if the check is fatal.
+op = Op("bounds_check", Check, _check, _run, reference.bounds_check, small_calls.BOUNDS, tags=capture.USES_THE_HOST)

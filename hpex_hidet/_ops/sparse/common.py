@@ -8,7 +8,7 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.sparse.schedule import Index
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._runtime.plans import Plan
 
 INDEX_NAMES: dict[torch.dtype, Index] = {torch.int32: "int32", torch.int64: "int64"}

@@ -1,5 +1,7 @@
 """Picking features of equal width from each sample: `[batch, features, width]` to `[batch, picks, width]`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,17 +9,29 @@ from torch import Tensor
 
 from _hpex_kernels.kernel import access_lanes
 from _hpex_kernels.sparse.schedule import FEATURES, FEATURES_BACKWARD, Features, Gradient
-from hpex_hidet._ops import checks, layout
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.checks import DTYPE_NAMES
-from hpex_hidet._ops.op import Launch, define, differentiate_with
-from hpex_hidet._ops.sparse import small_calls
+from hpex_hidet._ops._core import checks, layout
+from hpex_hidet._ops._core.arguments import Arguments, Size
+from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops._core.checks import DTYPE_NAMES
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops._core.shortcuts import Repeat
+from hpex_hidet._ops.sparse import reference, small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scratch
-from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import plan
+from hpex_hidet._runtime.plans import Launch, plan
 
 _FEW_PICKS = 128  # Python checks so many sooner than torch can start
+
+
+class Forward(Arguments):
+    input: Tensor
+    indices: Tensor
+
+
+class Backward(Arguments):
+    grad: Tensor
+    indices: Tensor
+    features: Size
 
 
 def _new_like(input: Tensor, indices: Tensor, features: int) -> Tensor:
@@ -30,8 +44,8 @@ def _new_like(input: Tensor, indices: Tensor, features: int) -> Tensor:
     return input.new_empty((batch, features, width))
 
 
-def _allocate(input: Tensor, indices: Tensor) -> Tensor:
-    return _new_like(input, indices, indices.numel())
+def _allocate(call: Forward) -> Tensor:
+    return _new_like(call.input, call.indices, call.indices.numel())
 
 
 def _with_dense_samples(tensor: Tensor) -> Tensor:
@@ -42,12 +56,16 @@ def _moves_vectors(device: Device, *tensors: Tensor) -> bool:
     return not device.target.is_cpu and layout.aligned(device, *tensors)
 
 
-def gather(device: Device, y: Tensor, x: Tensor, indices: Tensor) -> Launch:
-    """`x` has dense samples, or is just one. On the CPU, the indices must be in range."""
+def gatherer(device: Device, y: Tensor, x: Tensor, indices: Tensor) -> Callable[..., Launch]:
+    """Its launch takes such tensors as `y`, `x` and a dense `permute`, which on the CPU must be in range.
+
+    `x` has dense samples, or is just one.
+    """
     batch, picks, width = (1, *y.shape)[-3:]
     unit = 16 // x.itemsize if _moves_vectors(device, x, y) else 1
     chosen = plan(FEATURES, Features(INDEX_NAMES[indices.dtype], unit * x.itemsize), device, (batch * picks, width))
-    return Launch(chosen, (indices.contiguous(), x, y), (batch, x.shape[-2], picks, width // unit, x.stride(0) // unit))
+    sizes = dict(batch=batch, rows=x.shape[-2], picks=picks, width=width // unit, stride=x.stride(0) // unit)
+    return functools.partial(chosen.launch, **sizes)
 
 
 def _check_picks(indices: Tensor, features: int) -> None:
@@ -60,20 +78,24 @@ def _check_values(input: Tensor, indices: Tensor) -> None:
     _check_picks(indices, input.shape[1])
 
 
-def _run(device: Device, y: Tensor, input: Tensor, indices: Tensor) -> Launch | None:
+def _run(device: Device, y: Tensor, call: Forward) -> Repeat | None:
     check = _check_values if device.target.is_cpu else None  # on a GPU it would wait for the device
     if check:
-        check(input, indices)
-    return gather(device, y, _with_dense_samples(input), indices)._replace(recheck=check) if y.numel() else None
+        check(*call)
+    if not y.numel():
+        return None
+    x = _with_dense_samples(call.input)
+    return Repeat(gatherer(device, y, x, call.indices)(permute=call.indices.contiguous(), x=x, y=y), recheck=check)
 
 
-def _allocate_backward(grad: Tensor, indices: Tensor, features: int) -> Tensor:
-    checks.has_dtype("grad", grad)
-    checks.has_shape("indices", indices, grad.shape[1:2])
-    return _new_like(grad, indices, features)
+def _allocate_backward(call: Backward) -> Tensor:
+    checks.has_dtype("grad", call.grad)
+    checks.has_shape("indices", call.indices, call.grad.shape[1:2])
+    return _new_like(*call)
 
 
-def _run_backward(device: Device, dx: Tensor, grad: Tensor, indices: Tensor, features: int) -> None:
+def _run_backward(device: Device, dx: Tensor, call: Backward) -> None:
+    grad, indices, features = call
     if not dx.numel():
         return
     if device.target.is_cpu:
@@ -82,20 +104,16 @@ def _run_backward(device: Device, dx: Tensor, grad: Tensor, indices: Tensor, fea
     lanes = access_lanes(dtype) if _moves_vectors(device, grad, dx) else 1
     problem = Gradient(INDEX_NAMES[indices.dtype], dtype, lanes)
     plan(FEATURES_BACKWARD, problem, device, (batch * features, width)).launch(
-        (indices.contiguous(), grad, dx, scratch(dx, features), scratch(dx, picks)),
-        (batch, features, picks, width // lanes, grad.stride(0) // lanes, links_in_order()),
+        **dict(permute=indices.contiguous(), grad=grad, result=dx),
+        **dict(latest=scratch(dx, features), earlier=scratch(dx, picks), in_order=links_in_order()),
+        **dict(batch=batch, rows=features, picks=picks, width=width // lanes, stride=grad.stride(0) // lanes),
     )
 
 
-forward_op = define(
-    "permute_features(Tensor input, Tensor indices) -> Tensor",
-    _allocate,
-    _run,
-    reference.permute_features,
-    small_calls.FEATURES,
-)
-backward_op = define(
-    "permute_features_backward(Tensor grad, Tensor indices, SymInt features) -> Tensor",
+forward_op = Op("permute_features", Forward, _allocate, _run, reference.permute_features, small_calls.FEATURES)
+backward_op = Op(
+    "permute_features_backward",
+    Backward,
     _allocate_backward,
     _run_backward,
     reference.permute_features_backward,
@@ -115,4 +133,4 @@ class PermuteFeatures(Function):
         return gradients_for(ctx, first_derivative(backward_op, grad, ctx.saved_tensors[0], ctx.features))
 
 
-differentiate_with(PermuteFeatures.apply, forward_op)
+forward_op.differentiate_with(PermuteFeatures.apply)

@@ -1,21 +1,22 @@
 """Where each segment of a jagged tensor lies, before and after a permutation."""
 
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from _hpex_kernels.sparse.schedule import OFFSETS, Offsets
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops.sparse import reference
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, scan_workers, scratches
-from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 _MOST_SPARE_WORDS = 1 << 16  # beside more, the time to allocate them is not felt
 
 
-class Sums(NamedTuple):
+@dataclass
+class Sums:
     starts: Tensor
     """Of the input's segments, and then their end."""
     offsets: Tensor
@@ -36,8 +37,9 @@ class Scan:
         width = 1 if self._is_empty else lengths.numel() // rows
         problem = Offsets(INDEX_NAMES[permute.dtype], INDEX_NAMES[lengths.dtype])
         self._plan = plan(OFFSETS, problem, device, (rows * width, picks))
-        self._workers = scan_workers(self._plan, rows * width), scan_workers(self._plan, picks)
-        self._sizes, self._counts = (rows, width, picks), (rows + 1, picks + 1, picks, max(self._workers), 2)
+        workers = scan_workers(self._plan, rows * width), scan_workers(self._plan, picks)
+        self._sizes = dict(rows=rows, width=width, picks=picks, input_workers=workers[0], output_workers=workers[1])
+        self._counts = rows + 1, picks + 1, picks, max(workers), 2
         is_worth_keeping = device.target.is_cpu and sum(self._counts) <= _MOST_SPARE_WORDS
         self.spares = deque[Sums](maxlen=is_worth_keeping)
         """A caller may put its sums here once it is done with them. The next takes them out, so no two share them."""
@@ -50,8 +52,14 @@ class Scan:
             sums = Sums(*scratches(lengths, *self._counts))
         if self._is_empty:
             lengths = lengths.new_zeros(lengths.shape[0])
-        scalars = *self._sizes, picked_lengths is not None, *self._workers
-        self._plan.launch((permute, lengths, picked_lengths, *sums), scalars)
+        self._plan.launch(
+            permute=permute,
+            lengths=lengths,
+            picked_lengths=picked_lengths,
+            keeps_lengths=picked_lengths is not None,
+            **vars(sums),
+            **self._sizes,
+        )
         return sums
 
 

@@ -6,20 +6,35 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.sparse.schedule import SEGMENTS, SEGMENTS_BACKWARD, Gradient, Segments
-from hpex_hidet._ops import capture, checks
-from hpex_hidet._ops.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops.checks import DTYPE_NAMES, MAX_EXTENT
-from hpex_hidet._ops.op import define, differentiate_with
-from hpex_hidet._ops.shortcuts import Shortcut
-from hpex_hidet._ops.sparse import features, small_calls
+from hpex_hidet._ops._core import capture, checks
+from hpex_hidet._ops._core.arguments import Arguments, Size
+from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
+from hpex_hidet._ops._core.checks import DTYPE_NAMES, MAX_EXTENT
+from hpex_hidet._ops._core.op import Op
+from hpex_hidet._ops._core.shortcuts import Shortcut
+from hpex_hidet._ops.sparse import features, reference, small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scratches
 from hpex_hidet._ops.sparse.prefix_sums import Scan, checked_size
-from hpex_hidet._reference import sparse as reference
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 Results = tuple[Tensor, Tensor, Tensor]
 """The lengths, the indices and the weights, which are empty if none were given."""
+
+
+class Forward(Arguments):
+    permute: Tensor
+    lengths: Tensor
+    indices: Tensor
+    weights: Tensor | None
+    output_size: Size | None
+
+
+class Backward(Arguments):
+    grad: Tensor
+    permute: Tensor
+    lengths: Tensor
+    count: Size
 
 
 def _check_layout(permute: Tensor, lengths: Tensor, values: Tensor) -> None:
@@ -37,9 +52,8 @@ def _new_values(indices: Tensor, weights: Tensor | None, size: int) -> tuple[Ten
     return indices.new_empty(size), indices.new_empty(0) if weights is None else weights.new_empty(size)
 
 
-def _allocate(
-    permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None, output_size: int | None
-) -> Results:
+def _allocate(call: Forward) -> Results:
+    permute, lengths, indices, weights, output_size = call
     is_vector("indices", indices, indices)
     _check_layout(permute, lengths, indices)
     if weights is not None:
@@ -53,22 +67,13 @@ def _allocate(
     return lengths.new_empty(shape), *_new_values(indices, weights, size)
 
 
-def _fake(
-    permute: Tensor, lengths: Tensor, indices: Tensor, weights: Tensor | None, output_size: int | None
-) -> Results:
-    size = torch.library.get_ctx().new_dynamic_size() if output_size is None else output_size
-    return _allocate(permute, lengths, indices, weights, size)  # type: ignore[arg-type]
+def _fake(call: Forward) -> Results:
+    is_known = call.output_size is not None
+    return _allocate(call if is_known else call.replace(output_size=torch.library.get_ctx().new_dynamic_size()))
 
 
-def _run(
-    device: Device,
-    results: Results,
-    permute: Tensor,
-    lengths: Tensor,
-    indices: Tensor,
-    weights: Tensor | None,
-    output_size: int | None,
-) -> Shortcut | None:
+def _run(device: Device, results: Results, call: Forward) -> Shortcut | None:
+    permute, lengths, indices, weights, output_size = call
     is_dense = permute.is_contiguous() and lengths.is_contiguous()
     permute, lengths, indices = permute.contiguous(), lengths.contiguous(), indices.contiguous()
     weights = None if weights is None else weights.contiguous()
@@ -76,8 +81,8 @@ def _run(
     problem = Segments(indices.itemsize, 0 if weights is None else weights.itemsize)
     picks, shape, length_words = permute.numel(), tuple(results[0].shape), results[0].nbytes // 4
     is_cpu, is_flat, gather = device.target.is_cpu, lengths.dim() == 1, None
-    if not is_flat and results[0].numel():  # without its tensors, which the shortcut would keep alive
-        gather = features.gather(device, results[0], lengths, permute)._replace(tensors=())
+    if not is_flat and results[0].numel():
+        gather = features.gatherer(device, results[0], lengths, permute)
 
     def shortcut(
         permute: Tensor,
@@ -93,7 +98,7 @@ def _run(
             or not 0 <= (size or 0) <= MAX_EXTENT
             or (weights is not None and weights.numel() != count)
         ):
-            _allocate(permute, lengths, indices, weights, size)  # which raises
+            _allocate(Forward(permute, lengths, indices, weights, size))  # which raises
         if size is None and not is_cpu and permute.is_cuda:
             capture.refuse("A permutation without permuted_lengths_sum", "its result's size depends on the data")
         new_lengths = results[0] if results else lengths.new_empty(*shape)
@@ -101,11 +106,19 @@ def _run(
         if is_cpu or size is None:
             size = checked_size(sums, permute, lengths, count, size)
         if gather:
-            gather.plan.launch((permute, lengths, new_lengths), gather.scalars)
+            gather(permute=permute, x=lengths, y=new_lengths)
         new_indices, new_weights = _resized(results, weights, size) if results else _new_values(indices, weights, size)
         plan(SEGMENTS, problem, device, (picks, size)).launch(
-            (indices, weights, new_indices, new_weights, new_lengths, sums.offsets, sums.shifts, sums.totals),
-            (picks, count, size, length_words),
+            indices=indices,
+            weights=weights,
+            new_indices=new_indices,
+            new_weights=new_weights,
+            new_lengths=new_lengths,
+            picks=picks,
+            count=count,
+            size=size,
+            length_words=length_words,
+            **vars(sums),
         )
         scan.spares.append(sums)
         return new_lengths, new_indices, new_weights
@@ -118,7 +131,8 @@ def _resized(results: Results, weights: Tensor | None, size: int) -> tuple[Tenso
     return results[1].resize_(size), results[2] if weights is None else results[2].resize_(size)
 
 
-def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> Tensor:
+def _allocate_backward(call: Backward) -> Tensor:
+    grad, permute, lengths, count = call
     is_vector("grad", grad, grad, checks.FLOATS)
     _check_layout(permute, lengths, grad)
     fits("grad", grad.numel())
@@ -126,22 +140,24 @@ def _allocate_backward(grad: Tensor, permute: Tensor, lengths: Tensor, count: in
     return grad.new_empty(count)
 
 
-def _run_backward(device: Device, result: Tensor, grad: Tensor, permute: Tensor, lengths: Tensor, count: int) -> None:
+def _run_backward(device: Device, result: Tensor, call: Backward) -> None:
+    grad, permute, lengths, count = call
     permute, rows, picks = permute.contiguous(), lengths.shape[0], permute.numel()
     sums = Scan(device, permute, lengths).run(permute, lengths.contiguous(), None)
     if device.target.is_cpu:
         checked_size(sums, permute, lengths, count, grad.numel())
     problem = Gradient(INDEX_NAMES[permute.dtype], DTYPE_NAMES[grad.dtype])
-    links = scratches(grad, rows, picks)
+    latest, earlier = scratches(grad, rows, picks)
     plan(SEGMENTS_BACKWARD, problem, device, (rows, count)).launch(
-        (permute, grad.contiguous(), result, sums.starts, sums.offsets, sums.totals, *links),
-        (rows, picks, count, grad.numel(), links_in_order()),
+        **dict(permute=permute, grad=grad.contiguous(), result=result, latest=latest, earlier=earlier),
+        **dict(rows=rows, picks=picks, count=count, size=grad.numel(), in_order=links_in_order()),
+        **vars(sums),
     )
 
 
-forward_op = define(
-    "permute_segments(Tensor permute, Tensor lengths, Tensor indices, Tensor? weights, SymInt? output_size)"
-    " -> (Tensor, Tensor, Tensor)",
+forward_op = Op(
+    "permute_segments",
+    Forward,
     _allocate,
     _run,
     reference.permute_segments,
@@ -149,8 +165,9 @@ forward_op = define(
     dynamic_fake=_fake,
     jagged=["indices", "weights", "output_size"],
 )
-backward_op = define(
-    "permute_segments_backward(Tensor grad, Tensor permute, Tensor lengths, SymInt count) -> Tensor",
+backward_op = Op(
+    "permute_segments_backward",
+    Backward,
     _allocate_backward,
     _run_backward,
     reference.permute_segments_backward,
@@ -176,4 +193,4 @@ class PermuteSegments(Function):
         return None, None, None, first_derivative(backward_op, grads[2], permute, lengths, ctx.count), None
 
 
-differentiate_with(PermuteSegments.apply, forward_op)
+forward_op.differentiate_with(PermuteSegments.apply)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops.family import Family, Maker, Named
-from hpex_hidet._reference.sparse import WARNING
+from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops.sparse.reference import WARNING
 
 _SEGMENTS, _FEATURES, _TABLE_ROWS = 2500, 11, 50
 
@@ -56,5 +56,10 @@ def _bounds(call: Named, make: Maker) -> Named:
     }
 
 
-FEATURES, SEGMENTS = Family("sparse", _features), Family("sparse", _segments)
+def _steers(name: str, dtype: torch.dtype) -> bool:
+    """The indices are only copied, and millions of them would take seconds to compress."""
+    return not dtype.is_floating_point and name != "indices"
+
+
+FEATURES, SEGMENTS = Family("sparse", _features), Family("sparse", _segments, keeps_values=_steers, reads_back=True)
 EXPANSION, BOUNDS = Family("sparse", _expansion), Family("sparse", _bounds)

@@ -19,8 +19,8 @@ from hpex_hidet._runtime.device import (
     FEW_PROCESSORS,
     Aliased,
     Fault,
-    Launch,
     Memory,
+    Runner,
     Table,
     argument_packer,
     block_counter,
@@ -165,7 +165,7 @@ class Emulator:
 
         return run_stage
 
-    def load(self, program: Program) -> Launch:
+    def load(self, program: Program) -> Runner:
         runtime = _runtime()
         library = cxx.load_library(program.binary)
         stages = [self._stage_runner(program, stage, library) for stage in program.stages]

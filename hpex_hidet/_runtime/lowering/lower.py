@@ -95,4 +95,4 @@ def lower(stages: Sequence[Function], target: Target) -> Program:
         module.functions[stage.name].params = [*stage.params, *maps]
     source = printer.print_program(list(functions), described)
     table_words = stages[0].params[0].type.words if kinds[0] == "table" else 0
-    return Program(source, kinds, list(described.values()), table_words=table_words)
+    return Program(source, kinds, list(described.values()), table_words=table_words, names=stages[0].parameter_names)

@@ -3,10 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks
-from hpex_hidet._ops.attention import call, fp8_call
-from hpex_hidet._ops.autocast import autocast_dtype
-from hpex_hidet._ops.autograd import Function, gradients_for
+from hpex_hidet._ops._core import capture, checks
+from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops._core.autograd import Function, gradients_for
+from hpex_hidet._ops.attention import call
+from hpex_hidet._ops.fp8_attention import call as fp8_call
 from hpex_hidet._ops.fp8_cast import Copy, cast
 from hpex_hidet.experimental.transformer_engine._context import dtypes_of
 from hpex_hidet.experimental.transformer_engine._gradients import cast_gradient

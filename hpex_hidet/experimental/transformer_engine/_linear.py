@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from hpex_hidet._ops import capture, checks
-from hpex_hidet._ops.autocast import autocast_dtype
+from hpex_hidet._ops._core import capture, checks
+from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._runtime import card
 from hpex_hidet.experimental.transformer_engine._arguments import check_callable, check_flag
 from hpex_hidet.experimental.transformer_engine._initializer import Initializer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from hpex_hidet._ops.autograd import Function
+from hpex_hidet._ops._core.autograd import Function
 from hpex_hidet._ops.fp8_cast import Copy, cast
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
 from hpex_hidet.experimental.transformer_engine._context import dtypes_of

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 
 Direction = Literal["FWD", "BWD"]
 

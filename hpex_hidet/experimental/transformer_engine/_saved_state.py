@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.delayed_scaling.schedule import AT_ONCE, AT_THE_INTERVAL, DUE, NOT_DUE, STEPS
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet.experimental.transformer_engine import _pickles
 from hpex_hidet.experimental.transformer_engine._arguments import check_flag
 from hpex_hidet.experimental.transformer_engine._scaler import Measuring, Snapshot

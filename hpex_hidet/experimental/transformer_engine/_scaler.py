@@ -11,7 +11,7 @@ from torch import Tensor
 
 from _hpex_kernels.delayed_scaling import schedule
 from _hpex_kernels.delayed_scaling.schedule import AT_ONCE, AT_THE_INTERVAL, DUE
-from hpex_hidet._ops import capture, checks
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.delayed_scaling import record_op, update_op
 from hpex_hidet.experimental.transformer_engine import _context
 from hpex_hidet.experimental.transformer_engine._context import settings

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet.experimental.transformer_engine.recipe import Format
 from hpex_hidet.experimental.transformer_engine.utils import FP8TensorMeta
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
 from hpex_hidet.experimental.transformer_engine.utils import FP8TensorMeta
 from hpex_hidet.hpu._arguments import check_int

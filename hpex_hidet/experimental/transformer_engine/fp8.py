@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.delayed_scaling import MOST_MARGIN
 from hpex_hidet.experimental.transformer_engine import _context, _scaler
 from hpex_hidet.experimental.transformer_engine._arguments import check_flag

@@ -58,6 +58,6 @@ def sdpa_recomp_fwd(
     seed = q.new_zeros(1, dtype=torch.int64) if prepared.seed is None else prepared.seed
     if not requires_backward:
         return prepared.output(), q.new_zeros(1, dtype=torch.float32), q.new_zeros(1, dtype=torch.float32), seed
-    out, statistics = map(prepared.for_caller, forward.statistics_op(*prepared[:9]))
+    out, statistics = map(prepared.for_caller, forward.statistics_op(*prepared.operands, *prepared.options))
     has_bias = attention_mask is not None and attention_mask.is_floating_point()
     return out, forward.natural_tops_op(statistics, out.dtype, has_bias), statistics[..., 1:].contiguous(), seed

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.autocast import reduction_dtype
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autocast import reduction_dtype
 from hpex_hidet._ops.fast_math import forward_op
 
 

@@ -4,13 +4,13 @@ backward pass, and rounds to FP8 wherever Gaudi's scales say. Heads only broadca
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, softmax
-from hpex_hidet._ops.attention import call
-from hpex_hidet._ops.checks import FP8
+from hpex_hidet._ops import softmax
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.checks import FP8
+from hpex_hidet._ops._core.scales import check_single
+from hpex_hidet._ops.attention import call, dropout
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
-from hpex_hidet._ops.fp8_scales import check_single
-from hpex_hidet._reference import dropout
 
 
 def _check_tensors(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, P: Tensor, dm: Tensor | None, out: Tensor) -> None:

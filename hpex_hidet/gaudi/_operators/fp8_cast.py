@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, masked_softmax
-from hpex_hidet._ops.autograd import tracks_gradient
+from hpex_hidet._ops import masked_softmax
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autograd import tracks_gradient
+from hpex_hidet._ops._core.scales import Scale, constant, shaped, tensor_and_factor, unlisted
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
-from hpex_hidet._ops.fp8_scales import Scale, constant, shaped, tensor_and_factor, unlisted
-from hpex_hidet._ops.fp8_softmax import DTYPES, softmax_op
-from hpex_hidet._ops.fp8_sum import sum_op
+from hpex_hidet._ops.fp8_cast.sums import sum_op
+from hpex_hidet._ops.softmax.fp8 import DTYPES, softmax_op
 from hpex_hidet.kernels.Fp8Ops import cast_to_fp8_v2
 
 __all__ = ["cast_from_fp8", "cast_to_fp8", "cast_to_fp8_hybrid", "cast_to_fp8_v2", "softmax_fp8", "sum_fp8"]

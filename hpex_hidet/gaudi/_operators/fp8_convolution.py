@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
 
 Pair = Sequence[int]

@@ -3,9 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.scales import Scale, shaped, tensor_and_factor, unlisted
 from hpex_hidet._ops.fp8_gemm import fp8_gemm as product
-from hpex_hidet._ops.fp8_scales import Scale, shaped, tensor_and_factor, unlisted
 
 
 def _oriented(name: str, operand: Tensor, transposed: bool) -> Tensor:

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.int4 import dequantize_op
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, multi_tensor
+from hpex_hidet._ops import multi_tensor
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.multi_tensor import Batch
 
 Tensors = Sequence[Tensor]

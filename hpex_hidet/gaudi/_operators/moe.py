@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.moe import validation
 from hpex_hidet._ops.moe.op import mixture_op, peaks_op, with_autocast
 

@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
-from hpex_hidet._ops.autograd import first_derivative
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autograd import first_derivative
 from hpex_hidet._ops.rms_norm import backward_from_statistics_op, statistics_op
 
 

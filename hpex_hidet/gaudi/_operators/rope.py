@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from hpex_hidet._ops import checks, rope_call
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops.rope import call as rope_call
 from hpex_hidet._ops.rope import rotate_op
 
 _BLOCKWISE, _PAIRWISE = 0, 1

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks, masked_softmax
-from hpex_hidet._ops import masked_softmax_call as call
-from hpex_hidet._ops.autocast import reduction_dtype
+from hpex_hidet._ops import masked_softmax
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autocast import reduction_dtype
+from hpex_hidet._ops.masked_softmax import call
 from hpex_hidet._ops.softmax import forward_op
 
 

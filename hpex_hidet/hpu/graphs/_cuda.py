@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu.graphs._capturing import captured
 from hpex_hidet.hpu.graphs._memory import Pool, is_unowned, memory_of, unowned

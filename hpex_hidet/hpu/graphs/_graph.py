@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu._streams import Stream, StreamContext, current_stream
 from hpex_hidet.hpu.graphs._by_hand import copy_to

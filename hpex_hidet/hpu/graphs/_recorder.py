@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu.graphs import _hazards, _randomness
 from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, is_plain, leaves, storage_key

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
 
-from hpex_hidet._ops import capture
+from hpex_hidet._ops._core import capture
 from hpex_hidet._ops.attention import spans
 from hpex_hidet.integrations.transformers._modules import FAMILIES
 

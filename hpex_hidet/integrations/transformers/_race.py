@@ -14,8 +14,8 @@ import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from hpex_hidet._ops import fallback
-from hpex_hidet._ops.autocast import autocast_dtype
+from hpex_hidet._ops._core import fallback
+from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._runtime import compiler, events, plans, settings, tuned, verdicts
 from hpex_hidet._runtime.device import CudaDevice
 from hpex_hidet._runtime.isolation import one_line

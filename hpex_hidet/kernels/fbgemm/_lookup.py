@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.embedding.forward import Lookup, forward_op
 from hpex_hidet._ops.embedding.tables import tensor_of
 

@@ -5,9 +5,9 @@ import numbers
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import checks
+from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.sparse import bounds, expansion, features, segments
-from hpex_hidet._reference.sparse import FATAL, NONE
+from hpex_hidet._ops.sparse.reference import FATAL, NONE
 
 
 def _count(name: str, value: object) -> int:

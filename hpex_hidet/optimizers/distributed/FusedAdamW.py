@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops import capture, checks
+from hpex_hidet._ops._core import capture, checks
 from hpex_hidet.optimizers import _adamw, _arguments
 from hpex_hidet.optimizers._step import Group, State, Step, step_count
 

@@ -1,15 +1,16 @@
 """Reading tables, offsets and indices. Nothing that the last two hold is trusted."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.ir.type import BaseType, data_type
-from hidet.lang import cast, f32, i32, i64, meta, u64
+from hidet.lang import cast, f32, i32, i64, u64
 
 from _hpex_kernels.embedding.schedule import KEY_SHIFT, BagProblem, Record
-from _hpex_kernels.lib.script import larger, script
+from _hpex_kernels.lib.script import Named, larger, script
 
 
 class Bags(NamedTuple):
@@ -50,8 +51,9 @@ class Bags(NamedTuple):
         return (bag - table * self.batch) * self.pitch + self.field("column", table)
 
 
-def bag_types(problem: BagProblem) -> list[BaseType]:
-    return [~i64, ~data_type(problem.indices), ~data_type(problem.offsets), ~f32, *[i64] * 6]
+def bag_types(problem: BagProblem) -> dict[str, BaseType]:
+    pointers = ~i64, ~data_type(problem.indices), ~data_type(problem.offsets), ~f32
+    return dict(itertools.zip_longest(Bags._fields, pointers, fillvalue=i64))
 
 
 def is_row(index: Expr, rows: Expr) -> Expr:
@@ -70,7 +72,7 @@ class Reader:
     """The functions that take `Bags`, whose parameter has the type `type`."""
 
     def __init__(self, problem: BagProblem):
-        self.problem, self.type = problem, meta.types(bag_types(problem))
+        self.problem, self.type = problem, Named(**bag_types(problem))
         self.find_segment = self.searcher(lambda bags, segment, position: bags.offset(segment) <= position)
 
         @script

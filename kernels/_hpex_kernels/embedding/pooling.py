@@ -10,12 +10,12 @@ from typing import NamedTuple
 from hidet.ir.expr import Expr, logical_and
 from hidet.ir.func import Function
 from hidet.ir.type import BaseType
-from hidet.lang import cast, f32, i32, i64, meta, register_tensor
+from hidet.lang import cast, f32, i32, i64, register_tensor
 
 from _hpex_kernels.embedding.bags import Bags, Reader, bag_types
 from _hpex_kernels.embedding.schedule import TILES_IN_LARGE_TILE, PoolProblem
 from _hpex_kernels.kernel import ceil_div
-from _hpex_kernels.lib.script import larger, script, smaller
+from _hpex_kernels.lib.script import Named, larger, script, smaller
 
 NOBODY = -1
 
@@ -40,7 +40,8 @@ class Call(NamedTuple):
 class Pooling:
     def __init__(self, problem: PoolProblem, tile: int, source: BaseType, target: BaseType):
         self.backward, self.tile, self.reader = problem.backward, tile, Reader(problem.bags)
-        self.type = meta.types([source, target, ~f32, ~i32, ~i32, *bag_types(problem.bags), i64, i64])
+        pointers = {"sources": source, "targets": target, "tile_sums": ~f32, "owners": ~i32, "fault": ~i32}
+        self.type = Named(**pointers, **bag_types(problem.bags), widest=i64, size=i64)
         self.find_table = self._table_finder()
         self.read_bounds = self._own_bounds() if problem.backward else self.reader.read_bounds
         self.find_owner = self._owner_finder()

@@ -1,5 +1,6 @@
 """Hidet Script functions that can be defined anywhere, and primitives for what Hidet lacks."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,33 @@ from hidet.ir.func import Function
 from hidet.ir.primitives.func import call_primitive_func, register_primitive_function
 from hidet.ir.type import BaseType, FuncType
 from hidet.lang import f32, repeat
+from hidet.lang.constructs.meta import HidetMetaParamTypeList
 
 _serial_numbers = itertools.count()
+
+
+class Named(HidetMetaParamTypeList):
+    """Parameters that functions hand on whole, and that a launch binds singly. Each is a type, or a list of them."""
+
+    def __init__(self, **fields: BaseType | Sequence[BaseType]):
+        super().__init__([])
+        self._fields, self.names = fields, list[str]()
+        for name, kinds in fields.items():
+            self.names += [f"*{name}"] * len(kinds) if isinstance(kinds, list) else [name]
+            self.arg_types += kinds if isinstance(kinds, list) else [kinds]
+
+    def by_name(self, arguments: Sequence[Expr]) -> dict[str, Any]:
+        remaining = iter(arguments)
+        return {
+            name: [next(remaining) for _ in kinds] if isinstance(kinds, list) else next(remaining)
+            for name, kinds in self._fields.items()
+        }
+
+
+def _names_of(name: str, kind: Any) -> list[str]:
+    if isinstance(kind, Named):
+        return kind.names
+    return [f"*{name}"] * len(kind.arg_types) if isinstance(kind, HidetMetaParamTypeList) else [name]
 
 
 def script(definition: Callable[..., Any]) -> Function:
@@ -24,6 +50,8 @@ def script(definition: Callable[..., Any]) -> Function:
         function = hidet.script(definition)
     function.name = f"{function.name}_{next(_serial_numbers)}"
     function.callees = module.functions[:-1]
+    parameters = inspect.signature(definition).parameters.values()
+    function.parameter_names = [name for one in parameters for name in _names_of(one.name, one.annotation)]
     return function
 
 

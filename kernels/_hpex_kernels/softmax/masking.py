@@ -2,32 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from hidet.ir.expr import Cast, Expr
 from hidet.ir.type import PointerType
 from hidet.lang import cast, f32, i32, i64, meta, u64
 
 from _hpex_kernels.lib.rows import Rows, row_offset
-from _hpex_kernels.lib.script import larger, script, smaller
+from _hpex_kernels.lib.script import Named, larger, script, smaller
 from _hpex_kernels.softmax.schedule import AnyProblem, MaskedProblem, Problem, ScaledProblem, mask_dtype
 
 _BOUNDS_LAYOUT = [i64, *Rows.arg_types]  # the size of an item, which is 0 where there is no tensor, and its rows
-
-
-def _named(tensors: Sequence[Expr], scalars: Sequence[Expr]) -> dict[str, Expr | list[Expr]]:
-    starts, ends, mask, statistics, *scales = tensors
-    scale, queries, *layouts = scalars
-    return {
-        "scale": scale,
-        "queries": cast(queries, i32),  # the height of a causal matrix, or else 0
-        "starts": [starts, *layouts[:6]],
-        "ends": [ends, *layouts[6:12]],
-        "mask": mask,
-        "mask_rows": layouts[12:17],
-        "logit_scales": scales[:2],  # this and the next only for a scaled problem
-        "gain": [*layouts[17:], *scales[2:]],
-        "statistics": statistics,
-    }
 
 
 def _null(kind: PointerType) -> Expr:
@@ -68,9 +53,21 @@ class Masking:
         self.is_on, self.has_mask = not isinstance(problem, Problem), mask_dtype(problem) is not None
         self.has_spans = isinstance(problem, MaskedProblem) and problem.spans
         self.is_scaled = isinstance(problem, ScaledProblem)
-        tensor_types = [~i32, ~i32, mask_pointer, ~f32] + [~f32] * 3 * self.is_scaled
-        scalar_types = [f32, i64, *_BOUNDS_LAYOUT, *_BOUNDS_LAYOUT, *Rows.arg_types] + [f32] * self.is_scaled
-        self.Tensors, self.Scalars = meta.types(tensor_types * self.is_on), meta.types(scalar_types * self.is_on)
+        tensors = {"starts": ~i32, "ends": ~i32, "mask": mask_pointer, "statistics": ~f32}
+        scalars = {
+            "scale": f32,
+            "queries": i64,  # the height of a causal matrix, or else 0
+            "starts_layout": _BOUNDS_LAYOUT,
+            "ends_layout": _BOUNDS_LAYOUT,
+            "mask_rows": Rows.arg_types,
+        }
+        if self.is_scaled:
+            tensors, scalars = tensors | {"logit_scales": [~f32] * 2, "gain_scale": ~f32}, scalars | {"gain": f32}
+        self.Tensors, self.Scalars = (Named(**tensors), Named(**scalars)) if self.is_on else (Named(), Named())
+
+        def named(tensors: Sequence[Expr], scalars: Sequence[Expr]) -> dict[str, Any]:
+            return self.Tensors.by_name(tensors) | self.Scalars.by_name(scalars)
+
         self.lowest_maximum = f32.min_value if self.is_on else -math.inf
         """Where a row's maximum starts. From a finite one, a row of nothing but -inf gets weights of 0, not NaN."""
 
@@ -78,21 +75,23 @@ class Masking:
         def end(row: i32, width: i32, tensors: self.Tensors, scalars: self.Scalars) -> i32:
             """The column after the last visible one."""
             if self.has_spans:
-                given = _named(tensors, scalars)
-                limit = width if given["queries"] == 0 else smaller(row % given["queries"] + 1, width)
-                return _bound(row, limit, limit, *given["ends"])
+                given = named(tensors, scalars)
+                queries = cast(given["queries"], i32)
+                limit = width if queries == 0 else smaller(row % queries + 1, width)
+                return _bound(row, limit, limit, given["ends"], *given["ends_layout"])
             return width
 
         @script
         def first(row: i32, end: i32, tensors: self.Tensors, scalars: self.Scalars) -> i32:
             if self.has_spans:
-                return _bound(row, end, 0, *_named(tensors, scalars)["starts"])
+                given = named(tensors, scalars)
+                return _bound(row, end, 0, given["starts"], *given["starts_layout"])
             return 0
 
         @script
         def mask(row: i32, tensors: self.Tensors, scalars: self.Scalars) -> mask_pointer:
             if self.has_mask:
-                given = _named(tensors, scalars)
+                given = named(tensors, scalars)
                 return given["mask"] + row_offset(row, *given["mask_rows"])
             return _null(mask_pointer)
 
@@ -100,7 +99,7 @@ class Masking:
         def statistics(row: i32, tensors: self.Tensors, scalars: self.Scalars) -> ~f32:
             """Null unless they are wanted."""
             if self.is_on:
-                pairs = _named(tensors, scalars)["statistics"]
+                pairs = named(tensors, scalars)["statistics"]
                 if cast(pairs, u64) != 0:
                     return pairs + 2 * cast(row, i64)
             return _null(~f32)
@@ -115,9 +114,9 @@ class Masking:
         @script
         def scale(tensors: self.Tensors, scalars: self.Scalars) -> f32:
             if self.is_on:
-                given = _named(tensors, scalars)
+                given = named(tensors, scalars)
                 product = given["scale"]
-                for factor in meta.each(given["logit_scales"]):
+                for factor in meta.each(given.get("logit_scales", [])):
                     product = _scaled(product, factor)
                 return product
             return 1.0
@@ -126,7 +125,8 @@ class Masking:
         def gain(tensors: self.Tensors, scalars: self.Scalars) -> f32:
             """What a scaled problem's probabilities are multiplied by."""
             if self.is_scaled:
-                return _scaled(*_named(tensors, scalars)["gain"])
+                given = named(tensors, scalars)
+                return _scaled(given["gain"], given["gain_scale"])
             return 1.0
 
         self.end, self.first, self.mask, self.statistics, self.reciprocal = end, first, mask, statistics, reciprocal

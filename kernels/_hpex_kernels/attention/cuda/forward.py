@@ -4,7 +4,7 @@ If the tiles are too few for the GPU, the problem is `split`: several blocks sha
 """
 
 from hidet.ir.expr import Expr
-from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor
+from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx
 
 from _hpex_kernels.attention.cuda.hopper import forward as hopper
@@ -22,7 +22,7 @@ from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.shared_tile import shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import larger, script, smaller
+from _hpex_kernels.lib.script import Named, larger, script, smaller
 
 _MERGE_LANES = 2  # there are many rows, and as a rule few splits of each
 
@@ -52,7 +52,7 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         spans: ~i32,
         seed: ~i64,
         kept: ~f32,
-        partials: meta.types([~f32] * problem.split),
+        partials: Named(partials=~f32) if problem.split else Named(),
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -68,7 +68,7 @@ def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
         scale: f32,
         threshold: i64,
         boost: f32,
-        splits: meta.types([i64] * problem.split),
+        splits: Named(splits=i64) if problem.split else Named(),
         scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices * _count(splits)

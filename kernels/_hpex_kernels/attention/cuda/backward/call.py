@@ -1,18 +1,18 @@
 """The backward pass's sixty parameters by name. Its functions all take them whole, and the unused ones cost nothing."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hidet.ir.expr import Expr
 from hidet.ir.type import PointerType
-from hidet.lang import cast, f32, i32, i64, meta
+from hidet.lang import cast, f32, i32, i64
 
-from _hpex_kernels.attention.maths import Parameters, Scales, scales_of
+from _hpex_kernels.attention.maths import Scales, scales_of
 from _hpex_kernels.attention.problem import SCALES, Problem, Sizes
 from _hpex_kernels.lib.rows import offset_at
+from _hpex_kernels.lib.script import Named
 
-_SCALARS = [*[i64] * (5 + 6 * 3), f32, i64, f32, *[i64] * (4 * 3), i64]
-_POINTERS = 14
+_INPUTS, _GRADIENTS = ("q", "k", "v", "mask", "out", "spans"), ("grad", "dq", "dk", "dv")
 
 
 class Matrix(NamedTuple):
@@ -77,26 +77,43 @@ class Call(NamedTuple):
         return cast((sequence * self.heads + head) * self.queries + query, i64)
 
 
-def parameters(problem: Problem, tensor: PointerType, mask: PointerType) -> Any:
-    """In the order of `problem.py`."""
-    pointers = [tensor, tensor, tensor, mask, tensor, ~i32, ~i64, ~f32, tensor, tensor, tensor, tensor, ~f32, ~f32]
-    scaled = Parameters(problem)
-    return meta.types([*pointers, *scaled.pointers, *_SCALARS, *scaled.numbers])
+def _parameters(is_scaled: bool, tensor: PointerType = ~f32, mask: PointerType = ~f32) -> Named:
+    return Named(
+        **dict.fromkeys(_INPUTS, tensor) | {"mask": mask, "spans": ~i32},
+        seed=~i64,
+        statistics=~f32,
+        **dict.fromkeys(_GRADIENTS, tensor),
+        dscores=~f32,
+        scratch=~f32,
+        scale_pointers=[~f32] * (SCALES + 1) * is_scaled,
+        **dict.fromkeys(Sizes._fields, i64),
+        **{_strides_of(name): [i64] * 3 for name in _INPUTS},
+        scale=f32,
+        threshold=i64,
+        boost=f32,
+        **{_strides_of(name): [i64] * 3 for name in _GRADIENTS},
+        splits=i64,
+        scale_numbers=[f32] * SCALES * is_scaled,
+    )
+
+
+def _strides_of(name: str) -> str:
+    return "span_strides" if name == "spans" else f"{name}_strides"
+
+
+_UNSCALED, _SCALED = _parameters(is_scaled=False), _parameters(is_scaled=True)
+
+
+def parameters(problem: Problem, tensor: PointerType, mask: PointerType) -> Named:
+    return _parameters(problem.is_scaled, tensor, mask)
 
 
 def named(arguments: Sequence[Expr]) -> Call:
-    remaining = iter(arguments)
-
-    def take(count: int) -> list[Expr]:
-        return [next(remaining) for _ in range(count)]
-
-    inputs, (seed, statistics), gradients, (dscores, scratch) = take(6), take(2), take(4), take(2)
-    scale_pointers = take(SCALES + 1 if len(arguments) > _POINTERS + len(_SCALARS) else 0)
-    sizes, matrices = Sizes(*take(5)), [Matrix(pointer, take(3)) for pointer in inputs]
-    options = take(3)
-    matrices += [Matrix(pointer, take(3)) for pointer in gradients]
-    splits, scales = cast(next(remaining), i32), scales_of(scale_pointers, list(remaining))
-    return Call(*matrices, seed, statistics, dscores, scratch, sizes, *options, splits, scales)
+    given = (_UNSCALED if len(arguments) == len(_UNSCALED.names) else _SCALED).by_name(arguments)
+    given |= {name: Matrix(given[name], given[_strides_of(name)]) for name in (*_INPUTS, *_GRADIENTS)}
+    given["sizes"], given["splits"] = Sizes(*(given[name] for name in Sizes._fields)), cast(given["splits"], i32)
+    given["scales"] = scales_of(given["scale_pointers"], given["scale_numbers"])
+    return Call(*(given[name] for name in Call._fields))
 
 
 def for_sweep(arguments: Sequence[Expr]) -> list[Expr]:

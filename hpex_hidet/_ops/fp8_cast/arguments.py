@@ -1,0 +1,49 @@
+"""The casts' arguments. Each scale is a float32 tensor, or else the `factor` that goes with it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpex_hidet._ops._core.arguments import Arguments
+
+
+class Wanted(NamedTuple):
+    """One copy."""
+
+    scale: Tensor | None
+    dtype: torch.dtype
+    factor: float
+    stochastic: bool = False
+    plain: bool = True
+    transposed: bool = False
+
+
+class Cast(Arguments):
+    input: Tensor
+    scale: Tensor | None
+    second_scale: Tensor | None
+    seed: Tensor | None
+    amax: bool
+    dtype: torch.dtype | None
+    factor: float
+    stochastic: bool
+    plain: bool
+    transposed: bool
+    second_dtype: torch.dtype | None
+    second_factor: float
+    second_stochastic: bool
+    second_plain: bool
+    second_transposed: bool
+
+    @property
+    def copies(self) -> list[Wanted]:
+        both = (Wanted(*(getattr(self, which + name) for name in Wanted._fields)) for which in ("", "second_"))
+        return [copy for copy in both if copy.dtype is not None]
+
+
+class CastBack(Arguments):
+    input: Tensor
+    scale: Tensor | None
+    factor: float
+    dtype: torch.dtype

@@ -1,0 +1,1 @@
+"""For maintainers, and so not in the wheel."""
