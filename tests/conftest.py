@@ -18,7 +18,7 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(2)  # so that work is split the same way on every machine
 
 # Gaudi mode cannot be turned off, so test_gaudi_mode.py runs its tests in a process of their own.
-collect_ignore = [] if hasattr(torch, "hpu") else ["in_gaudi_mode"]
+collect_ignore = [] if hasattr(torch, "hpu") else ["gaudi/in_gaudi_mode"]
 
 BACKENDS = ["cpu", "emulator", *(["cuda"] if card.is_gpu() else [])]
 

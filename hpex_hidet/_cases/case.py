@@ -158,5 +158,11 @@ class Cases:
     """With tensors so small that the kernel's own time counts for little."""
     hopper: Hopper | None = None
 
-    def sample(self, label: str) -> Sample:
-        return {sample.label: sample for sample in self.samples}[label]
+    @property
+    def simplest(self) -> Sample:
+        """By convention, the first."""
+        return self.samples[0]
+
+
+def labelled(samples: Sequence[Sample], label: str) -> Sample:
+    return {sample.label: sample for sample in samples}[label]

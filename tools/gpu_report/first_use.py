@@ -45,7 +45,7 @@ def _seconds(seen: list[events.Event], kind: type[events.Checked | events.Compil
 
 def is_quicker_than_compiling(op: str, place: torch.device) -> Finding:
     with _no_verdicts_yet(keeps_programs=False) as seen:
-        finding = check_sample(ALL_CASES[op].samples[0], place)
+        finding = check_sample(ALL_CASES[op].simplest, place)
     checks, compiles = _seconds(seen, events.Checked), _seconds(seen, events.Compiled)
     if finding.status != "passed":
         return finding

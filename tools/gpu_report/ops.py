@@ -56,7 +56,7 @@ def check_schedule(op: str, number: int, rank: int, repeats: int, place: torch.d
 
 
 def replays_in_a_graph(op: str, place: torch.device) -> Finding:
-    sample, graph = ALL_CASES[op].samples[0], torch.cuda.CUDAGraph()
+    sample, graph = ALL_CASES[op].simplest, torch.cuda.CUDAGraph()
     captured, changed = sample.arguments(Inputs(place)), sample.arguments(Inputs(place, seed=1))
     expected = sample.function(*changed)
     with torch.cuda.graph(graph):
@@ -92,7 +92,7 @@ def dropout_replays_in_a_graph(place: torch.device) -> Finding:
 
 def compiles_whole(backend: str, place: torch.device) -> Finding:
     """RMSNorm, forward and backward, between ops that the compiler generates."""
-    sample = ALL_CASES["rms_norm"].samples[0]
+    sample = ALL_CASES["rms_norm"].simplest
     function = torch.compile(lambda x, gamma: -sample.function(2 * x, gamma), backend=backend, fullgraph=True)
     whole = dataclasses.replace(sample, function=function, reference=lambda x, gamma: -sample.reference(2 * x, gamma))
     return check_sample(whole, place)

@@ -31,9 +31,10 @@ class RuleReplay:
     def __init__(self, op: Any, described: Sequence[Any]) -> None:
         self._op, (self._name, self._dtypes, sizes, settings) = op, described
         self._rule, self._sizes = RULES[self._name], [*map(count_from, sizes)]
-        self._settings = dict(zip(self._rule.settings, map(float, settings), strict=True))
-        if not (sizes and len(self._dtypes) == len(self._rule.columns) and {*self._dtypes} <= {*checks.NAMES}):
+        fits = len(self._dtypes) == len(self._rule.columns) and len(settings) == len(self._rule.settings)
+        if not (fits and sizes and {*self._dtypes} <= {*checks.NAMES}):
             raise ValueError(f"the operands do not fit the rule {self._name}")
+        self._settings = dict(zip(self._rule.settings, map(float, settings), strict=True))
         self._share, streams = max(ceil_div(sum(sizes), _MOST_ELEMENTS), 1), len(self._rule.streams)
         self.nbytes = sum(sizes) * sum(dtype.itemsize for dtype in self._dtypes[:streams])
         self.work = self.nbytes * (1 + len(self._rule.written) / streams)

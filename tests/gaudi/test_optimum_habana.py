@@ -1,0 +1,118 @@
+"""Unmodified optimum-habana in Gaudi mode. It needs an older transformers, so it gets an environment of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from places import ROOT
+
+pytestmark = pytest.mark.slow
+
+PROGRAMS, VENV = Path(__file__).with_name("optimum_programs"), ROOT / "build" / "optimum-habana"
+# Naming torch's version keeps pip from replacing it. optimum-habana needs torchvision, but does not say so.
+REQUIREMENTS = [
+    f"torch=={torch.__version__.partition('+')[0]}",
+    "optimum-habana==1.21.2",
+    "huggingface_hub==0.36.2",
+    "torchvision",
+]
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=1800, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+
+
+@pytest.fixture(scope="module")
+def scripts():
+    """The environment's `bin`. It is kept for later runs, as building it takes minutes."""
+    stamp, contents = VENV / "contents.txt", repr((sys.version, REQUIREMENTS, (ROOT / "pyproject.toml").read_text()))
+    VENV.parent.mkdir(exist_ok=True)
+    with FileLock(VENV.with_suffix(".lock")):
+        if not stamp.exists() or stamp.read_text() != contents:
+            run(sys.executable, "-m", "venv", VENV)
+            run(VENV / "bin" / "python", "-m", "pip", "install", *REQUIREMENTS, "--editable", ROOT)
+            stamp.write_text(contents)
+    return VENV / "bin"
+
+
+def findings_of(folder, *command):
+    """Runs a program in strict mode, as from a shell in which no environment is activated."""
+    search_path = [entry for entry in os.get_exec_path() if not shutil.which("pip", path=entry)]
+    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    variables |= {"PATH": os.pathsep.join([*search_path, os.defpath]), "HPEX_HIDET_STRICT": "1"}
+    run(*command, folder / "findings.pt", cwd=folder, env=variables)
+    return torch.load(folder / "findings.pt")
+
+
+@pytest.fixture(scope="module")
+def stock(scripts, tmp_path_factory):
+    return findings_of(tmp_path_factory.mktemp("stock"), scripts / "python", PROGRAMS / "stock.py")
+
+
+@pytest.fixture
+def in_gaudi_mode(scripts, tmp_path):
+    return lambda *command: findings_of(tmp_path, scripts / "hpex-hidet", "run", *command)
+
+
+def test_smollm2_generates_what_stock_transformers_does(stock, in_gaudi_mode):
+    assert "Paris" in stock["texts"][0]
+    for name, way in in_gaudi_mode(PROGRAMS / "generate.py").items():
+        assert way["texts"] == stock["texts"] + stock["texts"][::-1], name
+        assert {"rms_norm", "rope"} <= way["launches"].keys(), name
+        assert any(kernel.startswith("attention") for kernel in way["launches"]) == ("flash" in name), name
+        assert (way["passes in Python"] <= 4) == ("graphs" in name), name
+
+
+def assert_same_losses(ways, stock):
+    for name, way in ways.items():
+        assert way["losses"] == pytest.approx(stock["losses"], abs=2e-4), name  # the log has four decimals
+
+
+def test_the_trainer_runs_on_our_kernels(stock, in_gaudi_mode):
+    ways = in_gaudi_mode(PROGRAMS / "train.py")
+    smollm2, bfloat16 = ways.pop("SmolLM2"), ways.pop("bfloat16")
+    assert_same_losses(ways, stock)
+    assert bfloat16["losses"] == pytest.approx(stock["losses"], rel=torch.finfo(torch.bfloat16).eps)
+    first, second, third = smollm2["losses"]
+    assert first > second > third
+    for way in (smollm2, bfloat16):
+        kernels = {"rms_norm", "rms_norm_backward", "rope", "attention_backward", "adamw", "clip"}
+        assert kernels <= way["launches"].keys()
+
+
+def test_the_trainer_converts_a_model_and_trains_it_in_fp8(stock, in_gaudi_mode):
+    ways = in_gaudi_mode(PROGRAMS / "train_fp8.py")
+    for name, way in ways.items():
+        assert way["losses"] == pytest.approx(stock["fp8 losses"], rel=0.02), name
+        steps = 2 if name == "resumed" else 4  # the trainer loads its checkpoint before it converts the layers
+        assert way["steps"] == [steps] * (17 if name == "attention" else 15), name
+        assert {"fp8_cast", "fp8_gemm", "update_scales"} <= way["launches"].keys(), name
+    for name in ("checkpointing", "resumed"):
+        assert (ways[name]["losses"], ways[name]["scales"]) == (ways["plain"]["losses"], ways["plain"]["scales"]), name
+
+
+def test_wav2vec2_takes_its_loss_from_our_kernels(stock, in_gaudi_mode):
+    findings = in_gaudi_mode(PROGRAMS / "speech.py")
+    torch.testing.assert_close(findings["step"], stock["speech"], atol=1e-4, rtol=1e-4)
+    assert {"ctc_loss", "ctc_loss_backward"} <= findings["launches"].keys()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs a card")
+def test_two_ranks_train_as_one(stock, in_gaudi_mode):
+    assert_same_losses(in_gaudi_mode("torchrun", "--standalone", "--nproc-per-node=2", PROGRAMS / "train.py"), stock)
+
+
+def test_other_architectures_match_stock_transformers(stock, scripts, tmp_path):
+    # Unlike `run`, this leaves the environment's pip, which optimum-habana calls at import, off the PATH.
+    models = findings_of(tmp_path, scripts / "python", PROGRAMS / "architectures.py")
+    logits = {kind: model["logits"] for kind, model in models.items()}
+    torch.testing.assert_close(logits, stock["logits"], atol=1e-4, rtol=0)
+    assert {kind for kind, model in models.items() if not model["launches"]} <= {"phi", "gpt2", "vit"}
+    assert [models[kind]["launches"]["moe"] for kind in ("mixtral", "qwen2_moe", "qwen3_moe")] == [2, 2, 2]
