@@ -1,17 +1,24 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 os.environ["HPEX_HIDET_STRICT"] = "1"
 os.environ.setdefault("HPEX_HIDET_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache"))
 # With a pytest worker on every core, spinning OpenMP threads would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# A hundred child processes would each compile our modules again, and full collections would walk all of torch's.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+gc.set_threshold(50_000)
 
 import hypothesis
 import pytest
 import torch
 
+from helpers import BACKENDS
 from hpex_hidet._cases.case import Inputs
-from hpex_hidet._runtime import card, plans, verdicts
+from hpex_hidet._runtime import plans, verdicts
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -20,7 +27,9 @@ torch.set_num_threads(2)  # so that work is split the same way on every machine
 # Gaudi mode cannot be turned off, so test_gaudi_mode.py runs its tests in a process of their own.
 collect_ignore = [] if hasattr(torch, "hpu") else ["gaudi/in_gaudi_mode"]
 
-BACKENDS = ["cpu", "emulator", *(["cuda"] if card.is_gpu() else [])]
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=BACKENDS)

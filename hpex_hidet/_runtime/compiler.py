@@ -67,11 +67,13 @@ def cache_key(name: str, family: str, target: Target, description: str) -> str:
 
 
 def _with_binary(program: Program, target: Target, options: tuple[str, ...]) -> Program:
-    compile_source = nvrtc.compile_source if target.kind == "cuda" else cxx.compile_library
-    binary, log = compile_source(source := program.source, options)
-    if target.kind == "cuda" and re.search(r"[1-9]\d* bytes spill", log):
+    if target.kind != "cuda":
+        binary, log = cxx.compile_library(program.source, options, cxx.KERNEL_LIBRARIES)
+        return dataclasses.replace(program, binary=binary, log=log)
+    binary, log = nvrtc.compile_source(source := program.source, options)
+    if re.search(r"[1-9]\d* bytes spill", log):
         # Unless it is told how many blocks must fit, ptxas may spill a few bytes to make room for one more.
-        binary, log = compile_source(source := re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", source), options)
+        binary, log = nvrtc.compile_source(source := re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", source), options)
     return dataclasses.replace(program, source=source, binary=binary, log=log)
 
 

@@ -17,6 +17,8 @@ HOW_TO_INSTALL = (
 )
 # No -ffast-math: it removes NaN and infinity, and loading such a library flushes the caller's subnormals to zero.
 _FLAGS = ("-std=gnu++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-math-errno", "-w")
+KERNEL_LIBRARIES = ("-fno-exceptions", "-nodefaultlibs", "-lgomp", "-lm", "-lc", "-lgcc")
+"""Kernels need no C++ library, and linking to one takes as long as compiling a small kernel."""
 
 
 def command() -> tuple[str, ...]:
@@ -43,11 +45,11 @@ def version() -> str:
     return _version(command())
 
 
-def compile_library(source: str, flags: Sequence[str]) -> tuple[bytes, str]:
+def compile_library(source: str, flags: Sequence[str], libraries: Sequence[str] = ()) -> tuple[bytes, str]:
     """The shared library, and what the compiler printed."""
     with tempfile.TemporaryDirectory(prefix="hpex_hidet-") as folder:
         library = Path(folder, "library.so")
-        log = _run(command(), [*_FLAGS, *flags, "-xc++", "-", "-o", str(library)], source)
+        log = _run(command(), [*_FLAGS, *flags, "-xc++", "-", "-o", str(library), *libraries], source)
         return library.read_bytes(), log
 
 

@@ -95,7 +95,9 @@ def test_ctrl_c_is_quiet_and_ends_the_child_too():
     restore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
-    with subprocess.Popen([*COMMAND, "check"], env=environment, preexec_fn=restore_ctrl_c, **pipes) as process:
+    with subprocess.Popen(
+        [*COMMAND, "check", "rms_norm", "attention"], env=environment, preexec_fn=restore_ctrl_c, **pipes
+    ) as process:
         assert process.stdout.readline().startswith(b"Checking")
         assert process.stdout.readline().startswith(b"ok")
         process.send_signal(signal.SIGINT)

@@ -32,6 +32,7 @@ def test_mnist():
     assert float(re.search(r"accuracy (\S+) on GAUDI3", output)[1]) > 0.95
 
 
+@pytest.mark.slow
 def test_resnet(tmp_path):
     assert_trains(launchers.run(EXAMPLES / "resnet.py", "--checkpoint", tmp_path / "resnet.pt", "--epochs", 3))
 
@@ -43,7 +44,8 @@ def test_a_resumed_resnet_goes_on_as_an_unbroken_one(tmp_path):
     assert resumed == pytest.approx(losses(launchers.run(EXAMPLES / "resnet.py")), abs=0.01)
 
 
-@pytest.mark.parametrize("optimizer", ["lamb", pytest.param("adamw", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["lamb", "adamw"])
 def test_bert(optimizer):
     assert_trains(launchers.run(EXAMPLES / "bert.py", "--optimizer", optimizer))
 

@@ -13,7 +13,7 @@ import pytest
 import _hpex_kernels
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate
-from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._cases.case import DTYPES, Inputs, labelled
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.attention.cases import training as attention_training
@@ -27,26 +27,36 @@ from schedules import run_schedule
 fp32, bf16, fp16 = DTYPES
 
 
+STREAMED = {
+    "norm": ("avx512", rms_norm.sample((9, 111), bf16)),
+    "softmax": ("avx512", softmax.sample((3, 203), fp16)),
+    "rope": ("avx512_bf16", labelled(rope.SAMPLES, "V3, half rotated")),
+}
+DECODING = "avx512_bf16", attention.sample(attention.Shape(1, 7, 1, 1, 531, 72), bf16, "scattered")
+TRAINING = (
+    "avx512_bf16",
+    attention_training.sample(attention.Shape(1, 3, 1, 67, 203, 67, 80), bf16, "padding", False, 0.2),
+)
 QUICK = [
+    *STREAMED.values(),
+    DECODING,
     ("avx2", rms_norm.sample((9, 111), bf16)),
     ("avx2", attention.sample(attention.Shape(2, 3, 1, 40, 130, 64), bf16, "padding")),
-    ("avx512", rms_norm.sample((9, 111), bf16)),
-    ("avx512", softmax.sample((3, 203), fp16)),
-    ("avx512", attention.sample(attention.Shape(1, 2, 1, 45, 300, 80, 40), fp32, "bias")),
-    ("avx512_bf16", next(sample for sample in rope.SAMPLES if sample.label == "V3, half rotated")),
-    ("avx512_bf16", attention.sample(attention.Shape(2, 2, 1, 70, 301, 67, 80), bf16, "padding", causal=True)),
-    (
-        "avx512",
-        attention_training.sample(attention.Shape(1, 2, 1, 250, 250, 24), bf16, "", True, 0.2, sliding_window=90),
-    ),
-    ("avx512_bf16", attention_training.sample(attention.Shape(1, 3, 1, 67, 203, 67, 80), bf16, "padding", False, 0.2)),
-    ("avx512_bf16", attention.sample(attention.Shape(1, 7, 1, 1, 531, 72), bf16, "scattered")),
+    ("avx512_bf16", attention.sample(attention.Shape(1, 2, 1, 70, 130, 35, 40), bf16, "padding", causal=True)),
 ]
 THOROUGH = [
     (arch, sample)
     for cases in ALL_CASES.values()
     for sample in cases.samples
     for arch in (["avx512", "avx512_bf16"] if "bf16" in sample.label else ["avx512_bf16"])
+] + [
+    TRAINING,
+    ("avx512", attention.sample(attention.Shape(1, 2, 1, 45, 300, 80, 40), fp32, "bias")),
+    ("avx512_bf16", attention.sample(attention.Shape(2, 2, 1, 70, 301, 67, 80), bf16, "padding", causal=True)),
+    (
+        "avx512",
+        attention_training.sample(attention.Shape(1, 2, 1, 250, 250, 24), bf16, "", True, 0.2, sliding_window=90),
+    ),
 ]
 
 
@@ -64,16 +74,14 @@ def test_programs_for_each_instruction_set(arch, sample):
 @pytest.mark.parametrize(
     ("case", "field", "value"),
     [
-        (2, "streams_from", 0),
-        (3, "streams_from", 0),
-        (5, "streams_from", 0),
-        (8, "tile_rows", 8),
-        (9, "accumulators", 32),
+        *(pytest.param(case, "streams_from", 0, id=name) for name, case in STREAMED.items()),
+        (TRAINING, "tile_rows", 8),
+        (DECODING, "accumulators", 32),
     ],
 )
 def test_schedules_with_other_instructions_or_registers(case, field, value):
     """The rest differ from these and from the default only as they do with AVX2, where every one is run."""
-    arch, sample = QUICK[case]
+    arch, sample = case
     run_schedule(sample, lambda space: next(s for s in space if getattr(s, field) == value), [Modelled(arch)])
 
 

@@ -59,10 +59,7 @@ def is_left_out(op):
 
 @pytest.mark.parametrize("name", ALL_CASES)
 def test_an_op_that_uses_the_host_is_tagged(name):
-    def loader(build, device):
-        return lambda tensors, scalars: None
-
-    with plans.override(host=plans.emulator("sm_90"), loader=loader), Watcher() as watcher:
+    with plans.override(host=plans.emulator("sm_90"), loader=plans.load_nothing), Watcher() as watcher:
         for sample in ALL_CASES[name].samples:
             results(sample, sample.arguments(Inputs("cpu")))
     assert watcher.reasons

@@ -12,7 +12,7 @@ from helpers import assert_accurate, property_test, recorded, run_python, views
 from hpex_hidet import functional, hpu, tuning
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._cases.catalog import ALL_CASES
-from hpex_hidet._ops._core import fallback, first_use, hopper_trial, layout
+from hpex_hidet._ops._core import catalog, first_use, hopper_trial, layout
 from hpex_hidet._ops._core.family import Maker
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.attention.cases import training as attention_training
@@ -325,4 +325,4 @@ def test_the_variable_leaves_other_ops_alone_and_refuses_other_names(monkeypatch
         with pytest.raises(ValueError, match=r"HPEX_HIDET_TORCH_OPS must be all or some of attention, .*'layer_norm'"):
             functional.softmax(X, -1)
     assert len(launches) == 1
-    assert fallback.families == set(ALL_CASES) - {"attention_training"}
+    assert {op.family.name for op in catalog.every_op().values()} == set(ALL_CASES) - {"attention_training"}

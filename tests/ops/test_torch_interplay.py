@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from helpers import recorded, run_python
+from helpers import BACKENDS, recorded, run_python
 from hpex_hidet import functional, hpu, kernels, script
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import events
@@ -63,6 +63,10 @@ def _taped_launch(x):
     return [y], [x], len(_launching._taped_launches) - 1
 
 
+# The emulator's ops have the same schemas and fakes.
+@pytest.mark.parametrize(
+    "backend", [pytest.param(b, marks=[pytest.mark.slow] * (b == "emulator")) for b in BACKENDS], indirect=True
+)
 def test_every_op_passes_opcheck(make):
     x, c = (tensor.detach() for tensor in operands(make))
     transposed = make.normal(2, 5, 3, 64).transpose(1, 2)

@@ -36,6 +36,7 @@ def output_of_two_ranks(tmp_path_factory):
     return result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in two_ranks.SCENARIOS])
 def test_on_two_ranks(name, output_of_two_ranks):
     if not all(f"{name} passed on rank {rank}" in output_of_two_ranks for rank in (0, 1)):

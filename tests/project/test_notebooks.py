@@ -1,5 +1,6 @@
 """Each notebook runs from top to bottom, and shows what it should."""
 
+import itertools
 
 import nbclient
 import nbformat
@@ -20,8 +21,14 @@ def outputs_of(file, small, folder):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["small", "full"])
-@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def cases():
+    """The quick start runs in every `make test`."""
+    for file, small in itertools.product(NOTEBOOKS, (True, False)):
+        marks = [] if small and file is NOTEBOOKS[0] else [pytest.mark.slow]
+        yield pytest.param(file, small, id=f"{file.stem}-{'small' if small else 'full'}", marks=marks)
+
+
+@pytest.mark.parametrize(("file", "small"), list(cases()))
 def test_notebook(file, small, tmp_path, monkeypatch):
     # It shares the compiled kernels, but what it tunes must not reach the other tests.
     cache.folder().mkdir(parents=True, exist_ok=True)

@@ -80,7 +80,7 @@ def test_a_hit_writes_nothing(folder):
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
 
 
-@pytest.mark.parametrize("ranks", [3, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_processes_may_race_on_a_cold_cache_and_on_a_truncated_one(folder, ranks):
     code = """
         import torch

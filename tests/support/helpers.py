@@ -8,7 +8,9 @@ import hypothesis
 from hypothesis import strategies as st
 
 from hpex_hidet._cases.accuracy import measure
-from hpex_hidet._runtime import events
+from hpex_hidet._runtime import card, events
+
+BACKENDS = ["cpu", "emulator", *(["cuda"] if card.is_gpu() else [])]
 
 
 def assert_accurate(sample, make, grad=None):

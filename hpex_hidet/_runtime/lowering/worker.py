@@ -39,6 +39,7 @@ def _import_hidet() -> None:
     if hidet.__version__ != _HIDET_VERSION:
         sys.exit(f"hpex_hidet needs Hidet {_HIDET_VERSION}, found {hidet.__version__}")
     gc.freeze()
+    gc.set_threshold(100_000)  # the IR is many small objects, and has few cycles
     gc.enable()
 
 

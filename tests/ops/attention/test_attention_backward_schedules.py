@@ -41,7 +41,7 @@ def run_default(case, arch, orders):
     return run_schedule(case, lambda space: space[0], [plans.emulator(arch, order) for order in orders])
 
 
-QUICK = [
+BY_ARCH = [
     ("sm_90", training(128, 128, bf16, causal=True)),
     ("sm_80", training(64, 64, fp16, "lowest", tokens=(150, 150), dropout_p=0.2, sliding_window=40)),
     ("sm_86", training(37, 150, fp32, "bias", causal=True, tokens=(70, 45), mask_gradient=True)),
@@ -95,7 +95,11 @@ def test_dq_of_one_channel_errs_by_a_few_roundings_of_its_terms(seed, backend):
     assert error.abs().max() <= 4 * torch.finfo(torch.float32).eps * terms.max()
 
 
-@pytest.mark.parametrize(("arch", "case"), QUICK, ids=lambda value: getattr(value, "label", value))
+@pytest.mark.parametrize(
+    ("arch", "case"),
+    [BY_ARCH[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in BY_ARCH[1:])],
+    ids=lambda value: getattr(value, "label", value),
+)
 def test_schedules_are_right_in_every_order(arch, case, mode):
     builds = run_two_schedules(case, emulated(arch, range(3)))
     assert {build.problem.deterministic for build in builds if build.kernel is BACKWARD} == {mode == "deterministic"}
