@@ -20,12 +20,18 @@ from helpers import BACKENDS
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import plans, verdicts
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
-hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(2)  # so that work is split the same way on every machine
 
 # Gaudi mode cannot be turned off, so test_gaudi_mode.py runs its tests in a process of their own.
 collect_ignore = [] if hasattr(torch, "hpu") else ["gaudi/in_gaudi_mode"]
+
+
+def pytest_configure(config):
+    examples = 10 if config.option.markexpr == "not slow" else 25
+    hypothesis.settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=examples
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

@@ -149,6 +149,7 @@ def small_workloads(monkeypatch):
     return models.model_workloads(torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads, monkeypatch):
     monkeypatch.setattr(models, "_has_fast_matmul", lambda device, dtype: True)
     workloads = list(small_workloads)

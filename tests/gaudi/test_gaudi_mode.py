@@ -91,6 +91,7 @@ def test_autoload_can_be_forbidden_and_the_allowlist_emptied():
     assert output_of(code, PT_HPU_AUTOLOAD="0", HPEX_HIDET_GAUDI_CALLERS="").split() == ["False", "True"]
 
 
+@pytest.mark.slow
 def test_our_own_modules_can_come_first_and_spawned_workers_follow(tmp_path):
     (tmp_path / "spawn.py").write_text(
         textwrap.dedent("""
@@ -179,6 +180,7 @@ def test_libraries_find_the_version_with_or_without_pip(tmp_path, monkeypatch):
     assert answer.split() == ["habana-torch-plugin", "1.19.0.561"]
 
 
+@pytest.mark.slow
 def test_enable_and_disable_switch_an_environment(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     (packages,) = tmp_path.glob("lib/python*/site-packages")

@@ -50,6 +50,7 @@ def test_every_schedule():
     assert_no_spills(run_every_schedule(QUICK[0], emulated("sm_90")), "sm_90")
 
 
+@pytest.mark.slow
 def test_the_samples_reach_every_rule_and_each_compiles_for_gpus():
     cases = [*(samples.sample(name, fp32) for name in samples.NAMES), samples.fp8_sample(fp32)]
     cases.append(samples.phases_sample(fp32))
@@ -76,6 +77,7 @@ def test_cpu_schedules_are_right(sample):
     [("avx512", QUICK[0]), ("avx512_bf16", samples.fp8_sample(bf16))],
     ids=lambda value: getattr(value, "label", value),
 )
+@pytest.mark.slow
 def test_avx512_programs_are_right(arch, sample):
     with plans.override(host=Modelled(arch)):
         assert_accurate(sample, Inputs("cpu"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from helpers import BACKENDS, recorded, run_python
+from helpers import BACKENDS, quick_first, recorded, run_python
 from hpex_hidet import functional, hpu, kernels, script
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import events
@@ -148,7 +148,7 @@ def test_every_op_passes_opcheck(make):
     assert registered == {op._qualified_op_name for op, _ in calls}
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", quick_first(CALLS, 9))
 def test_traces_as_one_graph_for_any_length(name):
     make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
     torch.compiler.reset()

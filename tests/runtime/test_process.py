@@ -36,6 +36,7 @@ def test_compiling_changes_nothing_and_a_warm_process_starts_no_worker(tmp_path)
     assert [run_python(code, HPEX_HIDET_CACHE=tmp_path).stdout for _ in range(2)] == ["True\n", "False\n"]
 
 
+@pytest.mark.slow
 def test_compiling_survives_a_fork_a_dead_worker_and_ctrl_c(tmp_path):
     code = """
         import os, signal, torch

@@ -5,6 +5,7 @@ import textwrap
 from contextlib import contextmanager
 
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 
 from hpex_hidet._cases.accuracy import measure
@@ -64,3 +65,9 @@ def property_test(**strategies):
     """Hypothesis's `given`, for a test that takes fixtures too. Its examples may share them."""
     tolerate_fixtures = hypothesis.settings(suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
     return lambda test: tolerate_fixtures(hypothesis.given(**strategies)(test))
+
+
+def quick_first(cases, count=1):
+    """For `parametrize`. The cases after the first `count` are more of the same kind, and left to `make test-full`."""
+    cases = [case if type(case) is tuple else (case,) for case in cases]
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (number >= count)) for number, case in enumerate(cases)]

@@ -91,6 +91,7 @@ def test_huge_scores_do_not_overflow(make):
     check(make, q * 1e15, k * 1e15, v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 65536, 10, 16), (65536, 1, 10, 16)])
 def test_more_heads_than_a_grids_second_axis_holds(shape, make, backend):
     if backend == "emulator":

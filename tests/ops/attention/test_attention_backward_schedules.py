@@ -10,7 +10,7 @@ import torch
 from _hpex_kernels.attention.problem import MAX_HEAD, Problem, Sizes
 from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from _hpex_kernels.kernel import Target
-from helpers import assert_accurate, far_apart
+from helpers import assert_accurate, far_apart, quick_first
 from hpex_hidet import functional
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
@@ -97,7 +97,7 @@ def test_dq_of_one_channel_errs_by_a_few_roundings_of_its_terms(seed, backend):
 
 @pytest.mark.parametrize(
     ("arch", "case"),
-    [BY_ARCH[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in BY_ARCH[1:])],
+    quick_first(BY_ARCH),
     ids=lambda value: getattr(value, "label", value),
 )
 def test_schedules_are_right_in_every_order(arch, case, mode):
@@ -189,6 +189,7 @@ def test_tiles_outside_the_spans_are_never_read(mode):
     run_default(dataclasses.replace(case, function=poisoned), "sm_90", [0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_few_heads_of_keys_are_split_among_blocks(arch, atomics):
     shape = Shape(1, 9, 1, 150, 140, 40, 24)

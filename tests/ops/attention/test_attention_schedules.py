@@ -10,7 +10,7 @@ import torch
 from _hpex_kernels.attention.problem import MAX_HEAD, Problem
 from _hpex_kernels.attention.schedule import DECODE, FORWARD
 from _hpex_kernels.kernel import Target
-from helpers import assert_accurate
+from helpers import assert_accurate, quick_first
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
 from hpex_hidet._ops.attention.cases.forward import Shape, plain, sample
 from hpex_hidet._runtime import compiler, events, nvrtc, plans
@@ -33,9 +33,9 @@ def decoding(head, value_head, dtype, mask="", rows=(3, 2), keys=330):
 
 QUICK = [
     prompt(128, 128, bf16, causal=True),
+    decoding(128, 128, bf16, "padding", rows=(19, 1)),
     prompt(64, 64, fp16, "lowest"),
     prompt(37, 150, fp32, "scattered", causal=True, keys=71),
-    decoding(128, 128, bf16, "padding", rows=(19, 1)),
     decoding(21, 300, fp16, "bias", keys=261),
 ]
 HEADS = [(1, 1), (32, 32), (40, 56), (64, 64), (120, 104), (127, 129), (256, 256), (8, 264), (511, 509)]
@@ -54,7 +54,7 @@ THOROUGH = [
 ]
 
 
-@pytest.mark.parametrize("case", QUICK, ids=lambda case: case.label)
+@pytest.mark.parametrize("case", quick_first(QUICK, 2), ids=lambda case: case.label)
 def test_schedules_are_right_in_every_order(case):
     assert_no_spills(run_two_schedules(case, emulated("sm_90", range(3))), ("sm_90", "sm_80")[QUICK.index(case) % 2])
 

@@ -162,6 +162,7 @@ def test_gradients_come_back_in_each_inputs_shape(shapes, make):
     check(make, *(make.normal(*shape, 64, dtype=bf16) for shape in shapes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 2, 35, 67), (2, 35, 67), (2, 1, 1, 67), (35, 1)], ids=str)
 def test_a_masks_gradient_has_its_shape(shape, make):
     def arguments(make):
@@ -220,6 +221,7 @@ def test_the_references_philox_gives_the_published_answers():
     assert dropout.philox([zero + 0xFFFFFFFF] * 4, zero - 1) == [0x5207DDC2, 0x45165E59, 0x4D8EE751, 0x8C52F662]
 
 
+@pytest.mark.slow
 def test_the_returned_probabilities_and_mask_explain_the_output_and_its_gradient(make):
     q, k, v = qkv(make, 77, 333, kv_heads=2)
     out, probabilities, kept = with_extras(q, k, v.requires_grad_(), 0.3, True, True)
