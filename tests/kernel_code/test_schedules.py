@@ -10,7 +10,7 @@ from _hpex_kernels.attention.cpu_schedule import Blocks
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.attention.schedule import BACKWARD, FORWARD
 from _hpex_kernels.kernel import Target
-from helpers import assert_accurate, quick_first, recorded
+from helpers import assert_accurate, recorded
 from hpex_hidet._cases.accuracy import measure
 from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._cases.catalog import ALL_CASES
@@ -50,7 +50,7 @@ def parameters(quick, thorough):
     return [*(pytest.param(s, id=f"quick {s.reference.__module__}: {s.label}") for s in quick), *slow]
 
 
-@pytest.mark.parametrize("sample", quick_first(parameters, 3)(QUICK, THOROUGH))
+@pytest.mark.parametrize("sample", parameters(QUICK, THOROUGH))
 def test_cuda_schedules_are_right_and_fit_their_registers(sample):
     assert_no_spills(run_two_schedules(sample, emulated("sm_90")), "sm_80", "sm_90")
 

@@ -148,7 +148,7 @@ def test_every_op_passes_opcheck(make):
     assert registered == {op._qualified_op_name for op, _ in calls}
 
 
-@pytest.mark.parametrize("name", quick_first(CALLS, 9))
+@pytest.mark.parametrize("name", quick_first(dict.fromkeys(["rms_norm", "softmax", "V2", "FusedSDPA", *CALLS]), 4))
 def test_traces_as_one_graph_for_any_length(name):
     make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
     torch.compiler.reset()

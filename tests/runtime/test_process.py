@@ -1,5 +1,7 @@
 """The library leaves the user's process as it found it."""
 
+import pytest
+
 from helpers import run_python
 
 

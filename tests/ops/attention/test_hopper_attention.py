@@ -9,6 +9,7 @@ from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.attention.schedule import FORWARD
 from _hpex_kernels.kernel import Target
+from helpers import quick_first
 from hpex_hidet._cases.case import DTYPES
 from hpex_hidet._ops.attention.cases import training as attention_training
 from hpex_hidet._ops.attention.cases.forward import Shape, plain, sample
@@ -28,7 +29,7 @@ def check(case, **options):
     assert not run_hopper_schedules(case, lambda schedule: isinstance(schedule, HopperTiles), **options)
 
 
-@pytest.mark.parametrize("case", [CAUSAL, NARROW], ids=lambda case: case.label)
+@pytest.mark.parametrize("case", quick_first([CAUSAL, NARROW]), ids=lambda case: case.label)
 def test_the_default_is_right_in_every_order(case):
     check(case, most=1)
 

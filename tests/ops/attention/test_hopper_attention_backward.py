@@ -8,6 +8,7 @@ from _hpex_kernels.attention.hopper_schedule import HopperSweep
 from _hpex_kernels.attention.problem import Problem, Sizes
 from _hpex_kernels.attention.schedule import BACKWARD
 from _hpex_kernels.kernel import Target
+from helpers import quick_first
 from hpex_hidet._cases.case import DTYPES, Sample
 from hpex_hidet._ops.attention.cases.forward import Shape, plain
 from hpex_hidet._ops.attention.cases.training import QKV, sample
@@ -31,7 +32,7 @@ def space(head, value_head=None, causal=False, target=HOPPER, **features):
     return BACKWARD.space(Problem("bfloat16", head, value_head or head, None, causal, True, **features), target)
 
 
-@pytest.mark.parametrize("case", [CAUSAL, NARROW], ids=lambda case: case.label)
+@pytest.mark.parametrize("case", quick_first([CAUSAL, NARROW]), ids=lambda case: case.label)
 def test_the_default_is_right_in_every_order(case):
     check(case, most=1)
 
