@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _sizes(pattern: re.Pattern[str]) -> dict[Path, int]:
     sizes = {}
-    for file in sorted(cache.folder().glob("*")):
+    for file in cache.files_in(cache.folder(), "*"):
         try:
             if pattern.fullmatch(file.name) and not file.is_dir():
                 sizes[file] = file.lstat().st_size
@@ -67,7 +67,7 @@ def _clear() -> None:
     entries = _sizes(_ENTRY)
     for file in [*entries, *_sizes(_DRAFT)]:
         file.unlink(missing_ok=True)
-    for file in settings.cache_folder().glob("verdicts/*/*.json"):
+    for file in cache.files_in(settings.cache_folder(), "verdicts/*/*.json"):
         if _VERDICT.fullmatch(file.name):
             file.unlink(missing_ok=True)
     print(f"Removed {_amount(entries)} from {cache.folder()}")

@@ -76,8 +76,8 @@ def _nvrtc() -> str:
 
 def _cache() -> str:
     folder = settings.cache_folder().absolute() / "kernels"
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    if nearest.is_dir() and os.access(nearest, os.W_OK):
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
         return cache.summary()
     return f"{cache.summary()}\nnot writable, so each process compiles anew; set HPEX_HIDET_CACHE to another folder"
 

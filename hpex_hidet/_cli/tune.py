@@ -93,7 +93,7 @@ def _list() -> None:
             result.key.device,
             result.key.processors,
             result.key.kernel,
-            result.label,
+            result.label + " (outdated: the kernel has changed)" * _store.is_outdated(result),
             result.default_seconds / result.seconds,
         )
         for result in _store.everything()

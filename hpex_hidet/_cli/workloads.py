@@ -73,9 +73,13 @@ def of_benchmarks(ops: Sequence[str], wanted: Wanted) -> list[Job]:
 
 
 def shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[,x]\s*|\s+", text.lower().strip("[](), "))
-    if not all(size.isdecimal() and 0 < int(size) < 2**31 for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected sizes from 1 to {2**31 - 1}, such as 8,512,576; got {text!r}")
+    """A comma that may separate thousands, as in 4,096 or 4,100x512, is refused."""
+    bare = text.lower().strip("[](), ")
+    sizes, separators = re.split(r"\s*[,x]\s*|\s+", bare), {gap.strip() for gap in re.findall(r"[\s,x]+", bare)}
+    if len(separators) > 1 or not all(re.fullmatch("[1-9][0-9]*", size) and int(size) < 2**31 for size in sizes):
+        raise argparse.ArgumentTypeError(
+            f"expected sizes from 1 to {2**31 - 1}, with no separators of thousands, such as 8,512,576; got {text!r}"
+        )
     return tuple(map(int, sizes))
 
 

@@ -6,6 +6,7 @@ locks. The cache only saves time: an entry that cannot be read is built again, a
 
 import contextlib
 import dataclasses
+import glob
 import json
 import uuid
 import warnings
@@ -22,8 +23,13 @@ def folder() -> Path:
     return settings.cache_folder() / "kernels"
 
 
+def files_in(place: Path, pattern: str) -> list[Path]:
+    """None where the folder cannot be reached."""
+    return [place / name for name in sorted(glob.glob(pattern, root_dir=place))]  # noqa: PTH207  Path.glob may raise
+
+
 def entries() -> list[Path]:
-    return sorted(folder().glob("*.zip"))
+    return files_in(folder(), "*.zip")
 
 
 def read(key: str) -> Program | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import platform
 import re
 import time
 from collections.abc import Callable
@@ -61,7 +62,8 @@ def sources_digest(family: str, target: Target) -> str:
 
 
 def cache_key(name: str, family: str, target: Target, description: str) -> str:
-    compiler = nvrtc.version() if target.kind == "cuda" else (cxx.command(), cxx.version())
+    # A library from any g++ loads beside the same libc, so a warm cache needs no compiler.
+    compiler = nvrtc.version() if target.kind == "cuda" else (cxx.command(), platform.libc_ver())
     ingredients = repr((sources_digest(family, target), compiler, flags(target), description))
     return f"{name}-{target.kind}-{target.arch}-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
 

@@ -44,6 +44,9 @@ def for_a_child(**variables: str) -> dict[str, str]:
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("HPEX_HIDET_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hpex_hidet"
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(os.environ.get("HPEX_HIDET_CACHE") or f"{base}/hpex_hidet")
+    try:
+        return folder.expanduser()
+    except RuntimeError:  # a user with no home, as in a container, who then gets the warning of an unwritable cache
+        return Path("/nonexistent", *folder.parts[1:])

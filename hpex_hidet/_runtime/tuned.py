@@ -12,6 +12,7 @@ from typing import Any
 
 from _hpex_kernels.kernel import Kernel, next_power_of_two
 from hpex_hidet._runtime import compiler, results, settings
+from hpex_hidet._runtime.cache import files_in
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.recording import Site
 from hpex_hidet._runtime.results import Fields, Key, Result
@@ -31,14 +32,14 @@ def bucket(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(next_power_of_two, sizes))
 
 
-def _version(kernel: Kernel[Any, Any], device: Device) -> str:
+def version_of(kernel: Kernel[Any, Any], device: Device) -> str:
     """A user's kernel has a `version`. Ours change with their sources."""
     return getattr(kernel, "version", None) or compiler.sources_digest(kernel.family, device.target)[:16]
 
 
 def key_for(site: Site) -> Key:
     kernel, problem, device, sizes = site
-    return Key(device.name, device.processors(), kernel.name, _version(kernel, device), str(problem), bucket(sizes))
+    return Key(device.name, device.processors(), kernel.name, version_of(kernel, device), str(problem), bucket(sizes))
 
 
 def _warn_once(message: str) -> None:
@@ -48,7 +49,7 @@ def _warn_once(message: str) -> None:
 
 
 def read_folder(place: Path) -> Iterator[Result]:
-    for file in sorted(place.glob("*.[jJ][sS][oO][nN]")):
+    for file in files_in(place, "*.[jJ][sS][oO][nN]"):
         try:
             found = results.read(file)
         except FileNotFoundError:  # another process has just stored a later result
@@ -64,9 +65,7 @@ def read_folder(place: Path) -> Iterator[Result]:
 
 @functools.cache
 def _stored(device: Device) -> dict[Key, Result]:
-    if device.target.kind == "emulator" or not folder().is_dir():
-        return {}
-    return results.latest(read_folder(folder_for(device.name)))
+    return {} if device.target.kind == "emulator" else results.latest(read_folder(folder_for(device.name)))
 
 
 @functools.cache

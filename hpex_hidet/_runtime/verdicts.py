@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from hpex_hidet._runtime import results, settings, tuned
+from hpex_hidet._runtime.cache import files_in
 from hpex_hidet._runtime.device import CudaDevice
 
 _FORMAT, _VERSION = "hpex-hidet verdict", 1
@@ -67,4 +68,4 @@ def keep(device: CudaDevice, key: str, verdict: Verdict, *, lasts: bool = True) 
 
 
 def stored(device: CudaDevice) -> Iterator[Verdict]:
-    return filter(None, map(_read, sorted(_folder_for(device).glob("*.json"))))
+    return filter(None, map(_read, files_in(_folder_for(device), "*.json")))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core import checks, memory
 from hpex_hidet.script._formats import NAMES
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -110,8 +110,8 @@ def sort_out(arguments: Mapping[str, Any], constants: frozenset[str]) -> Call:
             sizes += shape
             if address := (storage := value.untyped_storage()).data_ptr():
                 storages.append((address, address + storage.nbytes()))
-            elif value.numel() and not value.is_meta:
-                raise ValueError(f"{name} must have memory, got a tensor whose storage has been freed")
+            if not (value.is_meta or memory.holds(value, memory.span(value))):
+                memory.check({name: value})
         else:
             scalars.append(number := _number(name, value))
             specs.append((name, type(number)))

@@ -17,8 +17,10 @@ from pathlib import Path
 
 import torch
 
-from hpex_hidet._runtime import plans, results, tuned
+from hpex_hidet._runtime import cache, plans, results, tuned
+from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.results import Key, Result, UnreadableFile
+from hpex_hidet.tuning._builtin import KERNELS
 
 
 def check_writable() -> None:
@@ -51,7 +53,7 @@ def save(result: Result) -> None:
 
 
 def everything() -> list[Result]:
-    found = (result for folder in sorted(tuned.folder().glob("*/")) for result in tuned.read_folder(folder))
+    found = (result for folder in cache.files_in(tuned.folder(), "*/") for result in tuned.read_folder(folder))
     return sorted(results.latest(found).values(), key=lambda result: result.key)
 
 
@@ -67,16 +69,22 @@ def export_results(file: str | os.PathLike[str]) -> int:
     return len(stored)
 
 
-def _devices_here() -> list[str]:
+def _devices_here() -> dict[str, Device]:
     places = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
-    return [device.name for device in map(plans.device_for, places) if not isinstance(device, str)]
+    return {device.name: device for device in map(plans.device_for, places) if not isinstance(device, str)}
+
+
+def is_outdated(result: Result) -> bool:
+    """Whether it is for a device here, and for another version of one of our kernels."""
+    kernel, device = KERNELS.get(result.key.kernel), _devices_here().get(result.key.device)
+    return bool(kernel and device and result.key.kernel_version != tuned.version_of(kernel, device))
 
 
 def import_results(file: str | os.PathLike[str]) -> int:
     """Stores the results in an exported file, and returns how many were new. Of two for one case, the later stays.
 
     A file that is damaged or from a newer release is ignored with a warning, and so are results for devices that this
-    machine does not have. One that cannot be opened raises `OSError`.
+    machine does not have, or for other versions of our kernels. One that cannot be opened raises `OSError`.
     """
     try:
         offered = results.latest(results.read(_path(file))).values()
@@ -90,8 +98,14 @@ def import_results(file: str | os.PathLike[str]) -> int:
             f"This machine has {', '.join(dict.fromkeys(here))}.",
             stacklevel=2,
         )
+    if outdated := sorted({result.key.kernel for result in offered if is_outdated(result)}):
+        warnings.warn(
+            f"hpex_hidet ignores the tuning results in {file} that are for another version of a kernel, and so do not "
+            f"apply: {', '.join(outdated)}. Tune those again.",
+            stacklevel=2,
+        )
     known = {result.key: result.measured_at for result in everything()}
-    new = [r for r in offered if r.key.device in here and r.measured_at > known.get(r.key, 0)]
+    new = [r for r in offered if r.key.device in here and not is_outdated(r) and r.measured_at > known.get(r.key, 0)]
     for result in new:
         save(result)
     plans.forget()

@@ -60,6 +60,10 @@ os._exit(7)
         ("tune --save-recording calls.json", "needs `-- COMMAND`"),
         ("tune --save-recording /no/such/calls.json -- true", "cannot write /no/such/calls.json"),
         ("tune --recording /no/such.json", "/no/such.json: No such file"),
+        *(
+            (f"tune softmax --shape {shape}", "no separators of thousands")
+            for shape in ("4,096x512", "1,024", "4,100x8")
+        ),
         ("tune --import /no/such.json", "/no/such.json: No such file"),
         ("tune --export /no/such/file.json", "/no/such/file.json: No such file"),
         ("cache build", "takes either"),

@@ -181,6 +181,14 @@ def test_an_export_is_imported_unless_a_later_result_is_there(job, file, tmp_pat
     assert len(list(file.parent.iterdir())) == 1
 
 
+def test_results_for_another_version_of_a_kernel_are_said_not_to_apply(job, file, tmp_path):
+    (offered := tmp_path / "offered.json").write_text(file.read_text().replace(job.key.kernel_version, "0" * 16))
+    file.unlink()
+    with pytest.warns(UserWarning, match=f"another version of a kernel, and so do not apply: {job.key.kernel}"):
+        assert tuning.import_results(offered) == 0
+    assert _store.everything() == []
+
+
 def test_a_new_result_replaces_one_from_a_clock_that_ran_ahead(job):
     store(job, job.space[1], measured_at=time.time() + 1e6)
     store(job, job.space[0], _store.stamp_for(job.key))

@@ -11,6 +11,7 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad, profiler
 
 from hpex_hidet._ops._core.autograd import tracks_gradient
+from hpex_hidet._ops._core.memory import holds, span
 from hpex_hidet._ops._core.shortcuts import DECLINED, Shortcut, Shortcuts
 from hpex_hidet._runtime import plans
 
@@ -77,6 +78,7 @@ class Guard:
             *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         ).check
         self._skews = [tensor.data_ptr() % 16 for tensor in tensors]
+        self._spans = [None if at in free_axes else span(tensor) for at, tensor in zip(positions, tensors, strict=True)]
 
     @staticmethod
     def can_accept(arguments: Sequence[Any]) -> bool:
@@ -86,7 +88,12 @@ class Guard:
 
     def accepts(self, arguments: Sequence[Any]) -> bool:
         tensors = self._pick(arguments)
-        return self._check(*tensors) and [tensor.data_ptr() % 16 for tensor in tensors] == self._skews
+        if not self._check(*tensors):
+            return False
+        for tensor, skew, known in zip(tensors, self._skews, self._spans):  # noqa: B905  a keyword takes time
+            if tensor.data_ptr() % 16 != skew or not holds(tensor, span(tensor) if known is None else known):
+                return False
+        return True
 
 
 class Bypass:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-from hpex_hidet._ops._core import catalog, dispatch, fallback, first_use
+from hpex_hidet._ops._core import catalog, dispatch, fallback, first_use, memory
 from hpex_hidet._ops._core.arguments import Arguments, Written, schema_type
 from hpex_hidet._ops._core.autograd import for_plain_tensors
 from hpex_hidet._ops._core.bypass import Bypass, is_watched
@@ -93,7 +93,9 @@ class Op(Generic[Call]):
     def _implementation(self, *arguments: Any) -> Any:
         if (shortcut := self._shortcuts.find(arguments)) and (result := shortcut(*arguments)) is not DECLINED:
             return result
-        outputs = self.allocate(call := self.arguments(*arguments))
+        call = self.arguments(*arguments)
+        outputs = self.allocate(call)
+        memory.check(vars(call))
         try:
             again = self._run_kernels(outputs, call)
         except Unserved as reason:

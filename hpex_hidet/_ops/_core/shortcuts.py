@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import next_power_of_two
+from hpex_hidet._ops._core import memory
 from hpex_hidet._ops._core.arguments import Written
 from hpex_hidet._runtime import plans
 from hpex_hidet._runtime.plans import Launch
@@ -63,7 +64,10 @@ class Shortcuts:
         return self, _get_threads(), _is_deterministic(), arguments[self.settings], *fixed, *jagged, *growing
 
     def find(self, arguments: tuple[Any, ...]) -> Shortcut | None:
-        return plans.shortcuts.get(self._key(arguments)) if self.has_had_any else None
+        if not (self.has_had_any and (shortcut := plans.shortcuts.get(self._key(arguments)))):
+            return None
+        tensors = (argument for argument in arguments if isinstance(argument, Tensor))
+        return shortcut if all(memory.holds(tensor, memory.span(tensor)) for tensor in tensors) else None
 
     def keep(self, again: Repeat | Shortcut, arguments: tuple[Any, ...], outputs: Any) -> None:
         assert not (isinstance(again, Repeat) and self._growing) or again.regrow, "nothing would check the lengths"

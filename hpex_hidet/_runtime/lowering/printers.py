@@ -25,24 +25,6 @@ _TENSOR_MAP = """struct __align__(128) TensorMap {
   __device__ operator uint8_t *() const { return (uint8_t *)words; }
 };"""
 
-# All of torch's threads or no team at all: libgomp ends the threads that a smaller team leaves out, and even a team
-# of one costs a system call. The body is passed by value so that g++ knows that no store changes what it captured.
-_PARALLEL_FOR = """
-template <class Body> static __attribute__((noinline)) void run_worker(Body body, int32_t worker) { body(worker); }
-
-template <class Body> INLINE void parallel_for(int threads, int32_t count, bool uneven, Body body) {
-  if (count == 1) {
-    run_worker(body, 0);
-  } else if (uneven) {
-    #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int32_t worker = 0; worker < count; ++worker) run_worker(body, worker);
-  } else {
-    #pragma omp parallel for schedule(static) num_threads(threads)
-    for (int32_t worker = 0; worker < count; ++worker) run_worker(body, worker);
-  }
-}
-"""
-
 
 class HostPrinter(Printer):
     """Code for the C++ compiler. Its entry points take their arguments as an array of 8-byte slots."""
@@ -61,8 +43,10 @@ class CpuPrinter(HostPrinter):
     inline, alignment = "INLINE", 64
 
     def prelude(self) -> str:
-        header = resources.files("_hpex_kernels") / "lib" / "cpu" / "x86.h"
-        return f"#define LANES {self.target.lanes}\n{header.read_text()}{_PARALLEL_FOR}"
+        folder = resources.files("_hpex_kernels") / "lib" / "cpu"
+        return (
+            f"#define LANES {self.target.lanes}\n{(folder / 'x86.h').read_text()}{(folder / 'threads.h').read_text()}"
+        )
 
     def stage_prefix(self, function: Function, stage: Stage) -> str:
         return "static void"
@@ -72,7 +56,8 @@ class CpuPrinter(HostPrinter):
 
     def entry_points(self, stages: Mapping[str, Stage]) -> str:
         calls = (f"  {s.name}(threads, {', '.join(self.unpacked_arguments(name, s))});\n" for name, s in stages.items())
-        return f'extern "C" void launch(int threads, const uint64_t *slots) {{\n{"".join(calls)}}}\n'
+        body = f"run_worker([=](int32_t) {{\n{''.join(calls)}}}, 0);"
+        return f'extern "C" void launch(int threads, const uint64_t *slots) {{ {body} }}\n'
 
     def pragma(self, attribute: ForStmtAttr, extent: str) -> str:
         return f"#pragma GCC unroll {attribute.unroll_factor or 64}" if attribute.unroll else ""
