@@ -24,6 +24,10 @@ class Unserved(Exception):
     """No kernel can take the call. The message says why, as the end of a sentence."""
 
 
+class ContextLost(RuntimeError):
+    """A program's check has ended the CUDA context."""
+
+
 class ExaminedBy:
     """Inside the block, this thread gives a program that has no verdict to `examine(call, build, device)`."""
 

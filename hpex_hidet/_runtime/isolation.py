@@ -3,6 +3,7 @@
 import faulthandler
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -53,6 +55,26 @@ class Outcome:
     @property
     def is_good(self) -> bool:
         return self.status in ("passed", "skipped")
+
+
+def on_a_new_thread(work: Callable[[], Any]) -> Any:
+    """It has none of the caller's modes. An executor would refuse it once the main thread has returned."""
+    future = Future[Any]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    return future.result()
+
+
+def says_out_of_memory(text: str) -> bool:
+    """Torch's allocator, its lazy loads, the driver and Python each have their own words."""
+    return bool(re.search("out[ _]?of[ _]?memory|MemoryError|can't allocate memory", text, re.IGNORECASE))
 
 
 def one_line(error: BaseException) -> str:

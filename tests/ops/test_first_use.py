@@ -134,16 +134,38 @@ def test_a_fault_that_ends_the_context_is_named_and_not_repeated(start_process):
     assert "another schedule" in said[0]
 
 
-def test_running_out_of_memory_is_no_verdict(start_process):
+def test_a_fault_in_the_users_own_work_bans_no_kernel(start_process):
+    card = start_process(Card(fault="unloadable"))
+
+    def synchronize():
+        if card.faulty_sources:
+            raise DriverError("cuStreamSynchronize failed with CUDA_ERROR_ASSERT")
+
+    card.synchronize = synchronize
+    with pytest.raises(DriverError, match="CUDA_ERROR_ASSERT"):
+        norm_is_right()
+    assert not list(verdicts.stored(card))
+
+
+def test_a_check_runs_after_the_main_thread_has_returned(start_process, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    start_process(Card())
+    with recorded(events.Checked) as checks:
+        norm_is_right()
+    assert checks
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")], ids=repr)
+def test_running_out_of_memory_is_no_verdict(error, start_process):
     def exhausted(launch):
         def run(tensors, scalars):
-            raise torch.OutOfMemoryError
+            raise error
 
         return run
 
     card = start_process(Card(fault="exhausted"))
     card.exhausted = exhausted
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(type(error)):
         norm_is_right()
     assert not list(verdicts.stored(card))
 

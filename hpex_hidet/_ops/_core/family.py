@@ -49,15 +49,15 @@ class Maker:
     """
 
     def __init__(self, device: Device, effort: int) -> None:
-        self.device, self._effort, self._generator = device, effort, torch.Generator().manual_seed(0)
+        self.device, self.effort, self._generator = device, effort, torch.Generator().manual_seed(0)
 
     def capped(self, actual: int, limit: int) -> int:
         """At most about the limit, and aligned as the real size is."""
-        limit *= max(self._effort, 1)
+        limit *= max(self.effort, 1)
         return min(actual, limit + (actual - limit) % _ALIGNMENT)
 
     def size(self, actual: int, typical: int) -> int:
-        return self.capped(actual, typical) if self._effort else typical
+        return self.capped(actual, typical) if self.effort else typical
 
     def width(self, actual: int, typical: int) -> int:
         """For an axis whose alignment matters."""

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,9 @@ from hpex_hidet._ops._core import hopper_trial
 from hpex_hidet._ops._core.family import Named
 from hpex_hidet._ops._core.trial import Checkable, Trial, trial_of
 from hpex_hidet._runtime import admission, compiler, events, nvrtc, settings
-from hpex_hidet._runtime.device import CudaDevice, Device, DriverError, Runner
+from hpex_hidet._runtime.device import CudaDevice, DriverError, Runner
 from hpex_hidet._runtime.events import Build
-from hpex_hidet._runtime.isolation import one_line
+from hpex_hidet._runtime.isolation import on_a_new_thread, one_line, says_out_of_memory
 from hpex_hidet._runtime.program import CompileError
 
 # The tests hold a kernel to the rule of accuracy, which a right one can miss now and then by the order of its sums.
@@ -33,7 +32,7 @@ class _Failed(Exception):
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "OUT_OF_MEMORY" in str(error)
+    return says_out_of_memory(repr(error))
 
 
 def _schedule_beside(device: CudaDevice, kernel: Any, problem: Any) -> Any:
@@ -45,12 +44,13 @@ def _schedule_beside(device: CudaDevice, kernel: Any, problem: Any) -> Any:
     return next(usable, portable[0]).schedule
 
 
-def _loaded(build: Build, device: Device) -> Runner:
+def _loaded(build: Build, device: Any) -> Runner:
     try:
         return device.load(compiler.compiled(build))
     except CompileError as error:  # anything but NVRTC's word on the source may be a fault of the installation
         raise _Failed(f"does not compile ({one_line(error)})", [build], isinstance(error, nvrtc.Rejected)) from None
     except DriverError as error:
+        device.synchronize()  # raises if something else has ended the context
         raise _Failed(f"does not load ({error})", [build], not _is_out_of_memory(error)) from None
 
 
@@ -70,7 +70,7 @@ def _results(trial: Trial, launches: list[Runner], place: torch.device) -> list[
                 raise
     try:
         return trial.results(launches, place)
-    except RuntimeError as error:
+    except Exception as error:
         if _is_out_of_memory(error):
             raise
         raise _Failed(f"fails to run ({one_line(error)})", trial.builds) from None
@@ -80,7 +80,11 @@ def _check(build: Build, device: CudaDevice, op: Checkable, call: Named, place: 
     _loaded(build, device)  # first, as making up the call may need what the compiler found
     started, trial = time.perf_counter(), _trial(build, device, op, call)
     results = _results(trial, [_loaded(each, trial.device) for each in trial.builds], place)
-    if complaint := trial.complaint(results, _SLACK, _MARGIN):
+    try:
+        complaint = trial.complaint(results, _SLACK, _MARGIN)
+    except Exception as error:
+        raise _Failed(f"cannot be checked ({one_line(error)})", [build], lasts=False) from None
+    if complaint:
         raise _Failed(f"disagrees with its reference ({complaint})", trial.builds)
     for each in _unjudged(trial.builds, device):
         admission.judge(each, device, "")
@@ -95,15 +99,18 @@ def _require_context(build: Build, device: CudaDevice, complaint: str) -> None:
     try:
         device.synchronize()
     except DriverError as error:
-        raise RuntimeError(
+        raise admission.ContextLost(
             f"In its check at first use, hpex_hidet's kernel {build.kernel.name} {complaint}, and CUDA cannot go on in "
             "this process. Run your program again: it will not use that kernel."
         ) from error
 
 
-def _judge(build: Build, device: CudaDevice, op: Checkable, call: Named, place: torch.device) -> None:
+def _judge(build: Build, device: CudaDevice, op: Checkable, call: Named, place: torch.device, stream: Any) -> None:
     with device.aside(place):
-        device.synchronize()  # a fault that is already there is not this program's
+        # A fault in the caller's work, even in what is still queued, is not this program's.
+        if stream:
+            stream.synchronize()
+        device.synchronize()
         while _unjudged([build], device):  # again, if what failed was a further kernel
             try:
                 _check(build, device, op, call, place)
@@ -123,5 +130,7 @@ def examine(op: Checkable, call: Named, place: torch.device, build: Build, devic
 
     It works on a new thread, which has none of the caller's modes: no autocast, autograd, tape or stream.
     """
-    with _lock, ThreadPoolExecutor(1) as thread:
-        thread.submit(_judge, build, device, op, call, place).result()
+    can_wait = place.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    stream = torch.cuda.current_stream(place) if can_wait else None
+    with _lock:
+        on_a_new_thread(partial(_judge, build, device, op, call, place, stream))

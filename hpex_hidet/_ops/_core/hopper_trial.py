@@ -1,6 +1,7 @@
 """Runs a trial in a child process. A wrong barrier in an sm_90a program hangs, and only a process can be ended."""
 
 import io
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import closing
@@ -14,7 +15,7 @@ from torch import Tensor
 from hpex_hidet._ops._core.trial import Trial
 from hpex_hidet._runtime import compiler
 from hpex_hidet._runtime.admission import UNTRIED
-from hpex_hidet._runtime.isolation import Finding, Task, Worker
+from hpex_hidet._runtime.isolation import Finding, Task, Worker, says_out_of_memory
 from hpex_hidet._runtime.recording import SPOOL_VARIABLE
 
 _OPENING_SECONDS = 120
@@ -70,7 +71,7 @@ def results_in_a_child(trial: Trial, place: torch.device) -> list[Tensor]:
         if not outcome.is_good:
             raise NoChild(f"a second process {outcome.status}: {outcome.detail}")
         outcome = child.run(Task("running", _run, _RUNNING_SECONDS[trial.device.target.kind]))
-    if outcome.detail.startswith("OutOfMemoryError"):
+    if says_out_of_memory(outcome.detail) or outcome.detail == signal.strsignal(signal.SIGKILL):
         raise NoChild("a second process ran out of memory")
     if not outcome.is_good:
         raise Broke(f"{outcome.status} in its trial ({outcome.detail})")

@@ -23,7 +23,7 @@ from hpex_hidet._runtime.events import Build
 Chooser = Callable[[Kernel[Any, Any], Any], Any]
 """From a kernel and a problem to a schedule."""
 
-_EFFORTS = 0, *(4**power for power in range(12))
+_EFFORTS = 0, 1, 2, *(4**power for power in range(1, 12))
 _UNWRITTEN = 113  # integers have no NaN
 _ALLOCATORS = torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided
 

@@ -13,6 +13,7 @@ from hpex_hidet._ops.attention.operands import Forward
 from hpex_hidet._runtime.device import Device
 
 _QUERIES, _KEYS = 205, 333
+_SPLIT_QUERIES, _SPLIT_KEYS = 100, 4200
 _FEW_QUERIES = 16  # up to here their number and their group choose the program
 _DROPOUT = 0.25
 
@@ -47,6 +48,9 @@ def small_call(call: Named, make: Maker, forward: Callable[[Named, Device], Name
     )
     if queries > _FEW_QUERIES:
         group, queries = make.size(group, min(group, 2)), make.size(queries, _QUERIES)
+    if make.effort == 2:  # only few queries on many keys are split
+        batch, kv_heads, keys = 1, 1, make.capped(call["key"].shape[2], _SPLIT_KEYS // 2)
+        group, queries = (1, min(queries, _SPLIT_QUERIES)) if queries > _FEW_QUERIES else (group, queries)
     by_query, by_key = (batch, kv_heads * group, queries), (batch, kv_heads, keys)
     for name, rows in ("query", by_query), ("grad", by_query), ("key", by_key), ("value", by_key):
         if name in call:

@@ -20,13 +20,14 @@ _SMALL_TABLE = 1 << 19  # frames times labels; a larger one is worth reading the
 
 
 class _RaisingPlan(Plan[Any]):
-    """For the CPU's kernels, whose last tensor is a `Fault`. It makes one for each launch, in place of None."""
+    """For the CPU's kernels. Each launch gets a new `Fault` in place of the None that it names."""
 
     def __init__(self, plan: Plan[Any]) -> None:
         vars(self).update(vars(plan), binding=plan.binding)
 
     def start(self, tensors: Sequence[Any], scalars: Sequence[float]) -> None:
-        super().start((*tensors[:-1], fault := Fault()), scalars)
+        fault = Fault()
+        super().start([fault if tensor is None else tensor for tensor in tensors], scalars)
         if fault.value:
             log_probs, targets, input_lengths, target_lengths, *_ = tensors
             validation.check_values(log_probs, targets, input_lengths, target_lengths)

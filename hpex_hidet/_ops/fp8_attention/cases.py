@@ -46,19 +46,29 @@ def plain(
     return reference.chain((q, k, v, mask, None, seed), options, factors, dtype, weights_dtype)
 
 
-def _in_bfloat16(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
-    """Takes the scales last, by position. The amaxes and an FP8 output are as precise as the 16-bit weights allow."""
+def _with_scales(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """Takes the scales last, by position."""
 
-    def call(*arguments: Any) -> list[Tensor]:
-        results = function(*arguments[:6], **dict(zip(names, arguments[6:], strict=True)))
-        return [result if arguments[0].dtype is torch.float64 else result.to(bf16) for result in results]
+    def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, *scales: Any) -> Any:
+        return function(q, k, v, mask, p, causal, **dict(zip(names, scales, strict=True)))
+
+    return call
+
+
+def _in_bfloat16(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """The amaxes and an FP8 output are as precise as the 16-bit weights allow."""
+
+    def call(q: Tensor, *rest: Any) -> list[Tensor]:
+        results = _with_scales(function, names)(q, *rest)
+        return [result if q.dtype is torch.float64 else result.to(bf16) for result in results]
 
     return call
 
 
 def _quantised(arguments: Any, dtype: torch.dtype) -> list[Tensor]:
     """With the same strides."""
-    pairs = zip(arguments[:3], SCALES.values(), strict=False)
+    q, k, v, *_ = arguments
+    pairs = zip((q, k, v), SCALES.values(), strict=False)
     return [torch.empty_like(x, dtype=dtype).copy_(to_fp8(x.float() / scale, dtype)) for x, scale in pairs]
 
 
@@ -77,9 +87,9 @@ def sample(
     scales = (SCALES | ({"q_scale_o": _Q_SCALE_O} if fp8_out else {})) if dtype in FP8 else {}
 
     def arguments(make: Inputs) -> tuple[Any, ...]:
-        given = base.arguments(make)
+        q, k, v, attn_mask, *_ = base.arguments(make)
         values = [torch.tensor([scale], device=make.device) if on_device else scale for scale in scales.values()]
-        return *(_quantised(given, dtype) if scales else given[:3]), given[3], dropout_p, causal, *values
+        return *(_quantised((q, k, v), dtype) if scales else (q, k, v)), attn_mask, dropout_p, causal, *values
 
     ours = partial(fp8_fused_sdpa, is_amax_s=True, is_amax_o=True)
     label = base.label.replace("bf16", _NAMES[dtype]) + f" dropout {dropout_p}" * bool(dropout_p)
@@ -155,10 +165,11 @@ BAD_CALLS = [
 
 
 def _upcast(dtype: torch.dtype, peer: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    q, k, v = (x.to(dtype) for x in arguments[:3])
-    d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s = (scale.reshape(()) for scale in arguments[6:])
+    q, k, v, mask, p, causal, *scales = arguments
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s = (scale.reshape(()) for scale in scales)
     # The queries and the output are the smallest tensors that can take the scales.
-    out = peer(q.mul_(d_scale_q * d_scale_k), k, v, *arguments[3:6])
+    out = peer(q.mul_(d_scale_q * d_scale_k), k, v, mask, p, causal)
     return out.mul_(d_scale_v * q_scale_s * d_scale_s).to(bf16)
 
 
@@ -172,7 +183,7 @@ def _timed(shape: Shape, causal: bool, name: str) -> Sample:
     base, names = sample(shape, e4m3, causal=causal, name=name), [*SCALES]
 
     def output_of(function: Callable[..., Any]) -> Callable[..., Tensor]:
-        return lambda *arguments: function(*arguments[:6], **dict(zip(names, arguments[6:], strict=True)))[0]
+        return lambda *arguments: _with_scales(function, names)(*arguments)[0]
 
     return Sample(base.label, output_of(fp8_fused_sdpa), output_of(plain), base.arguments)
 

@@ -68,7 +68,9 @@ def attend(
     stock = vars(module).get(STOCK_CONFIG)
     flash = stock._attn_implementation if stock and "flash" in (stock._attn_implementation or "") else None
     request = _Request(module, attention_mask, dropout, scaling, causal, position_bias, options, flash)
-    if stock is None or position_bias is not None:  # a model that asked for our attention has no other
+    # A model that asked for our attention has no other. FlashAttention's form of a mask can be had only from its
+    # origin, and "sdpa" in its place would take memory for every score.
+    if stock is None or position_bias is not None or (flash and not _masks.is_known(attention_mask)):
         return _ours(request, query, key, value), None
     return _race.run(_RACE, request, query, key, value, trains=module.training), None
 
@@ -87,7 +89,7 @@ def _ours(request: _Request, query: Tensor, key: Tensor, value: Tensor) -> Tenso
 
 def _stock(request: _Request, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """FlashAttention if the model had it, and otherwise "sdpa", which is never slower than "eager"."""
-    if request.flash and _masks.is_known(request.mask):
+    if request.flash:
         return _by_flash_attention(request, request.flash, query, key, value)
     mask, causal = _masks.for_sdpa(request.mask, query.shape[2], key.shape[2]), request.causal
     if (packed := _packed_spans(request, query, key)) is not None:

@@ -4,7 +4,6 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -17,8 +16,9 @@ from torch.utils._pytree import tree_leaves
 from hpex_hidet._ops._core import fallback
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._runtime import compiler, events, plans, settings, tuned, verdicts
+from hpex_hidet._runtime.admission import ContextLost
 from hpex_hidet._runtime.device import CudaDevice
-from hpex_hidet._runtime.isolation import one_line
+from hpex_hidet._runtime.isolation import on_a_new_thread, one_line
 from hpex_hidet._runtime.verdicts import Verdict
 
 Contender = Callable[..., Any]
@@ -132,6 +132,8 @@ def _times(calls: Sequence[Callable[[], None]], wait: Callable[[], None]) -> lis
         try:
             call()  # it may compile
             counts.append(min(int(_TURN_SECONDS / _turn(call, 1, wait)) + 1, _MOST_CALLS))
+        except ContextLost:
+            raise
         except Exception as error:  # if it is the caller's mistake, their own call will raise it
             counts.append(f"raised {one_line(error)}")
     if any(isinstance(count, str) for count in counts):
@@ -159,5 +161,4 @@ def _times_of(race: Race, context: Any, tensors: Sequence[Tensor], backward: boo
             modes.enter_context(torch.autograd.set_multithreading_enabled(False))
             return _times(calls, stream.synchronize if stream else lambda: None)
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(measure).result()
+    return on_a_new_thread(measure)

@@ -12,9 +12,12 @@ from _hpex_kernels.attention.hopper_schedule import HopperTiles
 from _hpex_kernels.kernel import Target
 from helpers import assert_accurate, property_test, recorded
 from hpex_hidet._cases.case import DTYPES, Inputs
+from hpex_hidet._ops._core.trial import trial_of
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.attention.cases import training as attention_training
 from hpex_hidet._ops.attention.cases.forward import Shape, plain
+from hpex_hidet._ops.attention.forward import output_op
+from hpex_hidet._ops.attention.operands import Forward
 from hpex_hidet._ops.fp8_attention import cases as fp8_attention
 from hpex_hidet._runtime import events, plans
 from hpex_hidet._runtime.device import block_counter
@@ -141,3 +144,16 @@ def test_few_keys_or_enough_tiles_stay_whole(arch, heads, queries, keys, has_spa
     with plans.override(host=CountingGpu(arch), loader=plans.load_nothing):
         build = call(heads, queries, keys, causal_lower_right(queries, keys) if has_spans else None)
     assert not build.problem.split and isinstance(build.schedule, HopperTiles) == (arch == "sm_90a")
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_90a"])
+@pytest.mark.parametrize("queries", [128, 256])
+def test_a_split_program_is_checked_on_a_small_call(arch, queries):
+    with plans.override(host=(gpu := CountingGpu(arch)), loader=plans.load_nothing):
+        build = call(32, queries, 32768)
+    q, k = (torch.empty(1, 32, tokens, 128, dtype=bf16, device="meta") for tokens in (queries, 32768))
+    named = vars(Forward(q, k, k, None, None, None, causal=False, scale=1.0, dropout_p=0.0))
+    small = trial_of(
+        build, output_op, named, [gpu], beside=lambda kernel, problem: kernel.space(problem, gpu.target)[0]
+    ).call
+    assert build.problem.split and small["query"].shape[:3].numel() * small["key"].shape[2] < 1 << 20

@@ -96,8 +96,8 @@ def padded_sample(shape: Shape, dtype: torch.dtype, side: str, causal: bool = Tr
     def arguments(make: Inputs) -> tuple[Any, ...]:
         return *base.arguments(make), torch.tensor(falling(shape), dtype=torch.int32, device=make.device)
 
-    def ours(*arguments: Any) -> Tensor:
-        return FusedSDPA.apply(*arguments[:-1], None, "None", None, arguments[-1], side)
+    def ours(q: Tensor, k: Tensor, v: Tensor, mask: None, dropout_p: float, causal: bool, lengths: Tensor) -> Tensor:
+        return FusedSDPA.apply(q, k, v, mask, dropout_p, causal, None, "None", None, lengths, side)
 
     def exact(q: Tensor, k: Tensor, v: Tensor, mask: None, dropout_p: float, causal: bool, lengths: Tensor) -> Tensor:
         real = _real_tokens(lengths, shape.keys, side)[:, None]

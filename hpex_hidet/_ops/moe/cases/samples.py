@@ -70,8 +70,8 @@ def _changed(position: int, change: Callable[[Any], Any], *more: Any) -> Callabl
     return lambda make: [change(x) if i == position else x for i, x in enumerate([*_TINY(make), *more])]
 
 
-def _by_operator(*arguments: Any) -> Any:
-    return mixture_of_experts(*arguments[:3], *map(list, arguments[3:6]), *arguments[6:])
+def _by_operator(x: Tensor, ids: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *options: Any) -> Any:
+    return mixture_of_experts(x, ids, weights, list(gate), list(up), list(down), *options)
 
 
 def _one_changed(change: Callable[[Tensor], Any]) -> Callable[[Tensor], list[Any]]:
