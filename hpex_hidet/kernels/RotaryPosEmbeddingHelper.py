@@ -1,6 +1,6 @@
 """Rotary position embedding: `p * cos + R(p) * sin`, where R turns each pair of channels (a, b) into (-b, a).
 
-Gradients flow to `p` alone.
+Gradients flow to `p` and to the tables.
 """
 
 import enum
@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hpex_hidet._ops._core.autograd import first_derivative
-from hpex_hidet._ops.rope import Rope, rotate_op
+from hpex_hidet._ops._core.autograd import first_derivative, gradients_for
+from hpex_hidet._ops.rope import Rope, gradients, rotate_op
 from hpex_hidet._ops.rope import call as rope_call
 
 __all__ = [
@@ -48,7 +48,8 @@ def apply_rotary_pos_emb(p: Tensor, *args: Any) -> Tensor:
     """Takes `(p, cos, sin[, position_ids[, offset[, mode]]])`, or `(p, rope_cache)` as V3 does.
 
     `cos` and `sin` are as wide as `p` and broadcast against it. If any of the three is float32, so is the result;
-    otherwise it has the dtype of `p`. See V1 for `offset`, which PAIRWISE ignores, and V2 for `position_ids`.
+    otherwise it has the dtype of `p`. See V2 for `position_ids`, and V1 for `offset`, which as on Gaudi is an
+    argument of BLOCKWISE alone.
     """
     if not 1 <= len(args) <= 5:
         raise TypeError(
@@ -81,7 +82,15 @@ class RotaryPosEmbeddingHelperV1(Rope):
 
     @staticmethod
     def forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, offset: int) -> Tensor:
-        return Rope.forward(ctx, p, *rope_call.from_tables(p, cos, sin, None, offset, "halves", "rows or channels"))
+        operands = rope_call.from_tables(p, cos, sin, None, offset, "halves", "rows or channels")
+        ctx.cos_shape, ctx.sin_shape, ctx.offset = cos.shape, sin.shape, offset
+        return Rope.forward(ctx, p, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dp, dcos, dsin = gradients(ctx, grad)
+        dcos = rope_call.around_window(dcos, ctx.cos_shape, ctx.offset)
+        return gradients_for(ctx, dp, dcos, rope_call.around_window(dsin, ctx.sin_shape, ctx.offset))
 
 
 class RotaryPosEmbeddingHelperV2(Rope):
@@ -93,7 +102,16 @@ class RotaryPosEmbeddingHelperV2(Rope):
 
     @staticmethod
     def forward(ctx: Any, p: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None) -> Tensor:
-        return Rope.forward(ctx, p, *rope_call.from_tables(p, cos, sin, position_ids, 0, "halves", "nothing"))
+        operands = rope_call.from_tables(p, cos, sin, position_ids, 0, "halves", "nothing")
+        ctx.cos_shape, ctx.sin_shape = cos.shape, sin.shape
+        return Rope.forward(ctx, p, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dp, dcos, dsin = gradients(ctx, grad)
+        if dcos is None or dsin is None:
+            return gradients_for(ctx, dp)
+        return gradients_for(ctx, dp, dcos.view(ctx.cos_shape), dsin.view(ctx.sin_shape))
 
 
 class RotaryPosEmbeddingHelperV3(Rope):
@@ -105,4 +123,13 @@ class RotaryPosEmbeddingHelperV3(Rope):
 
     @staticmethod
     def forward(ctx: Any, p: Tensor, rope_cache: Tensor) -> Tensor:
-        return Rope.forward(ctx, p, *rope_call.from_cache(p, rope_cache))
+        operands = rope_call.from_cache(p, rope_cache)
+        ctx.cache_shape, ctx.used_shape = rope_cache.shape, (min(len(p), len(rope_cache)), *rope_cache.shape[1:])
+        return Rope.forward(ctx, p, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dp, dcache, _ = gradients(ctx, grad)
+        if dcache is None:
+            return gradients_for(ctx, dp)
+        return gradients_for(ctx, dp, rope_call.around_window(dcache.view(ctx.used_shape), ctx.cache_shape, 0))

@@ -61,6 +61,7 @@ REPRESENTATIVE = [
     softmax.sample((19, 1000), fp32),
     softmax.sample((2, 70000), bf16),
     QUICK[4],
+    rope.with_learned_tables(QUICK[4]),
 ]
 
 
@@ -72,6 +73,7 @@ def test_every_cuda_schedule(sample):
 CPU_QUICK = [*QUICK[1::3], attention_training.sample(attention.Shape(1, 4, 2, 300, 500, 64), bf16, causal=True)]
 CPU_REPRESENTATIVE = [
     *REPRESENTATIVE[::2],
+    REPRESENTATIVE[5],
     attention_training.sample(attention.Shape(1, 4, 2, 450, 900, 72), bf16, "padding", True, 0.2),
     attention.sample(attention.Shape(1, 7, 1, 1, 531, 72), bf16, "scattered"),
 ]
@@ -130,7 +132,7 @@ def test_every_kernel_has_a_space_worth_tuning(host):
     with plans.override(host=host and plans.emulator(host), chooser=note, loader=plans.load_nothing):
         for sample in [*CPU_REPRESENTATIVE, optimizer_samples.sample("FusedAdamW", bf16)]:
             measure(sample, Inputs("cpu"))
-    assert len(spaces) == 9
+    assert len(spaces) == 10
     for name, space in spaces.items():
         assert 6 <= len(space) == len(set(space)) <= 16, name
 

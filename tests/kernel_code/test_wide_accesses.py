@@ -81,6 +81,7 @@ THOROUGH = [
         labelled(masked_softmax.SAMPLES, "ragged [5, 7, 200] bf16"),
     ],
     *[labelled(rope.SAMPLES, "V2 [2, 19, 3, 64] fp32 with ids"), labelled(rope.SAMPLES, "pairwise")],
+    rope.with_learned_tables(rope.llama_sample((2, 19, 4, 64), bf16, indexed=False)),
     *[
         labelled(kv_cache.SAMPLES, "kv_reorder_ [5, 4, 3, 150, 64] fp32"),
         labelled(kv_cache.SAMPLES, "kv_reorder [5, 4, 3, 150, 64] bf16"),

@@ -4,11 +4,14 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from helpers import assert_accurate, far_apart, property_test, views
+from helpers import assert_accurate, far_apart, property_test, recorded, views
 from hpex_hidet._cases.case import Inputs, Sample
-from hpex_hidet._ops.rope.cases import pairwise, plain_v2, v1, v2, v3
+from hpex_hidet._ops.rope.cases import SAMPLES, pairwise, plain_v2, v1, v2, v3, with_learned_tables
+from hpex_hidet._runtime import events
+from hpex_hidet.gaudi._operators.rope import rotary_pos_embedding_backward
 from hpex_hidet.kernels import apply_rotary_pos_emb
 from hpex_hidet.kernels.RotaryPosEmbeddingHelper import apply_rotary_pos_emb_bwd
+from stand_in_card import Card
 
 fp32, bf16, fp16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -103,3 +106,87 @@ def test_offsets_beyond_32_bits(make):
 def test_v2_cuts_nothing_from_a_table_that_does_not_fit(table, make):
     with pytest.raises(ValueError, match="cos must"):
         v2(make.normal(2, 4, 5, 64), make.normal(*table), make.normal(*table), None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", [one for one in SAMPLES if one.gradients == (0,)], ids=lambda sample: sample.label)
+def test_the_tables_of_every_form_get_their_gradients(sample, make):
+    assert_accurate(with_learned_tables(sample), make)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", [one for one in SAMPLES if one.gradients != (0,)], ids=lambda sample: sample.label)
+def test_the_tables_programs_pass_the_check_at_first_use(sample, start_process, monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "1")
+    start_process(Card())
+    with recorded(events.Checked) as checked:
+        assert_accurate(sample, Inputs("cpu"))
+    assert len(checked) == 3
+
+
+def test_learned_frequencies_get_their_gradient(make):
+    p, weights = make.normal(2, 3, 4, 64), make.normal(2, 3, 4, 64)
+    ids = torch.tensor([[0, 1, 1, 3], [7, 1, 3, 10]], device=make.device)
+
+    def turned_by(rotate):
+        def loss(frequencies):
+            angles = torch.outer(torch.arange(11, device=make.device), frequencies).repeat(1, 2)[None, None]
+            return rotate(p.to(angles.dtype), angles.cos(), angles.sin(), ids) * weights
+
+        return loss
+
+    sample = Sample("learned", turned_by(apply_rotary_pos_emb), turned_by(plain_v2), lambda m: [m.normal(32)], (0,))
+    assert_accurate(sample, make)
+
+
+@pytest.mark.parametrize(
+    ("p", "cos", "sin"),
+    [
+        ((3, 7, 5), (3, 1, 5), (7, 1)),
+        ((9, 31), (), ()),
+        ((), (), ()),
+        ((2,) * 8, (2, 1) * 4, (2, 1) * 4),
+        ((0, 3), (3,), (3,)),
+    ],
+    ids=["unlike tables", "one row for all", "one row", "nine axes", "empty"],
+)
+def test_a_tables_gradient_sums_over_its_broadcast(p, cos, sin, make):
+    tensors = [make.normal(*shape, 128, dtype=bf16) for shape in (p, cos, sin)]
+    assert_accurate(Sample("broadcast", v2, plain_v2, lambda m: (*tensors, None), gradients=(1, 2)), make)
+
+
+def test_p_may_change_in_place_unless_a_table_learns(make):
+    p, table = make.normal(4, 128, dtype=bf16).requires_grad_(), make.normal(4, 128, dtype=bf16)
+    y = apply_rotary_pos_emb(copy := p.clone(), table, table)
+    copy.zero_()
+    y.backward(table)
+    assert torch.equal(p.grad, apply_rotary_pos_emb_bwd(table, table, table))
+
+
+WAYS_IN = {
+    "V1 by rows": (lambda p, cos, sin: v1(p, cos, sin, 1), (5, 1, 1, 8)),
+    "V1 by channels": (lambda p, cos, sin: v1(p, cos, sin, 2), (3, 1, 1, 11)),
+    "V2": (lambda p, cos, sin: v2(p, cos, sin, torch.tensor([[4, 0]], dtype=torch.int32)), (1, 1, 5, 8)),
+    "V3": (lambda p, cos, sin: v3(p, cos * sin), (5, 2, 3, 2)),
+    "a cache": (lambda p, cos, sin: apply_rotary_pos_emb(p, cos * sin), (5, 3, 2)),
+    "an offset": (lambda p, cos, sin: apply_rotary_pos_emb(p, cos, sin, None, 1), (5, 1, 1, 8)),
+    "transposed": (lambda p, cos, sin: rotary_pos_embedding_backward(p, sin, cos, None, 0, 1), (2, 8)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*float64")
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_table_gradients_match_finite_differences(way, monkeypatch):
+    monkeypatch.delenv("HPEX_HIDET_STRICT")
+    (function, table), make = WAYS_IN[way], Inputs("cpu")
+    tensors = [make.normal(*shape).double().requires_grad_() for shape in ((3, 2, 2, 8), table, table)]
+    assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_compiled_calls_give_the_same_table_gradients(way):
+    (function, table), make = WAYS_IN[way], Inputs("cpu")
+    p, *tables = make.normal(3, 2, 2, 8), make.normal(*table).requires_grad_(), make.normal(*table).requires_grad_()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(each(p, *tables), tables, p) for each in (compiled, function)))

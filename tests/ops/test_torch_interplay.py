@@ -95,6 +95,7 @@ def test_every_op_passes_opcheck(make):
         (ops.masked_softmax_backward, (c, x, make.integers(3, 1, 1, below=9), None, 0.5, False, torch.float32)),
         (ops.rope, (transposed, c[:, :1], c[:, 1:2], None, "halves", False, torch.float32)),
         (ops.rope, (x, c[0, 0], c[0, 1], make.integers(2, 1, 5, below=5), "halves", True, torch.float32)),
+        (ops.rope_tables, (c, transposed, c[:, :1], None, "halves")),
         (ops.multi_tensor, ([x.clone()], [c], [None], [None], [None], ["sgd"], [1], [0.1, 0.2])),
         (ops.multi_tensor, ([], [x, transposed], [None], [None], [None], ["squares"], [2], [0.0])),
         (ops.attention, (*attention, True, 0.1, 0.5)),
@@ -223,6 +224,20 @@ def test_a_transformed_call_keeps_its_gradient(name, transform):
     x, c = operands(Inputs("cpu"))
     transformed = TRANSFORMS[transform](CALLS[name], x, c)
     torch.testing.assert_close(*(torch.autograd.grad(f(x, c) + x, x, c)[0] for f in (transformed, CALLS[name])))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", [*TRANSFORMS, "compile"])
+@pytest.mark.parametrize("name", ["V1", "V2", "V3", "apply_rotary_pos_emb", "rope_cache", "masked_softmax"])
+def test_a_transformed_call_keeps_the_gradient_of_its_tables_or_mask(name, transform):
+    x, c = (tensor.requires_grad_() for tensor in operands(Inputs("cpu")))
+    if transform == "compile":
+        torch.compiler.reset()
+        transformed = torch.compile(CALLS[name], backend="aot_eager", fullgraph=True, dynamic=True)
+    else:
+        transformed = TRANSFORMS[transform](CALLS[name], x, c)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, c), c, x)[0] for f in (transformed, CALLS[name])))
 
 
 def test_a_subclass_always_gets_a_real_context():

@@ -16,10 +16,12 @@ from hpex_hidet._ops._core import checks, layout
 from hpex_hidet._ops._core.arguments import Arguments
 from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops._core.checks import DTYPE_NAMES
-from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.rope import reference
+from hpex_hidet._ops.rope.small_calls import ROPE
+from hpex_hidet._ops.rope.tables import tables_op
+from hpex_hidet._ops.rope.validation import check_operands
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
@@ -37,30 +39,9 @@ class Rotation(Arguments):
     dtype: torch.dtype
 
 
-def _check_table(name: str, table: Tensor, p: Tensor, rotary: int, indexed: bool) -> None:
-    checks.has_rows(name, table)
-    checks.is_beside(name, table, p)
-    if table.shape[-1] != rotary:
-        raise ValueError(f"{name} must have {rotary} elements on its last axis, as p has, got {list(table.shape)}")
-    if not indexed:
-        checks.broadcasts_to(name, table.shape, (*p.shape[:-1], rotary))
-
-
 def _allocate(call: Rotation) -> Tensor:
     p, cos, sin, ids, pairing, _, dtype = call
-    checks.has_rows("p", p)
-    rotary = cos.shape[-1] if pairing == "cached" else p.shape[-1]
-    if rotary % 2 or rotary > p.shape[-1]:
-        wanted = f"at least {rotary}" if pairing == "cached" else "an even number of"
-        raise ValueError(f"p must have {wanted} elements on its last axis, got {list(p.shape)}")
-    _check_table("rope_cache" if pairing == "cached" else "cos", cos, p, rotary, ids is not None)
-    _check_table("sin", sin, p, rotary, ids is not None)
-    if ids is not None:
-        checks.has_shape("cos", cos, (cos.shape[0], rotary))
-        checks.has_shape("sin", sin, cos.shape)
-        checks.has_dtype("position_ids", ids, (torch.int64, torch.int32))
-        checks.is_beside("position_ids", ids, p)
-        checks.broadcasts_to("position_ids", ids.shape, p.shape[:-1])
+    check_operands(p, cos, sin, ids, pairing)
     # The result keeps p's order of axes, so that both are walked through in the order of memory.
     y = torch.empty_like(p, dtype=dtype)
     return y if y.stride(-1) == 1 else p.new_empty(p.shape, dtype=dtype)
@@ -137,28 +118,10 @@ def _laid_out_like(
     return (copy(x), copy(cos), copy(sin), None) if ids is None else (copy(x), cos, sin, copy(ids[..., None])[..., 0])
 
 
-def _small_call(call: Named, make: Maker) -> Named:
-    p, cos, ids = call["p"], call["cos"], call["position_ids"]
-    rows, positions, turn = make.rows(p.shape[:-1], p.shape[-1]), 50, make.between(-1, 1)
-
-    def table(model: Tensor) -> Tensor:
-        if ids is None:
-            return make.broadcast(model, (*rows, cos.shape[-1]), turn)
-        return make.tensor(model, (positions, cos.shape[-1]), turn)
-
-    small = {"p": make.tensor(p, (*rows, p.shape[-1])), "cos": table(cos)}
-    small["sin"] = small["cos"] if call["pairing"] == "cached" else table(call["sin"])
-    return small | {"position_ids": make.broadcast(ids, rows, make.integers(0, positions))}
-
-
-_FAMILY = Family("rope", _small_call, flags=["position_ids", "backward"])
-
-rotate_op = Op("rope", Rotation, _allocate, _run, reference.rotate, _FAMILY)
+rotate_op = Op("rope", Rotation, _allocate, _run, reference.rotate, ROPE)
 
 
 class Rope(Function):
-    """The tables are constants: no gradient flows to them."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -170,14 +133,27 @@ class Rope(Function):
         backward: bool,
         dtype: torch.dtype,
     ) -> Tensor:
-        ctx.save_for_backward(cos, sin, ids)
-        ctx.reverse = pairing, not backward, p.dtype
+        # Only the tables' gradients read p, which otherwise may be freed or changed.
+        ctx.save_for_backward(p if any(ctx.needs_input_grad[1:3]) else None, cos, sin, ids)
+        ctx.pairing, ctx.is_reversed, ctx.input_dtype = pairing, backward, p.dtype
         return rotate_op(p, cos, sin, ids, pairing, backward, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dp = first_derivative(rotate_op, grad, *ctx.saved_tensors, *ctx.reverse)
-        return gradients_for(ctx, dp)
+        return gradients_for(ctx, *gradients(ctx, grad))
+
+
+def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Of the p, cos and sin that `Rope.forward` got. A cache's is that of cos."""
+    (p, cos, sin, ids), dp = ctx.saved_tensors, None
+    if ctx.needs_input_grad[0]:
+        dp = first_derivative(rotate_op, grad, cos, sin, ids, ctx.pairing, not ctx.is_reversed, ctx.input_dtype)
+    if p is None:
+        return dp, None, None
+    factors = (p, grad) if ctx.is_reversed else (grad, p)  # the transposed rotation swaps their parts
+    dcos, dsin = first_derivative(tables_op, *factors, torch.broadcast_tensors(cos, sin)[0], ids, ctx.pairing)
+    dsin = None if ctx.pairing == "cached" else dsin.sum_to_size(sin.shape).to(sin.dtype)
+    return dp, dcos.sum_to_size(cos.shape).to(cos.dtype), dsin
 
 
 rotate_op.differentiate_with(Rope.apply)

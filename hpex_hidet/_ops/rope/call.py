@@ -32,6 +32,14 @@ def _window(name: str, table: Tensor, p: Tensor, offset: int, may_cut_rows: bool
     return table
 
 
+def around_window(grad: Tensor | None, shape: torch.Size, offset: int) -> Tensor | None:
+    """From the gradient of what was cut from a table of this shape, to that of the table."""
+    if grad is None or grad.shape == shape:
+        return grad
+    axis = -1 if grad.shape[-1] != shape[-1] else 0
+    return grad.new_zeros(shape).slice_scatter(grad, axis, offset, offset + grad.shape[axis])
+
+
 def _as_lookup_table(name: str, table: Tensor) -> Tensor:
     if table.dim() < 2 or math.prod(table.shape[:-2]) != 1:
         raise ValueError(f"with position_ids, {name} must have shape [1, 1, T, D] or [T, D], got {list(table.shape)}")

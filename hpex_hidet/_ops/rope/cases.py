@@ -103,6 +103,14 @@ SAMPLES = [
 ]
 
 
+def with_learned_tables(sample: Sample) -> Sample:
+    return replace(sample, label=f"{sample.label}, learned", gradients=(0, 1) if sample.function is v3 else (0, 1, 2))
+
+
+_LEARNED = "V2 [2, 19, 3, 64] fp32 with ids", "V2 [2, 7, 5, 128] bf16", "V3, odd width"
+SAMPLES += [with_learned_tables(sample) for sample in SAMPLES if sample.label in _LEARNED]
+
+
 def _zeros(make: Inputs, *shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.zeros(shape, device=make.device) for shape in shapes]
 

@@ -57,4 +57,37 @@ def _space(problem: Problem, target: Target) -> list[CudaSchedule | CpuSchedule]
     return [CudaSchedule(threads, tasks) for threads, tasks in shapes]
 
 
-ROTATE = Kernel("rope", _space, "rope.cpu:rotate", "rope.cuda:rotate")
+ROTATE = Kernel("rope", _space, "rope.cpu.rotation:rotate", "rope.cuda.rotation:rotate")
+
+
+class TablesProblem(NamedTuple):
+    grad: Dtype
+    input: Dtype
+    rotary: int
+    pairing: Pairing
+    indexed: bool
+    aligned: bool
+
+    @property
+    def cuda_lanes(self) -> int:
+        return access_lanes(self.grad, self.input) if self.aligned else 1
+
+
+class CudaSums(NamedTuple):
+    threads: int
+    ways: int
+    """How many threads share the uses of a token."""
+
+
+class CpuSums(NamedTuple):
+    run: int
+    """How many uses are summed in registers before they are added to the row."""
+
+
+def _tables_space(problem: TablesProblem, target: Target) -> list[CudaSums | CpuSums]:
+    if target.is_cpu:
+        return [CpuSums(run) for run in (8, 4, 16, 32, 12, 6)]
+    return [CudaSums(threads, ways) for threads in (128, 256) for ways in (4, 8, 2, 16)]
+
+
+TABLES = Kernel("rope_tables", _tables_space, "rope.cpu.tables:differentiate", "rope.cuda.tables:differentiate")

@@ -1,4 +1,4 @@
-"""RoPE on the CPU."""
+"""The rotation on the CPU."""
 
 from hidet.lang import cast, i32, i64, register_tensor
 
@@ -10,10 +10,10 @@ from _hpex_kernels.lib.cpu.vector import even_items, odd_items, vec, weave_first
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, smaller
 from _hpex_kernels.rope.maths import turned
-from _hpex_kernels.rope.schedule import CpuSchedule, Problem
+from _hpex_kernels.rope.schedule import CpuSchedule, Problem, TablesProblem
 
 
-def _pair_loader(problem: Problem, elements: Elements, lanes: int):
+def pair_loader(problem: Problem | TablesProblem, elements: Elements, lanes: int):
     """A function that loads `count` pairs from pair `at` on, as a vector of first and one of second members."""
     half, by_halves = problem.rotary // 2, problem.pairing == "halves"
 
@@ -28,7 +28,7 @@ def _pair_loader(problem: Problem, elements: Elements, lanes: int):
     return load_pairs
 
 
-def _pair_storer(problem: Problem, outputs: Output, lanes: int):
+def pair_storer(problem: Problem | TablesProblem, outputs: Output, lanes: int):
     half, by_halves = problem.rotary // 2, problem.pairing == "halves"
 
     @script
@@ -47,8 +47,8 @@ def rotate(problem: Problem, schedule: CpuSchedule, target: Target):
     lanes, width, rotary, run = target.lanes, problem.width, problem.rotary, schedule.run
     inputs, cosines, sines = (Elements(dtype, lanes) for dtype in problem[:3])
     outputs, prefetch_row = Output(problem.output, lanes, schedule.streams_from), inputs.row_prefetcher(width)
-    load_x, load_cos, load_sin = (_pair_loader(problem, elements, lanes) for elements in (inputs, cosines, sines))
-    store_y = _pair_storer(problem, outputs, lanes)
+    load_x, load_cos, load_sin = (pair_loader(problem, elements, lanes) for elements in (inputs, cosines, sines))
+    store_y = pair_storer(problem, outputs, lanes)
 
     @script
     def rotate_row(x: inputs.pointer, cos: cosines.pointer, sin: sines.pointer, y: outputs.pointer, streams: bool):

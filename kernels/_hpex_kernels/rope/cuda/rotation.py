@@ -1,4 +1,4 @@
-"""RoPE on CUDA. A task is two chunks of one row, which between them hold whole pairs."""
+"""The rotation on CUDA. A task is two chunks of one row, which between them hold whole pairs."""
 
 import math
 
@@ -11,16 +11,20 @@ from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import script, unrolled
 from _hpex_kernels.rope.maths import turned
-from _hpex_kernels.rope.schedule import CudaSchedule, Problem
+from _hpex_kernels.rope.schedule import CudaSchedule, Pairing, Problem
+
+
+def pair_spacing(pairing: Pairing, rotary: int, lanes: int) -> tuple[int, int, int, int]:
+    """The steps between tasks and between a task's two chunks in the row. Then those between pairs and between a
+    pair's two members, in the registers that hold both chunks."""
+    return (lanes, rotary // 2, 1, lanes) if pairing == "halves" else (2 * lanes, lanes, 2, 1)
 
 
 def rotate(problem: Problem, schedule: CudaSchedule, target: Target):
     lanes, width, rotary = problem.cuda_lanes, problem.width, problem.rotary
     inputs, cosines, sines, outputs = (Elements(dtype, lanes) for dtype in problem[:4])
     row_tasks, block_tasks = ceil_div(width, 2 * lanes), schedule.tasks * schedule.threads
-    # Where a task's two chunks lie in the row, and then a pair's two members in the registers that hold both.
-    task_step, chunk_gap = (lanes, rotary // 2) if problem.pairing == "halves" else (2 * lanes, lanes)
-    pair_step, member_gap = (1, lanes) if problem.pairing == "halves" else (2, 1)
+    task_step, chunk_gap, pair_step, member_gap = pair_spacing(problem.pairing, rotary, lanes)
 
     def pair(registers: Expr, i: int):
         return [registers[i * pair_step], registers[i * pair_step + member_gap]]
