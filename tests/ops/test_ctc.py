@@ -92,6 +92,23 @@ def test_a_finite_mask_gives_a_zero_gradient(mask, make):
     assert gradient.isfinite().all() and gradient[3, :, 0].abs().max() < 1e-7
 
 
+@DOORS
+@pytest.mark.parametrize(
+    "masked", [(..., 7), (slice(3, 5), ..., 0), (slice(2, 6), ..., 2)], ids=["unused", "the blank", "a label"]
+)
+def test_a_class_at_minus_infinity_is_as_one_that_is_very_unlikely(masked, door, make):
+    logits, targets, *lengths = operands(make, SMALL)
+    targets = targets.clamp(max=6)
+
+    def results(loss, logits, mask):
+        bias = torch.zeros_like(logits)
+        bias[masked] = mask
+        return with_gradient(lambda x: loss((x + bias).log_softmax(-1), targets, *lengths), logits)
+
+    exact = results(F.ctc_loss, logits.double(), -1e4)
+    torch.testing.assert_close(results(door, logits, -math.inf), exact, atol=3e-6, rtol=1e-6, check_dtype=False)
+
+
 def test_nan_stays_in_its_sequence_and_its_frames(make):
     log_probs, targets, frames, labels = operands(make, SMALL)
     log_probs[7, 1], frames[2], log_probs[18:, 2] = math.nan, 18, math.nan

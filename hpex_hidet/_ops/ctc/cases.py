@@ -25,8 +25,13 @@ class Shape(NamedTuple):
 
 
 def plain(log_probs: Tensor, *others: Any) -> Tensor:
-    """Torch has no 16-bit kernels."""
-    return torch.nn.functional.ctc_loss(widened(log_probs), *others).to(log_probs.dtype)
+    """Torch has no 16-bit kernels, and gives a class at -inf a NaN gradient even in a sequence with an alignment."""
+    logs = widened(log_probs)
+    if logs.requires_grad and (is_masked := logs.isneginf()).any():
+        targets, frames, labels, blank = others[:4]
+        has_alignment = torch.nn.functional.ctc_loss(logs.detach(), targets, frames, labels, blank, "none").isfinite()
+        logs = logs.masked_fill(is_masked & has_alignment[..., None], -math.inf)
+    return torch.nn.functional.ctc_loss(logs, *others).to(log_probs.dtype)
 
 
 def operands(make: Inputs, shape: Shape, dtype: torch.dtype = fp32, blank: int = 0) -> list[Tensor]:

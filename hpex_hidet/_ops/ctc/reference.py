@@ -39,4 +39,5 @@ def backward(
         weights = weights / (target_lengths.to(logs.device).clamp(min=1) * len(weights))
     saved = torch.ops.aten._ctc_loss(logs, labels, *lengths, blank, zero_infinity)
     dx = torch.ops.aten._ctc_loss_backward(weights.contiguous(), logs, labels, *lengths, *saved, blank, zero_infinity)
+    dx.masked_fill_(logs.isneginf() & saved[0].isfinite()[:, None], 0)  # where torch leaves NaN
     return dx.view(log_probs.shape).to(log_probs.dtype)

@@ -22,6 +22,7 @@ _LN_2, _LOG2_E = math.log(2), math.log2(math.e)
 _ROUNDER = 1.5 * 2**23  # adding it rounds a number to an integer, which is left in the low bits
 _BIASED = 2.0**23 + 127  # less this, the float 2^23 with an exponent field in its low bits is that exponent
 _LEAST_ROUNDED = -(2.0**21)
+_LOWEST = f32.min_value
 _NEGLIGIBLE = -64.0  # as an exponent; flooring there keeps products clear of the slow subnormal numbers
 
 
@@ -124,5 +125,5 @@ def weighted_loss(likelihood: ~f32, labels: i32, scalars: Scalars) -> f32:
 
 
 def slope(log_prob: Expr, probability: Expr, share: Expr) -> Expr:
-    """As in torch, this is the gradient of the logits behind a log-softmax, and is NaN where `log_prob` is -inf."""
-    return probability - share + (log_prob - log_prob)
+    """As in torch, this is the gradient of the logits behind a log-softmax. No alignment uses a class at -inf."""
+    return if_less(log_prob, _LOWEST, 0.0, probability - share)
