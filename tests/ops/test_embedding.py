@@ -199,21 +199,36 @@ def test_the_layout_may_be_tensors_and_is_read_again_once_changed(make):
         assert tables._describe.cache_info().misses == described
 
 
-def test_a_layout_on_a_gpu_is_read_once_for_each_version():
-    class OnGpu(torch.Tensor):
-        is_cpu, reads = False, 0
+class OnGpu(torch.Tensor):
+    is_cpu = False
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
-        def tolist(self):
-            OnGpu.reads += 1
-            return super().tolist()
 
-    tensor = torch.tensor([0, 8]).as_subclass(OnGpu)
-    assert [tables.integers_of(tensor), tables.integers_of(tensor), OnGpu.reads] == [(0, 8), (0, 8), 1]
-    tensor[1] = 4
-    assert [tables.integers_of(tensor), OnGpu.reads] == [(0, 4), 2]
-    key = id(tensor)
-    del tensor
+@pytest.mark.parametrize("assigns", [False, True], ids=["copied into", "assigned"])
+def test_a_layout_on_a_gpu_may_change_through_its_data(assigns, make):
+    weights, indices, offsets = make.normal(160), make.integers(4, below=5), torch.arange(5, device=make.device)
+    starts = torch.tensor([0, 80], device=make.device).as_subclass(OnGpu)
+    for listed in ([0, 80], [0, 80], [80, 0]):
+        if assigns:
+            starts.data = starts.new_tensor(listed)
+        else:
+            starts.data.copy_(torch.tensor(listed))
+        output = lookup(weights, starts, [0, 16, 32], 32, indices, offsets, 0)
+        assert_same(output, by_reference(listed, [0, 16, 32])(weights, indices, offsets))
+    key = id(starts)
+    del starts
     assert key not in tables._read
+
+
+def test_a_capture_compares_a_layout_on_a_gpu_with_the_one_last_read(monkeypatch):
+    make, starts = Inputs("cpu"), torch.tensor([0, 80]).as_subclass(OnGpu)
+    call = make.normal(160), starts, [0, 16, 32], 32, make.integers(4, below=5), torch.arange(5), 0
+    expected = lookup(*call)
+    monkeypatch.setattr(tables.capture, "is_under_way", lambda: True)
+    assert_same(lookup(*call), expected)
+    starts.data.copy_(torch.tensor([80, 0]))
+    with pytest.raises(RuntimeError, match="changed under a graph"):
+        lookup(*call)
 
 
 def test_a_fake_lookup_leaves_later_ones_real():

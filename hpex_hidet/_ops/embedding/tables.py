@@ -18,10 +18,18 @@ from hpex_hidet._ops._core.checks import MAX_EXTENT
 
 Integers = tuple[int, ...]
 
-_read: dict[int, tuple[int, Integers]] = {}
-"""By the `id` of a living tensor, ours or on a GPU: its version when it was read, and what it held."""
-_captured: dict[int, "Tables"] = {}
-"""A CUDA graph knows their records only by address, so they must outlive the cache."""
+_CHANGED = "weights_offsets, D_offsets or kernel_mode changed under a graph: make one lookup, and capture again"
+
+_read: dict[int, "_Reading"] = {}
+"""By the `id` of a living tensor, ours or on a GPU."""
+_captured: dict[int, object] = {}
+"""What a CUDA graph knows only by address, and so must outlive the caches."""
+
+
+class _Reading(NamedTuple):
+    integers: Integers
+    copy: Tensor | None
+    """What a graph compares the tensor with. None for one of ours, which nothing changes."""
 
 
 class Tables(NamedTuple):
@@ -41,22 +49,28 @@ class Tables(NamedTuple):
     alignment: int
 
 
-def _remember(tensor: Tensor, integers: Integers) -> Integers:
+def _remember(tensor: Tensor, reading: _Reading) -> None:
     if id(tensor) not in _read:
         weakref.finalize(tensor, _read.pop, id(tensor), None)
-    _read[id(tensor)] = tensor._version, integers
-    return integers
+    _read[id(tensor)] = reading
 
 
 def integers_of(tensor: Tensor) -> Integers:
-    """Waits for a GPU only when it meets a new or changed tensor, or an inference tensor, which has no version."""
-    has_version = not tensor.is_inference()
-    if has_version and (known := _read.get(id(tensor))) and known[0] == tensor._version:
-        return known[1]
+    """Waits for a caller's tensor on a GPU, as `.data` and collectives change one without changing its version."""
+    known = _read.get(id(tensor))
+    if known and known.copy is None:
+        return known.integers
     if tensor.is_cpu:
         return tuple(tensor.tolist())
+    if known and known.copy is not None and capture.is_under_way():
+        _captured[id(known)] = known
+        torch._assert_async((tensor == known.copy).all(), _CHANGED)
+        return known.integers
     capture.refuse("The first lookup with these weights_offsets and D_offsets", "it reads them from the GPU")
-    return _remember(tensor, tuple(tensor.tolist())) if has_version else tuple(tensor.tolist())
+    integers = tuple(tensor.tolist())
+    if not known or known.integers != integers:
+        _remember(tensor, _Reading(integers, tensor.clone()))
+    return integers
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,7 +85,7 @@ def tensor_of(words: bytes, place: torch.device) -> Tensor:
         torch.inference_mode(False),
     ):
         tensor = torch.tensor(integers, dtype=torch.int64, device=place)
-    _remember(tensor, integers)
+    _remember(tensor, _Reading(integers, None))
     return tensor
 
 
