@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 from helpers import recorded, run_python
 from hpex_hidet._runtime import events
 from hpex_hidet.integrations.transformers import patch, unpatch
-from tiny_models import SIZES, assert_as_accurate, build, left_padded
+from tiny_models import SIZES, assert_as_accurate, build, left_padded, randomised
 
 FAMILIES = {
     "llama": {},
@@ -123,6 +123,79 @@ def test_unpatch_keeps_edits_to_the_config(llama):
     assert llama.model.layers[0].self_attn.config is llama.config
 
 
+PACKED = {"input_ids": TOKENS[:1], "position_ids": torch.tensor([[*range(4), *range(5)]])}
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, pickled], ids=["itself", "copy", "pickle"])
+def test_an_edit_to_a_parents_config_reaches_the_patched_model(duplicate):
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(text_config={"model_type": "llama", **SIZES}, vision_config=vision)
+    stock = randomised(transformers.LlavaForConditionalGeneration(config))
+    with pytest.warns(UserWarning, match="skipped CLIPAttention"):
+        model = duplicate(patched_copy(stock))
+    model.config.text_config.use_cache = stock.config.text_config.use_cache = False
+    assert kernels_run_by(model) == ALL_KERNELS
+    assert_as_accurate(model, stock, lambda model: model(**PACKED).logits)
+    torch.testing.assert_close(model(**PACKED).logits[:, 4:], model(TOKENS[:1, 4:]).logits)
+    model.config.text_config._attn_implementation = "eager"
+    assert kernels_run_by(model) == {"rms_norm", "rope"}
+
+
+def test_a_config_from_before_patch_is_still_the_models():
+    config = (model := build("llama", "eager")).config
+    patch(model).config.vocab_size, config.use_cache = 80, False
+    assert model.config == config and config.vocab_size == 80
+    assert model(TOKENS).past_key_values is None
+    copy.copy(model.config).use_cache = copy.deepcopy(model.config).use_cache = True
+    assert not config.use_cache
+    config.output_attentions = True
+    assert [weights.shape for weights in model(TOKENS).attentions] == [(2, 4, 9, 9)] * 2
+
+
+def test_a_patched_models_config_builds_other_models(llama):
+    config = patch(llama).config
+    assert type(transformers.AutoModelForCausalLM.from_config(config)) is transformers.LlamaForCausalLM
+    assert type(config.from_dict(config.to_dict())) is transformers.LlamaConfig
+    assert kernels_run_by(llama) == ALL_KERNELS
+
+
+def test_unpatch_keeps_a_change_of_attention(llama):
+    config = llama.config
+    patch(llama).set_attn_implementation("eager")
+    assert unpatch(llama).config is config and config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 9, dtype=torch.int64)], ids=["no mask", "mask"])
+def test_positions_mean_packing_exactly_where_they_do_in_the_stock_model(llama, use_cache, mask):
+    inputs = PACKED | {"use_cache": use_cache, "attention_mask": mask}
+    assert_as_accurate(patched_copy(llama), llama, lambda model: model(**inputs).logits)
+
+
+class LearnedFrequencies(torch.nn.Module):
+    def __init__(self, stock):
+        super().__init__()
+        self.frequencies = torch.nn.Parameter(stock.inv_freq.clone())
+
+    def forward(self, x, position_ids):
+        angles = (position_ids[..., None] * self.frequencies).repeat(1, 1, 2)
+        return angles.cos(), angles.sin()
+
+
+def test_learned_rotary_frequencies_get_the_stock_gradient(llama):
+    def gradient(model):
+        with torch.enable_grad():
+            return torch.autograd.grad(model(TOKENS).logits.square().mean(), model.model.rotary_emb.frequencies)[0]
+
+    llama.model.rotary_emb = LearnedFrequencies(llama.model.rotary_emb)
+    torch.testing.assert_close(gradient(patched_copy(llama)), gradient(llama), rtol=1e-4, atol=1e-7)
+
+
 def test_a_model_with_the_same_config_and_the_modeling_file_are_left_alone(llama):
     twin, names = transformers.LlamaForCausalLM(llama.config), dict(vars(modeling_llama))
     assert twin.config is llama.config
@@ -140,11 +213,6 @@ def test_checkpoints_and_class_names_do_not_change(llama, tmp_path):
     for name in ("config.json", "model.safetensors"):
         assert (tmp_path / "patched" / name).read_bytes() == (tmp_path / "stock" / name).read_bytes()
     assert json.loads((tmp_path / "patched" / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
-
-
-def pickled(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])

@@ -1,6 +1,5 @@
 """Switches one model's modules to our kernels, and back."""
 
-import copy
 import warnings
 from collections.abc import Iterable
 from types import MethodType
@@ -10,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
+from hpex_hidet.integrations.transformers._config import stock_of, view_of
 from hpex_hidet.integrations.transformers._modules import FAMILIES, FUSED, STOCK
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,14 +19,14 @@ def patch(model: Model) -> Model:
     """Puts our RMSNorm, RoPE and attention into a Llama, Mistral, Qwen2 or Qwen3 model, in place, and returns it.
 
     Only those families' own classes are replaced, and a warning names the norms and attention modules that were
-    skipped. The model gets a copy of its config, so no other model changes. Patching twice is patching once.
+    skipped. No other model changes, even one with the same config. Patching twice is patching once.
 
     On a GPU, each kind of call is timed once against what the model had, and keeps the faster.
     """
     modules = _modules_of(model)
     chosen = [module for module in modules if type(module) in FUSED and _can_change_class(module)]
     skipped = [module for module in modules if _is_norm_or_attention(module) and not _ends_up_fused(module)]
-    configs = _private_configs(chosen, skipped)
+    configs = _views_of_configs(chosen, skipped)
     if skipped or not any(map(_ends_up_fused, modules)):
         warnings.warn(
             f"hpex_hidet's patch skipped {_describe(skipped or [model])}. "
@@ -38,8 +38,8 @@ def patch(model: Model) -> Model:
     for module in chosen:
         _change_class(module, FUSED[type(module)])
     for module in modules:
-        if private := configs.get(id(_config_of(module))):
-            vars(module).update({STOCK_CONFIG: module.config, "config": private})
+        if view := configs.get(id(_config_of(module))):
+            vars(module).update({STOCK_CONFIG: stock_of(view), "config": view})
     return model
 
 
@@ -107,8 +107,8 @@ def _config_of(module: nn.Module) -> Any:
     return vars(module).get("config")
 
 
-def _private_configs(chosen: list[nn.Module], skipped: list[nn.Module]) -> dict[int, Any]:
-    """Copies that ask for our attention, by the id of the config that each replaces."""
+def _views_of_configs(chosen: list[nn.Module], skipped: list[nn.Module]) -> dict[int, Any]:
+    """Views that ask for our attention, by the id of the config that each replaces."""
     configs = {id(module.config): _config_of(module) for module in filter(_is_attention, chosen)}
     # All layers share one mask, and a skipped one may not understand ours.
     for module in filter(_is_attention, skipped):
@@ -121,13 +121,11 @@ def _with_our_attention(config: Any) -> Any:
         raise NotImplementedError(
             "hpex_hidet's attention does not compute attention weights; set model.config.output_attentions = False"
         )
-    private = copy.copy(config)
-    private._attn_implementation = NAME
-    return private
+    return view_of(stock_of(config), (config._attn_implementation,))
 
 
-def _restored_config(private: Any, stock: Any) -> Any:
-    """The config from before `patch`, unless that would lose a later edit such as a larger vocabulary."""
-    if private._attn_implementation == NAME:
-        private._attn_implementation = stock._attn_implementation
-    return stock if vars(private) == vars(stock) else private
+def _restored_config(current: Any, stock: Any) -> Any:
+    """The config from before `patch`, unless the module has since been given another."""
+    if (config := stock_of(current))._attn_implementation == NAME:
+        config._attn_implementation = stock._attn_implementation
+    return config
