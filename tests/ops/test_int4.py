@@ -119,3 +119,16 @@ def test_every_schedule():
     sample = int4.sample((140, 4168), 70, bf16, "packed", signed=False)
     run_every_schedule(sample)
     assert_no_spills(run_every_schedule(sample, emulated("sm_90")), "sm_80", "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_backward_through_an_exported_conversion_raises():
+    class Converter(torch.nn.Module):
+        def forward(self, words, scale):
+            return hpu.convert_from_uint4(words, scale, None, fp32)
+
+    words, scale = int4.packed(Inputs("cpu"), 8, 16), torch.ones(2, 16)
+    exported = torch.export.export(Converter(), (words, scale)).run_decompositions().module()
+    with pytest.raises(RuntimeError, match="convert_from_uint4 have no gradient"):
+        exported(words, scale.requires_grad_()).sum().backward()

@@ -63,6 +63,19 @@ def first_derivative(op: Callable[..., Any], *arguments: Any) -> Any:
     return _FirstDerivative.apply(op, *arguments) if torch.is_grad_enabled() else op(*arguments)
 
 
+class ForwardOnly(torch.autograd.Function):
+    """Evaluation need not turn gradients off, and training finds out at its first backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], Tensor], message: str, *tensors: Tensor) -> Tensor:
+        ctx.message = message
+        return call()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(ctx.message)
+
+
 def gradients_for(ctx: Any, *leading: Tensor | None) -> tuple[Tensor | None, ...]:
     """The given gradients, and None for each further argument that the caller passed.
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from hpex_hidet._ops._core import catalog, dispatch, fallback, first_use, memory
 from hpex_hidet._ops._core.arguments import Arguments, Written, schema_type
-from hpex_hidet._ops._core.autograd import for_plain_tensors
+from hpex_hidet._ops._core.autograd import ForwardOnly, for_plain_tensors
 from hpex_hidet._ops._core.bypass import Bypass, is_watched
 from hpex_hidet._ops._core.family import Family, Named
 from hpex_hidet._ops._core.replay import OpReplay
@@ -84,6 +84,16 @@ class Op(Generic[Call]):
         """`apply` is a Function's. `instead(*arguments)` may give what takes such calls in its place."""
         self._bypass.with_gradient = lambda *arguments: instead(*arguments) or for_plain_tensors(apply)
         dispatch.differentiate_with(lambda *arguments: (instead(*arguments) or apply)(*arguments), self.registered)
+
+    def refuse_gradient(self, message: str) -> None:
+        """Makes a backward pass through the op raise. Torch would only warn, and leave its arguments without one."""
+
+        def apply(*arguments: Any) -> Tensor:
+            values = (one for value in arguments for one in (value if isinstance(value, list) else [value]))
+            tensors = (one for one in values if isinstance(one, Tensor))
+            return ForwardOnly.apply(lambda: self(*arguments), message, *tensors)
+
+        self.differentiate_with(apply)
 
     def __call__(self, *arguments: Any) -> Any:
         if is_dynamo_compiling() or is_watched() or (result := self._bypass.take(arguments)) is DECLINED:

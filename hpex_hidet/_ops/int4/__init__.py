@@ -92,3 +92,4 @@ def _small_call(call: Named, make: Maker) -> Named:
 
 
 dequantize_op = Op("int4", Dequantization, _allocate, _run, reference.dequantize, Family("int4", _small_call))
+dequantize_op.refuse_gradient("convert_from_int4 and convert_from_uint4 have no gradient: detach scale and zero_point")

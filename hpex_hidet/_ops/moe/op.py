@@ -1,7 +1,6 @@
 """The registered ops. Their reference says what the lists may hold."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,32 +98,12 @@ def _run(device: Device, y: Tensor, call: Mixture | Peaks) -> None:
 mixture_op = Op("moe", Mixture, _allocate, _run, reference.mixture, MOE)
 peaks_op = Op("moe_peaks", Peaks, _allocate_peaks, _run, reference.peaks, MOE)
 
-
-class _ForwardOnly(torch.autograd.Function):
-    """Evaluation need not turn gradients off, and training finds out at its first backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Callable[[], Tensor], *tensors: Tensor) -> Tensor:
-        return call()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "mixture_of_experts has no gradient, as on Gaudi: call it under torch.no_grad(), and train with a loop "
-            "over the experts"
-        )
-
-
-def _refuse_gradient(op: Op[Any]) -> None:
-    def apply(*arguments: Any) -> Tensor:
-        values = (one for value in arguments for one in (value if isinstance(value, list) else [value]))
-        return _ForwardOnly.apply(lambda: op(*arguments), *(one for one in values if isinstance(one, Tensor)))
-
-    op.differentiate_with(apply)
-
-
-_refuse_gradient(mixture_op)
-_refuse_gradient(peaks_op)
+_NO_GRADIENT = (
+    "mixture_of_experts has no gradient, as on Gaudi: call it under torch.no_grad(), and train with a loop over the "
+    "experts"
+)
+mixture_op.refuse_gradient(_NO_GRADIENT)
+peaks_op.refuse_gradient(_NO_GRADIENT)
 
 
 def with_autocast(x: Tensor, *lists: Tensors) -> tuple[Tensor, list[Tensors]]:

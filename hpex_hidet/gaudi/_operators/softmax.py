@@ -43,6 +43,7 @@ def scaled_triangular_softmax(
     for name, retained in (("exp_sum_recpr", exp_sum_recpr), ("max", max)):
         if retained is not None:
             checks.has_shape(name, retained, (*self.shape[:-1], 1))
+            checks.needs_no_gradient(name, retained)
     return masked_softmax.forward_op(self, None, None, None, scale, True, reduction_dtype(self))
 
 
