@@ -1,6 +1,5 @@
 """Step boundaries. Ops are launched as they are called, so there is never pending work for one to launch."""
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -49,7 +48,7 @@ def _run_closures() -> None:
 
 
 def add_step_closure(closure: Callable[..., object], args: Iterable[Any] = ()) -> None:
-    """Has the next `mark_step` call `closure(*args)`, after those added before it. Only lazy mode has closures."""
+    """Has the next `mark_step` call `closure(*args)`, after those added before it. Eager mode calls it at once."""
     if not callable(closure):
         raise TypeError(f"closure must be callable, got {type(closure).__name__}")
     if not isinstance(args, Iterable):
@@ -57,4 +56,4 @@ def add_step_closure(closure: Callable[..., object], args: Iterable[Any] = ()) -
     if is_lazy():
         _closures.append(partial(closure, *args))
     else:
-        warnings.warn("add_step_closure drops its closure when PT_HPU_LAZY_MODE=0, as on a Gaudi", stacklevel=2)
+        closure(*args)

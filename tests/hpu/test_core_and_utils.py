@@ -47,11 +47,10 @@ def test_a_closure_may_raise_or_mark_a_step(lazy_mode):
         core.add_step_closure(print, 1)
 
 
-def test_eager_mode_is_read_once_and_has_no_closures(lazy_mode, monkeypatch):
+def test_eager_mode_is_read_once_and_runs_closures_at_once(lazy_mode, monkeypatch):
     lazy_mode("0")
-    with pytest.warns(UserWarning, match="drops its closure"):
-        core.add_step_closure(pytest.fail)
-    core.mark_step()
+    core.add_step_closure((seen := []).append, (1,))
+    assert seen == [1]
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     assert not utils.internal.is_lazy()
 
