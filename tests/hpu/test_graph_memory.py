@@ -2,16 +2,20 @@
 
 import gc
 
+import numpy
 import pytest
 import torch
 from hypothesis import strategies as st
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import graphs
 from graphs import assert_same, cached, gradients, needs_no_gpu, normal, pair
 from helpers import property_test
 from hpex_hidet import hpu
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
+from hpex_hidet.hpu._backends import heap
+from hpex_hidet.hpu.graphs import _cache
 from stand_in_graphs import WORKSPACE_BYTES, cuda_graphs
 from tools.gpu_report import sharing
 
@@ -103,6 +107,57 @@ def most_reserved(sizes, trains):
 @pytest.mark.parametrize("sizes", [[200, 300, 400, 500], [500, 400, 300, 200], [300, 500, 200, 400]], ids=str)
 def test_many_shapes_take_the_memory_of_the_largest(sizes, trains):
     assert most_reserved(sizes, trains) <= 1.1 * most_reserved([500], trains)
+
+
+@torch.no_grad()
+def test_only_the_latest_results_are_kept(device):
+    model = hpu.wrap_in_hpu_graph(nn.Linear(8, 64, device=device))
+    results = [StorageWeakRef(model(normal(rows, 8)).untyped_storage()) for rows in [*range(1, 9)] * 2]
+    assert [result.expired() for result in results] == [True] * 15 + [False]
+
+
+@pytest.mark.slow
+@needs_no_gpu
+@torch.no_grad()
+def test_three_hundred_lengths_take_little_memory():
+    model = hpu.wrap_in_hpu_graph(nn.Linear(64, 4096))
+    model(normal(1, 64))
+    before = heap._resident_bytes()
+    for length in range(1, 301):
+        model(normal(length, 64))
+    assert heap._resident_bytes() - before < 32 << 20
+
+
+@torch.no_grad()
+def test_graphs_that_are_out_of_date_let_go_of_the_old_weights():
+    model = hpu.wrap_in_hpu_graph(nn.Linear(8, 8, device=graphs.DEVICE))
+    old = StorageWeakRef(model.weight.untyped_storage())
+    model(normal(1, 8)), model(normal(2, 8))
+    model.weight = nn.Parameter(normal(8, 8))
+    model(normal(3, 8))
+    assert old.expired()
+
+
+def _with_a_constant(module, x):
+    return x + torch.tensor(numpy.ones((1024, 256), "float32"), device=x.device).sum()
+
+
+@pytest.mark.parametrize(("function", "most"), [(lambda _, x: x + 1, 20), (_with_a_constant, 16)])
+@torch.no_grad()
+def test_new_kinds_stop_adding_graphs_and_one_that_comes_again_gets_its_own(monkeypatch, function, most):
+    monkeypatch.setattr(_cache, "_MOST_KINDS", 20)
+    model = hpu.wrap_in_hpu_graph(graphs.Lambda(function))
+    for length in [*range(1, 25), 30, 30, 30]:
+        assert_same(model(x := normal(length)), function(None, x))
+    assert (len(model.forward._graphs), model.forward.counts["replayed"]) == (most, 1)
+
+
+def test_graphs_that_overlap_in_ever_new_pairs_do_not_each_take_a_pool(gpu):
+    model, last = hpu.wrap_in_hpu_graph(mlp()), None
+    for rows in torch.randint(500, 512, (150,), generator=torch.Generator().manual_seed(0)).tolist():
+        last = model(normal(rows, 8))  # while the one before is alive, with its activations
+    del last
+    assert sum(bool(pool.users) for pool in gpu.pools.values()) <= 1 + 4
 
 
 def test_what_the_recording_left_in_the_cache_is_given_back_before_the_capture(gpu):

@@ -1,10 +1,13 @@
 """`ModuleCacher` and `make_graphed_callables`."""
 
 import copy
+import itertools
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import graphs
@@ -61,6 +64,58 @@ def test_outputs_that_the_loss_ignores_change_no_gradient(device):
     assert_trains_alike(model, eager, lambda each: each(normal(3, 4))[3].sum())
     assert model.other.grad is None
     assert model.runs.count == 1
+
+
+class KeepsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos())
+        return x.sin().sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0]
+
+
+def _infinite(module, x):
+    hidden = x @ module.weight
+    return hidden.sin(), hidden.tanh(), (hidden * 0).sqrt()
+
+
+def _chained(module, x):
+    first, second = (hidden := (x @ module.weight).tanh()).chunk(2, 1)
+    return hidden, first.exp(), (second * 0).sqrt(), KeepsItsGradient.apply(hidden), (first * second).cos()
+
+
+def _checkpointed(module, x):
+    return checkpoint(lambda y: _infinite(module, y.exp()), x, use_reentrant=False)
+
+
+def _eigenvectors(module, x):
+    values, vectors = torch.linalg.eigh(torch.eye(4, device=DEVICE) * module.weight.sum())
+    return values, x @ module.weight, vectors
+
+
+@pytest.mark.parametrize("function", [_infinite, _chained, _checkpointed, _eigenvectors])
+def test_any_choice_of_outputs_gets_eagers_gradient(device, function):
+    warnings.filterwarnings("ignore", ".*op by op.*eigh")
+    model, eager = pair(Lambda(function), cached)
+    finite = [0, 1, 3, 4] if function is _chained else [0, 1]
+    for used in [used for count in (2, 1, 3) for used in itertools.combinations(finite, count)] * 2:
+        results, x = [], normal(3, 4, requires_grad=True)
+        for each in (model, eager):
+            outputs = each(x)
+            results.append(
+                torch.autograd.grad(sum(outputs[n].sum() for n in used), (x, each.weight), allow_unused=True)
+            )
+        torch.testing.assert_close(*results)
+    assert model.runs.count == 1
+
+
+def test_many_outputs_that_change_each_others_backward_run_uncaptured():
+    model, eager = pair(Lambda(lambda m, x: (*_eigenvectors(m, x), *_infinite(m, x))), cached)
+    with pytest.warns(UserWarning, match="which of its 6 outputs"):
+        assert_trains_alike(model, eager, lambda each: sum(y.sum() for y in each(normal(3, 4))[:2]))
 
 
 def test_parameters_with_one_gradient_do_not_share_its_memory(device):
@@ -134,6 +189,13 @@ def test_checkpointing_without_dropout_is_captured(device):
     model, eager = pair(Lambda(lambda m, x: checkpoint(torch.sin, x @ m.weight, use_reentrant=False)), cached)
     assert_trains_alike(model, eager, lambda each: each(normal(3, 4)).sum())
     assert model.runs.count == 1
+
+
+def test_a_graph_with_many_outputs_keeps_no_activations():
+    model, x = cached(Lambda(_chained)), normal(3, 4)
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (x, *model(x))]
+    del x
+    assert all(storage.expired() for storage in storages)
 
 
 def test_a_backward_pass_that_would_be_wrong_raises(device):

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import inspect
 import io
+import pickle
 import random
 import threading
 import weakref
@@ -372,9 +373,9 @@ def test_what_cannot_be_captured_runs_uncaptured_with_one_warning(name, mode):
 
 @torch.no_grad()
 def test_side_effects_on_tensors_and_arguments_are_not_lost():
-    model, seen = hpu.wrap_in_hpu_graph(Net().eval()), []
-    keep = seen.append
-    model.body.register_forward_hook(lambda module, args, output: keep(output))
+    model, hidden = hpu.wrap_in_hpu_graph(Net().eval()), graphs.Runs()
+    seen = hidden.seen = []
+    model.body.register_forward_hook(lambda module, args, output: hidden.seen.append(output))
     with pytest.warns(UserWarning, match="keeps a tensor"):
         for _ in range(4):
             model(normal(2, 8))
@@ -433,6 +434,39 @@ def test_copies_of_a_wrapped_module_use_their_own_weights():
         assert_same([each(x), each(x)], [eager(x)] * 2)
         assert each.runs.count == 2
         each.clear_cache()
+
+
+def _by_a_method(model):
+    model.forward = hpu.wrap_in_hpu_graph_func(model.forward)
+    return model
+
+
+WRAPPERS = {
+    "inference": hpu.wrap_in_hpu_graph,
+    "cacher": graphs.cached,
+    "shallow": lambda model: graphs.cached(hpu.wrap_in_hpu_graph(model), inplace=False),
+    "callable": lambda model: hpu.make_graphed_callables(model, (normal(5, 8),)),
+    "method": _by_a_method,
+    "stacked": lambda model: hpu.wrap_in_hpu_graph(graphs.cached(model)),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_copies_train_their_own_weights_under_every_wrapper(wrapper):
+    model, eager = pair(nn.Linear(8, 2, device=DEVICE), WRAPPERS[wrapper])
+    model(normal(5, 8))
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.deepcopy(nn.Sequential(model))[0]
+    nn.init.zeros_(model.weight)
+    for each in copies:
+        graphs.assert_trains_alike(each, copy.deepcopy(eager), lambda m: m(normal(5, 8)).square().sum(), steps=2)
+    assert model.weight.grad is None
+
+
+@pytest.mark.parametrize("wrapper", ["inference", "cacher", "callable", "stacked"])
+def test_a_data_parallel_replica_runs_its_own_weights(wrapper):
+    replica = WRAPPERS[wrapper](nn.Linear(8, 2, device=DEVICE))._replicate_for_data_parallel()
+    replica.weight, replica.bias = normal(2, 8), None
+    assert_same(replica(x := normal(5, 8)), x @ replica.weight.T)
 
 
 def test_a_graph_keeps_no_argument_and_dies_with_its_module():

@@ -10,6 +10,12 @@ from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, is_plain, st
 from hpex_hidet.hpu.graphs._trees import Tree
 
 
+def _function_modes() -> Hashable:
+    """The default device is one."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return tuple((type(mode), str(getattr(mode, "device", ""))) for mode in modes)
+
+
 def _modes() -> Hashable:
     return (
         torch.is_grad_enabled(),
@@ -19,6 +25,16 @@ def _modes() -> Hashable:
         torch.get_default_dtype(),
         torch._C._get_deterministic_algorithms(),
         torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_mkldnn_enabled(),
+        torch.backends.mha.get_fastpath_enabled(),
+        torch._C._len_torch_function_stack() and _function_modes(),
     )
 
 

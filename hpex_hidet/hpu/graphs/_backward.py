@@ -12,6 +12,8 @@ from hpex_hidet.hpu.graphs._cuda import Runner
 from hpex_hidet.hpu.graphs._program import Program, spans
 from hpex_hidet.hpu.graphs._tape import Layout, Ref, storage_key
 
+_MOST_PRUNED_PASSES = 32
+
 Unused = Literal["none", "zeros", "error"]
 """What an argument or parameter gets that requires a gradient, if the results do not depend on it."""
 
@@ -32,15 +34,17 @@ def _shapes(tensors: Sequence[Tensor]) -> list[_Shape]:
 class _Pass:
     """For gradients from one choice of outputs. The last `borrowed` of `carried` lie in the forward graph's memory."""
 
-    def __init__(self, trial: _trial.Trial, carried: Sequence[Ref], borrowed: int) -> None:
-        recorder, incoming, gradients = trial
+    def __init__(self, trial: _trial.Trial, carried: Sequence[tuple[int, Layout]], borrowed: int) -> None:
+        steps, slots, needs_host, incoming, gradients, _ = trial
         self._incoming = [ref.layout for ref in incoming]
-        self._taken = [number for number, ref in enumerate(carried) if ref.slot.key in recorder.slots]
-        inputs = incoming + [Ref(recorder.slots[carried[n].slot.key], carried[n].layout) for n in self._taken]
+        self._taken = [number for number, (key, _) in enumerate(carried) if key in slots]
+        inputs = incoming + [Ref(slots[key], layout) for key, layout in carried if key in slots]
         self._layouts = [None if ref is None else (ref.layout, ref.slot.layout) for ref in gradients]
-        program = Program(recorder.steps, inputs, [ref.slot for ref in gradients if ref])
+        program = Program(steps, inputs, [ref.slot for ref in gradients if ref])
         borrowed = sum(number >= len(carried) - borrowed for number in self._taken)
-        self._runner = Runner(program, spans(inputs, recorder.steps), recorder.needs_host, borrowed=borrowed)
+        self._runner = Runner(program, spans(inputs, steps), needs_host, borrowed=borrowed)
+        for ref in inputs:  # so that a trial that is kept keeps no activations
+            ref.slot.held = torch.UntypedStorage()
 
     def __call__(self, incoming: Sequence[Tensor], carried: Sequence[Tensor], is_graphed: bool) -> list[Tensor | None]:
         inputs = [*map(_laid_out, incoming, self._incoming), *(carried[number] for number in self._taken)]
@@ -78,12 +82,15 @@ class Backward:
         self._root_shapes, self._zero_shapes = _shapes(roots), _shapes(sources) if unused == "zeros" else None
 
         trials = _trial.trials(roots, sources) if sources else {}
-        self.read = {key for trial in trials.values() for key in trial.recorder.slots}
+        self.read = {key for trial in trials.values() for key in trial.slots}
         """The storages that it needs."""
         self.saved = [slot for slot in call.recorder.slots.values() if slot.held is None and slot.key in self.read]
         self.saved_inputs = [number for number, ref in enumerate(inputs) if ref.slot.key in self.read]
         carried = [inputs[number] for number in self.saved_inputs] + [Ref(slot, slot.layout) for slot in self.saved]
-        self._passes = {used: _Pass(trial, carried, len(self.saved)) for used, trial in trials.items()}
+        self._carried = [(ref.slot.key, ref.layout) for ref in carried]
+        self._passes = {used: _Pass(trial, self._carried, len(self.saved)) for used, trial in trials.items()}
+        self._whole = trials[tuple(range(len(roots)))] if 0 < len(trials) < 2 ** len(roots) - 1 else None
+        self._pruned: dict[tuple[int, ...], _Pass] = {}
 
     def _find_sources(
         self, call: RecordedCall, given: dict[int, Tensor], found: dict[int, Tensor], inputs: list[Ref], unused: Unused
@@ -106,17 +113,27 @@ class Backward:
         """What gets a gradient: some of a call's tensors, and then leaves such as parameters."""
         return [*(tensors[number] for number in self._numbers), *self._leaves]
 
+    def _pruned_pass(self, used: tuple[int, ...]) -> _Pass:
+        if (found := self._pruned.get(used)) is None:
+            assert self._whole is not None
+            if len(self._pruned) >= _MOST_PRUNED_PASSES:
+                self._pruned.clear()
+            trial = self._whole.only_from(used, set().union(*(self._reached[number] for number in used)))
+            found = self._pruned[used] = _Pass(trial, self._carried, len(self.saved))
+        return found
+
     def __call__(
         self, grads: Sequence[Tensor | None], carried: Sequence[Tensor], is_graphed: bool
     ) -> list[Tensor | None]:
         incoming = [grads[number] for number in self.differentiable]
         used = tuple(number for number, grad in enumerate(incoming) if grad is not None)
-        recorded = used if used in self._passes else tuple(range(len(incoming)))
-        given = [self._root_shapes[n].zeros() if (grad := incoming[n]) is None else grad for n in recorded]
-        gradients = self._passes[recorded](given, carried, is_graphed)
-        if used != recorded:
-            reached = set().union(*(self._reached[number] for number in used))
-            gradients = [gradient if number in reached else None for number, gradient in enumerate(gradients)]
+        if used in self._passes:
+            gradients = self._passes[used]([grad for grad in incoming if grad is not None], carried, is_graphed)
+        elif used:
+            given = [shape.zeros() if g is None else g for g, shape in zip(incoming, self._root_shapes, strict=True)]
+            gradients = self._pruned_pass(used)(given, carried, is_graphed)
+        else:
+            gradients = [None] * (len(self._numbers) + len(self._leaves))
         if self._zero_shapes:
             return [shape.zeros() if g is None else g for g, shape in zip(gradients, self._zero_shapes, strict=True)]
         return gradients

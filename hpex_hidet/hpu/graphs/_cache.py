@@ -6,20 +6,26 @@ import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 from hpex_hidet._ops._core import capture
+from hpex_hidet.hpu._backends import heap
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._backward import Unused
 from hpex_hidet.hpu.graphs._call import RecordedCall, SideEffectError
 from hpex_hidet.hpu.graphs._forward import CallGraph
 from hpex_hidet.hpu.graphs._state import Unwatched
 from hpex_hidet.hpu.graphs._tape import NotCapturableError
+from hpex_hidet.hpu.graphs._tracing import can_trace
 
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 _MOST_WASTED_RECORDINGS = 8  # in a row, with no replay between them
+_MOST_KINDS = 512
+_MOST_OWN_BYTES = 8 << 20  # of the graphs' constants, or that of `_FEW_GRAPHS` if it is more
+_FEW_GRAPHS = 16
 
 
 def _is_being_traced() -> bool:
@@ -47,6 +53,8 @@ class GraphCache(Unwatched):
         self._graphs: dict[Hashable, CallGraph] = {}
         self._refused: set[Hashable] = set()
         self._had_side_effect: set[Hashable] = set()
+        self._own_bytes = 0
+        self._turned_away: set[Hashable] = set()
         self._wasted, self._recording = 0, threading.Lock()
         self.counts = Counter[str]()
 
@@ -80,6 +88,14 @@ class GraphCache(Unwatched):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
+    def attributes(self) -> dict[str, Any]:
+        """What the module gains."""
+        return {"forward": self, "_replicate_for_data_parallel": self._replica}
+
+    def _replica(self) -> torch.nn.Module:
+        assert self._module is not None
+        return unwrapped(type(self._module)._replicate_for_data_parallel(self._module))
+
     def clear_cache(self) -> None:
         """Frees every graph."""
         self._start_afresh()
@@ -98,7 +114,32 @@ class GraphCache(Unwatched):
         return arguments.key, self._module is not None and self._module.training
 
     def _admits(self, key: Hashable) -> bool:
-        return self._max_graphs is None or len(self._graphs) < self._max_graphs
+        if self._max_graphs is not None:
+            return len(self._graphs) < self._max_graphs
+        return not self._is_full() or self._makes_room(key)
+
+    def _is_full(self) -> bool:
+        count = len(self._graphs)
+        return count >= _MOST_KINDS or (count >= _FEW_GRAPHS and self._own_bytes > _MOST_OWN_BYTES)
+
+    def _makes_room(self, key: Hashable) -> bool:
+        """A kind that comes again takes the place of a graph that was never replayed."""
+        if key not in self._turned_away:
+            _remember(self._turned_away, key)
+            return False
+        idle = next((other for other, graph in list(self._graphs.items()) if not graph.was_replayed), None)
+        return self._graphs.pop(idle, None) is not None
+
+    def _keep(self, key: Hashable, graph: CallGraph) -> None:
+        """Graphs that are out of date go now, as they hold the old weights and their kinds may never come again."""
+        graphs = dict(self._graphs)
+        if graphs and next(reversed(graphs.values())).is_stale():
+            graphs = {other: each for other, each in graphs.items() if not each.is_stale()}
+        oldest = next(iter(graphs.values()), graph)
+        graph.own_bytes += sum(size for storage, size in graph.held_bytes.items() if storage not in oldest.held_bytes)
+        self._graphs = graphs | {key: graph}
+        self._own_bytes = sum(each.own_bytes for each in self._graphs.values())
+        heap.trim()  # a graph's small objects come to lie between freed tensors, whose memory glibc would then keep
 
     def _replay(self, key: Hashable, graph: CallGraph, arguments: Arguments) -> Any:
         return graph(arguments)
@@ -133,7 +174,7 @@ class GraphCache(Unwatched):
                 if not graph.was_replayed:
                     self._waste("its attributes or parameters are replaced between calls")
             may_record = self._wasted < _MOST_WASTED_RECORDINGS and key not in self._refused and self._admits(key)
-            if may_record and (lock := self._recording).acquire(blocking=False):
+            if may_record and can_trace() and (lock := self._recording).acquire(blocking=False):
                 try:
                     return self._record(key, arguments)
                 finally:
@@ -154,16 +195,33 @@ class GraphCache(Unwatched):
             self.counts["uncaptured"] += 1
             self._waste(error)
             if isinstance(error, SideEffectError) and key not in self._had_side_effect:
-                self._had_side_effect.add(key)
+                _remember(self._had_side_effect, key)
             else:
-                self._refused.add(key)
+                _remember(self._refused, key)
                 self._warn(error)
             return call.result
         self.counts["captured"] += 1
         self._had_side_effect.discard(key)
         result = self._replay(key, graph, arguments)
-        self._graphs[key] = graph
+        self._keep(key, graph)
         return result
+
+
+def _remember(keys: set[Hashable], key: Hashable) -> None:
+    if len(keys) >= _MOST_KINDS:
+        keys.clear()
+    keys.add(key)
+
+
+def unwrapped(copy: _Module) -> _Module:
+    """Takes from a shallow copy of a module the wrappers that would run the original."""
+    attributes = vars(copy)
+    while isinstance(wrapper := attributes.get("forward"), GraphCache) and wrapper._module is not None:
+        for name in wrapper.attributes():
+            attributes.pop(name, None)
+        if wrapper._function is not None:
+            attributes["forward"] = wrapper._function
+    return copy
 
 
 def own_forward(module: torch.nn.Module, kind: type[GraphCache]) -> Callable[..., Any] | None:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._recorder import UNSEEN_WRITE, Recorder
-from hpex_hidet.hpu.graphs._state import State
+from hpex_hidet.hpu.graphs._state import State, is_watched_code
 from hpex_hidet.hpu.graphs._tape import NotCapturableError, is_plain, storage_key
+from hpex_hidet.hpu.graphs._tracing import Tracer
 from hpex_hidet.hpu.graphs._trees import Tree
 
 
@@ -25,11 +26,13 @@ class RecordedCall:
         self, function: Callable[..., Any], module: torch.nn.Module | None, arguments: Arguments, undoes: bool
     ) -> None:
         self.module, self.arguments = module, arguments
-        self.state = State([module, function, *arguments.tree.callables])
+        modes = torch.overrides._get_current_function_mode_stack()
+        self.state = State([module, function, *arguments.tree.callables, *filter(is_watched_code, modes)])
+        self._tracer = Tracer(self.state.add_code)
         self.first_node = torch._C._autograd._get_sequence_nr()
         self._histories = [tensor.grad_fn for tensor in arguments.tensors]
         self.recorder = Recorder(undoes=undoes)
-        with self.recorder.recording():
+        with self.recorder.recording(), self._tracer:
             self.result = function(*arguments.args, **arguments.kwargs)
 
     def check(self) -> Tree:
@@ -41,8 +44,8 @@ class RecordedCall:
             raise NotCapturableError("it changes an object among its arguments, as a growing cache does")
         if any(tensor.grad_fn is not old for tensor, old in zip(arguments.tensors, self._histories, strict=True)):
             raise NotCapturableError("it changes an argument in place, and that needs a gradient")
-        if self.state.too_long:
-            raise NotCapturableError(f"its code names {self.state.too_long}, which is too long to watch for changes")
+        if self.state.unwatchable:
+            raise NotCapturableError(f"its code names {self.state.unwatchable}, which cannot be watched for changes")
         if self.state.has_changed():
             raise SideEffectError("it sets an attribute or a variable, which a replay would not")
         tree = Tree(self.result, after=arguments.tree, kept=self.state.ids)
@@ -53,6 +56,8 @@ class RecordedCall:
             self._check_nothing_escapes(tree.tensors)
         elif self.state.has_hooks_inside(self.module):
             raise NotCapturableError("a submodule has hooks, and gradients are on")
+        if self._tracer.has_written:
+            raise SideEffectError("it prints, logs or writes to a file, which a replay would not")
         return tree
 
     def _check_origins(self, outputs: Sequence[Tensor]) -> None:

@@ -107,7 +107,9 @@ class Runner:
             token = torch.empty(1, device="cpu")
             self._loan = StorageWeakRef(token.untyped_storage())
             if self._lent:
-                if (arena := self._memory.spare_arena(self._arena)) is not self._arena:
+                if (arena := self._memory.spare_arena(self._arena)) is None:
+                    return None
+                if arena is not self._arena:
                     if pool := self._arena.pool():
                         pool.graphs.pop(self, None)
                     self._arena, self._own_pool = arena, None

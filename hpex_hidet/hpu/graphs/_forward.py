@@ -14,7 +14,7 @@ from hpex_hidet.hpu.graphs._backward import Backward, Unused
 from hpex_hidet.hpu.graphs._call import RecordedCall
 from hpex_hidet.hpu.graphs._cuda import Runner
 from hpex_hidet.hpu.graphs._program import Program, spans
-from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, Ref, Slot, storage_key
+from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, Ref, Slot, leaves, storage_key
 from hpex_hidet.hpu.graphs._trees import Builder
 
 Bases = Sequence[Tensor]
@@ -66,6 +66,10 @@ class CallGraph:
         needs_host = [f"it returns a tensor on {slot.device}" for slot in made if slot.device != card.device()]
         program = Program(recorder.steps, inputs, made + saved)
         self._runner = Runner(program, spans(inputs, recorder.steps), recorder.needs_host + needs_host, lent=len(saved))
+        constants = leaves(Tensor, [step.args for step in recorder.steps])
+        self.own_bytes = self._state.copied_bytes + sum(tensor.nbytes for tensor in constants)
+        """What it keeps that other graphs do not share."""
+        self.held_bytes = {storage_key(t): t.untyped_storage().nbytes() for t in self._state.tensors}
         self._recorded: list[Tensor] | None = [slot.tensor() for slot in made + saved]
 
     def _bind_arguments(self, call: RecordedCall) -> list[Ref]:
@@ -100,6 +104,9 @@ class CallGraph:
         if self._written_keys and any(storage_key(tensors[n]) in self._written_keys for n in self._base_numbers):
             return False
         return not self._state.has_changed()
+
+    def is_stale(self) -> bool:
+        return self._state.has_changed()
 
     def __call__(self, arguments: Arguments) -> Any:
         if self.backward:

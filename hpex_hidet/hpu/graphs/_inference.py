@@ -3,6 +3,8 @@
 import functools
 import os
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +34,10 @@ class _Wrapper(GraphCache):
     def _start_afresh(self) -> None:
         super()._start_afresh()
         self._last_results: dict[Hashable, Any] = {}
+        """Of the latest call alone, or they would grow with every new shape."""
+
+    def attributes(self) -> dict[str, Any]:
+        return super().attributes() | {"clear_cache": self.clear_cache, "clear_inputs": self.clear_inputs}
 
     def clear_inputs(self) -> None:
         """Lets go of the callers' tensors. The graphs stay."""
@@ -48,12 +54,13 @@ class _Wrapper(GraphCache):
     ) -> Any:
         if bypass_hpu_graphs or torch.compiler.is_compiling():
             return self.uncaptured(*args, **kwargs)
-        if warmup_mode and (arguments := self._arguments(args, kwargs)) and self._key(arguments) in self._last_results:
-            return self._last_results[self._key(arguments)]
+        if warmup_mode and (arguments := self._arguments(args, kwargs)):
+            with suppress(KeyError):
+                return self._last_results[self._key(arguments)]
         return self._call(args, kwargs)
 
     def _replay(self, key: Hashable, graph: CallGraph, arguments: Arguments) -> Any:
-        self._last_results.pop(key, None)
+        self._last_results.clear()
         result = graph(arguments)
         if self._keeps_results and not graph.backward:  # whose results would keep every saved tensor alive
             self._last_results[key] = result
@@ -73,7 +80,7 @@ def wrap_in_hpu_graph(
     """
     check_module("module", module)
     wrapper = _Wrapper(own_forward(module, _Wrapper), module, max_graphs, disable_tensor_cache)
-    vars(module).update(forward=wrapper, clear_cache=wrapper.clear_cache, clear_inputs=wrapper.clear_inputs)
+    vars(module).update(wrapper.attributes())
     return module
 
 
@@ -88,6 +95,8 @@ def wrap_in_hpu_graph_func(
     if not callable(func):
         raise TypeError(f"func must be callable, got {type(func).__name__}")
     wrapper = _Wrapper(func, None, max_graphs, disable_tensor_cache)
+    if not isinstance(func, FunctionType):  # a deep copy must get its own method or module, and shares any function
+        return wrapper
 
     @functools.wraps(func, updated=())  # a real function, so that it can be a method
     def wrapped(*args: Any, **kwargs: Any) -> Any:

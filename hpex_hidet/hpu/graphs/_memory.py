@@ -16,6 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from hpex_hidet.hpu.graphs._tape import Layout
 
+_MOST_IDLE_ARENAS = 2
+
 
 def unowned(tensor: Tensor, graph: torch.cuda.CUDAGraph) -> Tensor:
     """The same memory, which later captures may take once `tensor` is gone. The pool lasts as long as this view."""
@@ -79,11 +81,16 @@ class CardMemory:
         """For the graphs that leave nothing behind."""
         self._for_activations: list[Arena] = []
 
-    def spare_arena(self, last_used: Arena) -> Arena:
-        """For activations. A graph only ever moves down the list, so graphs that are in use together soon settle."""
+    def spare_arena(self, last_used: Arena) -> Arena | None:
+        """For activations. A graph only ever moves down the list, so graphs that are in use together soon settle.
+
+        Graphs that overlap in ever new pairs would each end with an arena, so none is added while others lie idle.
+        """
         arenas = self._for_activations
         onwards = itertools.islice(arenas, arenas.index(last_used) if last_used in arenas else 0, None)
         if (spare := next((arena for arena in onwards if arena.loan.expired()), None)) is None:
+            if sum(arena.loan.expired() and arena.pool() is not None for arena in arenas) >= _MOST_IDLE_ARENAS:
+                return None
             arenas.append(spare := Arena())
         return spare
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import card
-from hpex_hidet.hpu.graphs import _hazards, _randomness
+from hpex_hidet.hpu.graphs import _hazards, _randomness, _tracing
 from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, is_plain, leaves, storage_key
 
 _aten = torch.ops.aten
@@ -212,7 +212,8 @@ class Recorder:
         resized = {ref for tensor, ref in written if Layout.of(tensor) != ref.layout}
         args, kwargs = _marked(step.args, resized), {name: _marked(v, resized) for name, v in step.kwargs.items()}
         checks_shapes = is_dynamic or op.namespace not in ("aten", "hpex_hidet")
-        self.steps.append(Step(op, tuple(args), kwargs, results, torch.is_grad_enabled(), checks_shapes))
+        changed = tuple(ref.slot for _, ref in written)
+        self.steps.append(Step(op, tuple(args), kwargs, results, torch.is_grad_enabled(), checks_shapes, changed))
 
     def _check_for_cuda(self, op: OpOverload, arguments: _hazards.Arguments, slots: list[Slot], varies: bool) -> None:
         away = [slot for slot in slots if slot.device != self._card]
@@ -257,7 +258,7 @@ class _Ops(capture.Tape):
             self.recorder.fatal.append(f"it calls the higher-order op {op}")
         if self.is_paused or not isinstance(op, OpOverload):
             return op(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), _tracing.paused():  # a replay runs an op's own Python again
             if not _hazards.is_composite(op):
                 return self.recorder.run(op, args, kwargs)
             with self:
@@ -277,6 +278,8 @@ class _Functions(TorchFunctionMode):
         self._recorder.note_python_read(tensors, reason, may_write=name in ("data_ptr", "__dlpack__"))
         if name in ("register_hook", "retain_grad"):
             self._recorder.needs_python.append(f"it calls Tensor.{name}()")
+        if name == "__get__" and getattr(func, "__self__", None) is Tensor.grad:
+            self._recorder.needs_python.append("it reads a tensor's grad")
         if func is Tensor.backward and args[0].requires_grad:
             with self:  # torch has turned this mode off, and a Function's `backward` is Python too
                 root = torch.autograd.graph.get_gradient_edge(args[0])

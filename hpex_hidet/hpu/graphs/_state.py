@@ -1,23 +1,32 @@
 """What a call may read besides its arguments. A graph is good for as long as none of it changes."""
 
-import dis
+import array
 import functools
+import gc
 import inspect
 import operator
+import pickle
+import random
 import sys
+import threading
 import types
-from collections import deque
-from collections.abc import Callable, Collection, Iterable
+import weakref
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor, jit, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from hpex_hidet._runtime.origin import is_library
 from hpex_hidet._watching import VALUES, Watch
+from hpex_hidet.hpu.graphs._bytecode import read_names
 from hpex_hidet.hpu.graphs._tape import is_plain
+from hpex_hidet.hpu.graphs._tracing import is_machinery
 from hpex_hidet.hpu.graphs._trees import is_plain_object
 
 _LONGEST_UNNAMED = 4096  # a longer container is data, such as a vocabulary, and is watched only if some code names it
@@ -26,21 +35,21 @@ _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 _REGISTRIES = {"_parameters", "_buffers", "_modules", *_HOOKS}
 _BOOKKEEPING = vars(nn.Module()).keys()
 _CALLED_UNNAMED = {"forward", "backward", "__call__", "__init__", "__getitem__"}
-_TRAITS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("requires_grad")
+_FORM = operator.attrgetter("shape", "dtype", "device")
+_TRAITS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("requires_grad", "dtype")
+_BUFFERS = numpy.ndarray, bytearray, array.array, memoryview
+_MAPPINGS = dict, types.MappingProxyType
+_CONTAINERS = *_MAPPINGS, *_BUFFERS, list, tuple, set, deque, type({}.keys()), type({}.values()), type({}.items())
+
+Readers = dict[str, Callable[[], object]]
 
 
 class Unwatched:
     """The graphs' own objects, which hang on the modules that they watch."""
 
 
-@functools.lru_cache(2048)
-def _names(code: types.CodeType, *opnames: str) -> frozenset[str]:
-    inner = [_names(constant, *opnames) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return frozenset(i.argval for i in dis.get_instructions(code) if i.opname in opnames).union(*inner)
-
-
 def _is_the_programs(value: object) -> bool:
-    """Of a function, a class or a Python module. A library's variables are its caches and logs, and not the model's."""
+    """Of a function, a class or a Python module. A library's code is too much to follow, so only what runs counts."""
     if isinstance(value, types.FunctionType):
         return not is_library(value.__globals__.get("__name__") or "", value.__code__.co_filename)
     name = value.__name__ if isinstance(value, types.ModuleType) else str(value.__module__)
@@ -48,32 +57,66 @@ def _is_the_programs(value: object) -> bool:
     return name == "__main__" or not is_library(name, scope.get("__file__") or "<frozen>")
 
 
+def is_watched_code(value: object) -> bool:
+    """Of a Python module, a class or an instance."""
+    if isinstance(value, types.ModuleType):
+        return not is_machinery(vars(value))
+    module = sys.modules.get(name := str(value.__module__))
+    return not is_machinery(getattr(module, "__dict__", {"__name__": name}))
+
+
 class State(Watch):
-    """The attributes of modules and of the objects that they hold, and whatever the program's code names from there."""
+    """The attributes of modules and of the objects that they hold, and whatever code names from there."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         super().__init__()
         self.ids: set[int] = set()
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
+        self._traits: list[list[Any]] = [[] for _ in _TRAITS]
         self._instances: list[object] = []
-        self.too_long: str | None = None
-        """Describes a container that some code names, and that is not watched."""
+        self._classes: list[type] = []
+        self.copied_bytes = 0
+        self.unwatchable: str | None = None
+        """Describes something that some code names, and that is not watched."""
         self._put_off: list[tuple[str, object]] = []
-        """Long containers, each with the attribute that holds it, which no code has named yet."""
+        """Long containers and iterators, each with the attribute that holds it, which no code has named yet."""
         self._functions: set[tuple[types.FunctionType, bool]] = set()
+        self._if_run: dict[types.CodeType, list[Callable[[], None]]] = {}
+        """What to watch if a library's function runs. Most never do, and each reader costs every replay time."""
+        self._ran: set[types.CodeType] = set()
+        self._globals: set[tuple[int, str]] = set()
         self._module_classes: set[type] = set()
         self._attribute_names = set(_CALLED_UNNAMED)
-        self._scopes: dict[int, tuple[object, set[str]]] = {}
-        """Objects of which only the attributes that some code names are watched, and the names watched so far."""
+        self._names_any_data = self._names_any_attribute = False
+        self._scopes: dict[int, tuple[object, Readers]] = {}
+        """Objects of which only the attributes that some code names are watched, and those not watched so far."""
         for root in roots:
             self._visit_callable(root, is_entry=True)
         self._visit_items(_global_forward_pre_hooks.values(), _global_forward_hooks.values())
+        self._visit_all_named()
+
+    def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        """For code that is about to run."""
+        self._ran.add(code)
+        with torch._C.DisableTorchFunction():
+            known = self._progress()
+            self._visit_code(code, scope, is_near=False)
+            for watch in self._if_run.pop(code, ()):
+                watch()
+            if known != self._progress():
+                self._visit_all_named()
+
+    def _progress(self) -> tuple[int, ...]:
+        sizes = map(len, (self._readers, self._attribute_names, self._scopes, self.ids))
+        return *sizes, self._names_any_data, self._names_any_attribute
+
+    def _visit_all_named(self) -> None:
         while self._visit_named_attributes() or self._visit_named_data():
             pass
-        del self._scopes, self._functions, self._put_off
-        self._classes = list(map(type, self._instances))
-        self._traits = self._current_traits()
+        self._classes += map(type, self._instances[len(self._classes) :])
+        for trait, known in zip(_TRAITS, self._traits, strict=True):
+            known += map(trait, self.tensors[len(known) :])
 
     def _visit_callable(self, value: Any, *, is_entry: bool) -> None:
         """An entry, such as a `forward`, is looked into even if it is a library's."""
@@ -93,15 +136,52 @@ class State(Watch):
                 self._visit_callable(wrapped, is_entry=is_entry)
             if _is_the_programs(value) or (is_entry and not wrapped and not str(value.__module__).startswith("torch.")):
                 self._visit_function(value, is_near=is_entry)
+            else:
+                self._once_run(value, partial(self._visit_function, value, is_near=False))
+
+    def _once_run(self, function: types.FunctionType, watch: Callable[[], None]) -> None:
+        if function.__code__ in self._ran:
+            watch()
+        else:
+            self._if_run.setdefault(function.__code__, []).append(watch)
+
+    def _add_variable(self, read: Callable[[], object]) -> object:
+        value = read()
+        if isinstance(value, types.FunctionType) and not (is_machinery(value.__globals__) or _is_the_programs(value)):
+            self._once_run(value, partial(self.add, read, value))
+        else:
+            self.add(read, value)
+        return value
 
     def _visit_function(self, function: types.FunctionType, *, is_near: bool) -> None:
-        code, scope = function.__code__, function.__globals__
-        self._attribute_names |= _names(code, "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-        readers = [partial(getattr, cell, "cell_contents") for cell in cells]
-        for read in [*readers, *(partial(scope.get, name) for name in _names(code, "LOAD_GLOBAL") if name in scope)]:
-            self._watch(read, is_near=is_near)
-        self._visit((function.__defaults__, function.__kwdefaults__))
+        self._visit_code(function.__code__, function.__globals__, is_near=is_near)
+        self._add_scope(function)
+        is_the_programs = _is_the_programs(function)
+        for cell in function.__closure__ or ():
+            if cell != types.CellType():
+                if is_the_programs or not callable(cell.cell_contents):  # a decorator keeps its function
+                    self.add(partial(getattr, cell, "cell_contents"), cell.cell_contents)
+                self._visit(cell.cell_contents, is_near=is_near)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            if (value := getattr(function, name)) and is_the_programs:
+                self.add(partial(getattr, function, name), value)
+            self._visit(value)
+
+    def _visit_code(self, code: types.CodeType, scope: dict[str, Any], *, is_near: bool) -> None:
+        names = read_names(code)
+        is_the_programs = not is_library(scope.get("__name__") or "", code.co_filename)
+        self._attribute_names |= names.attributes
+        self._names_any_data |= names.computes_attributes
+        self._names_any_attribute |= names.computes_attributes and is_the_programs
+        if names.computes_variables and is_the_programs:
+            self.unwatchable = "globals() or eval()"
+        for name in names.variables & scope.keys():
+            if (id(scope), name) not in self._globals:
+                self._globals.add((id(scope), name))
+                self._add_variable(partial(scope.get, name))
+            self._visit(scope[name], is_near=is_near)
+        for name in names.imports & sys.modules.keys():
+            self._visit(sys.modules[name])
 
     def _watch(self, read: Callable[[], object], *, is_near: bool = False) -> None:
         self.add(read, value := read())
@@ -109,25 +189,57 @@ class State(Watch):
 
     def _visit(self, value: Any, *, is_near: bool = False, under: str | None = None) -> None:
         """Every attribute of a near object, such as a module's `config`, is watched. `under` names that attribute."""
-        if type(value) in VALUES or id(value) in self.ids or isinstance(value, Unwatched):
+        if type(value) in VALUES or id(value) in self.ids:
             return
-        if isinstance(value, Tensor):
-            self.ids.add(id(value))
-            self.tensors += [value] if is_plain(value) else []
-            self._add_scope(value)
+        if isinstance(value, Unwatched):
+            self._visit_callable(getattr(value, "__wrapped__", None), is_entry=True)
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value)
         elif isinstance(value, nn.Module):
             self._visit_module(value)
-        elif isinstance(value, dict | list | tuple | set | deque | numpy.ndarray):
+        elif isinstance(value, _CONTAINERS):
             self._visit_container(value, is_near, under)
         elif isinstance(value, types.FunctionType | types.MethodType | partial | staticmethod | classmethod):
             self._visit_callable(value, is_entry=False)
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            self._visit(None if isinstance(value.__self__, types.ModuleType) else value.__self__, under=under)
         elif isinstance(value, property):
             self._visit(value.fget)
+        elif isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in ("torch", "numpy"):
+            self._add_scope(value)
+        elif isinstance(value, functools._lru_cache_wrapper):
+            self._visit_memo(value)
         elif isinstance(value, type | types.ModuleType):
-            for scope in filter(_is_the_programs, value.__mro__ if isinstance(value, type) else [value]):
+            for scope in filter(is_watched_code, value.__mro__ if isinstance(value, type) else [value]):
                 self._add_scope(scope)
+        elif read := _hidden_state_reader(value):
+            self.ids.add(id(value))
+            self._watch(read)
+        elif (isinstance(value, Iterator) and not is_plain_object(value)) or _is_opaque(type(value)):
+            self._refuse(f"a {type(value).__name__}", value, under)
         elif type(value).__module__ != "logging":
-            self._visit_object(value, is_near)
+            self._visit_object(value, is_near or isinstance(value, UserDict | UserList | ChainMap))
+
+    def _refuse(self, description: str, value: object, under: str | None) -> None:
+        if under is None:
+            self.unwatchable = description
+        else:
+            self._put_off.append((under, value))
+
+    def _visit_memo(self, memo: Any) -> None:
+        """What it has cached may be an object that changes, such as the program's settings."""
+        self.ids.add(id(memo))
+        if is_watched_code(memo):
+            for held in gc.get_referents(memo):
+                self._visit(tuple(held.values()) if isinstance(held, dict) else held)
+
+    def _visit_tensor(self, tensor: Tensor) -> None:
+        self.ids.add(id(tensor))
+        self._add_scope(tensor)
+        if is_plain(tensor):
+            self.tensors.append(tensor)
+        elif not (tensor.is_nested or nn.parameter.is_lazy(tensor)):
+            self.add(partial(_FORM, tensor), _FORM(tensor))
 
     def _visit_module(self, module: nn.Module) -> None:
         self.ids.add(id(module))
@@ -137,7 +249,8 @@ class State(Watch):
         self._visit_forward(type(module))
         self._visit(type(module))
         if isinstance(module, jit.ScriptModule):  # whose attributes are in C++
-            self._watch(partial(getattr, module, "training", None))
+            self._watch(partial(_scripted_attributes, module))
+            self._visit(tuple(module.children()))
         for name, attribute in vars(module).items():
             if name in _REGISTRIES and isinstance(attribute, dict):
                 self._visit_items(attribute.values())
@@ -155,17 +268,25 @@ class State(Watch):
         length = container.size if isinstance(container, numpy.ndarray) else len(container)
         if length > _LONGEST_UNNAMED and under is not None:
             self._put_off.append((under, container))
-        elif isinstance(container, tuple):
+            return
+        if hasattr(container, "__dict__") and is_watched_code(type(container)):
+            self._visit(type(container))
+            self._add_scope(container)
+        if isinstance(container, tuple):
             for item in container:
                 self._visit(item, is_near=is_near, under=under)
         elif length > _LONGEST_WATCHED:
-            self.too_long = f"a {type(container).__name__} of {length} items"
-        elif isinstance(container, numpy.ndarray):
-            self.add(container.tobytes, container.tobytes())
+            self.unwatchable = f"a {type(container).__name__} of {length} items"
+        elif isinstance(container, _BUFFERS):
+            self.ids.add(id(container))
+            self.add(partial(_contents, container), contents := _contents(container))
+            self.copied_bytes += len(contents[-1])
+            if isinstance(container, numpy.ndarray) and container.dtype == object:
+                self._visit(tuple(container.flat))
         else:
             self.ids.add(id(container))
-            parts = (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
-            self._visit_items(*parts, is_near=is_near, under=under)
+            self.copied_bytes += 8 * length if length > _LONGEST_UNNAMED else 0
+            self._visit_items(*_parts(container), is_near=is_near, under=under)
 
     def _visit_object(self, value: object, is_near: bool) -> None:
         self._visit(type(value))
@@ -175,7 +296,7 @@ class State(Watch):
             self.add_items(vars(value).values())
             for name, attribute in vars(value).items():
                 self._visit(attribute, under=name)
-        elif is_plain_object(value) or _is_the_programs(type(value)):
+        elif id(value) not in self._scopes and (is_plain_object(value) or is_watched_code(type(value))):
             self._instances.append(value)
             self._add_scope(value)
 
@@ -186,32 +307,46 @@ class State(Watch):
                 self._visit(item, is_near=is_near, under=under)
 
     def _add_scope(self, owner: object) -> None:
-        self._scopes.setdefault(id(owner), (owner, set()))
+        if id(owner) not in self._scopes:
+            self._scopes[id(owner)] = owner, _attribute_readers(owner)
 
     def _visit_named_attributes(self) -> bool:
         """Returns whether there were any, as each may lead to more code and more objects."""
         count = len(self._readers)
-        for owner, watched in list(self._scopes.values()):
-            readers = _attribute_readers(owner)
-            for name in (readers.keys() & self._attribute_names) - watched:
-                watched.add(name)
-                self._watch(readers[name])
+        for owner, readers in list(self._scopes.values()):
+            names = readers.keys() & self._attribute_names
+            if self._names_any_attribute and (
+                not isinstance(owner, type | types.ModuleType) or _is_the_programs(owner)
+            ):
+                names.update(name for name in readers if not name.startswith("__"))
+            is_shallow = bool(names) and isinstance(owner, types.ModuleType) and not is_watched_code(owner)
+            for name in names:
+                value = self._add_variable(readers.pop(name))
+                if not is_shallow or isinstance(value, types.ModuleType):  # of torch's, only that it is not replaced
+                    self._visit(value)
         return len(self._readers) > count
 
     def _visit_named_data(self) -> bool:
-        named = [container for name, container in self._put_off if name in self._attribute_names]
-        self._put_off = [each for each in self._put_off if each[0] not in self._attribute_names]
-        for container in named:
-            self._visit(container)
-        return bool(named)
+        named = {name for name, _ in self._put_off if self._names_any_data or name in self._attribute_names}
+        found = [value for name, value in self._put_off if name in named]
+        self._put_off = [each for each in self._put_off if each[0] not in named]
+        for value in found:
+            self._visit(value)
+        return bool(found)
 
     def _current_traits(self) -> list[list[Any]]:
         return [list(map(trait, self.tensors)) for trait in _TRAITS]
 
     def keep_only(self, tensors: Iterable[Tensor]) -> None:
-        """Watches the storage of these tensors from now on, in place of all that were found."""
-        self.tensors = list({id(tensor): tensor for tensor in tensors}.values())
+        """Ends the search. Watches the storage of these tensors from now on, and only the form of the others."""
+        used = {id(tensor): tensor for tensor in tensors}
+        for tensor in self.tensors:
+            if id(tensor) not in used:
+                self.add(partial(_FORM, tensor), _FORM(tensor))
+        self.tensors = list(used.values())
         self._traits = self._current_traits()
+        del self._scopes, self._functions, self._if_run, self._ran, self._globals, self._put_off
+        del self._attribute_names, self.ids
 
     def has_hooks_inside(self, root: object) -> bool:
         return any(getattr(module, name) for module in self.modules if module is not root for name in _HOOKS)
@@ -222,13 +357,61 @@ class State(Watch):
         return self._current_traits() != self._traits
 
 
-def _attribute_readers(owner: object) -> dict[str, Callable[[], object]]:
+def _parts(container: Any) -> tuple[Collection[Any], ...]:
+    if not isinstance(container, _MAPPINGS):
+        return (container,)
+    if isinstance(container, OrderedDict):  # whose order is not its dict's
+        return OrderedDict.keys(container), dict.values(container)
+    kind: Any = dict if isinstance(container, dict) else type(container)
+    return kind.keys(container), kind.values(container)
+
+
+def _contents(buffer: Any) -> tuple[object, bytes]:
+    return getattr(buffer, "shape", None), buffer.tobytes() if isinstance(buffer, numpy.ndarray) else bytes(buffer)
+
+
+def _is_opaque(kind: type) -> bool:
+    """Whether an extension module keeps its state."""
+    compiled = (base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
+    return is_watched_code(kind) and any(map(is_watched_code, compiled))
+
+
+def _hidden_state_reader(value: object) -> Callable[[], object] | None:
+    """For the standard objects whose state is in no attribute."""
+    if isinstance(value, weakref.ref):
+        return value
+    if isinstance(value, ContextVar):
+        return partial(value.get, None)
+    if isinstance(value, threading.local):
+        return lambda: tuple(vars(value).items())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate
+    if isinstance(value, numpy.random.Generator | numpy.random.RandomState):
+        return partial(pickle.dumps, value)
+    return None
+
+
+def _frozen(value: Any) -> object:
+    if isinstance(value, dict):
+        return _frozen(list(value.items()))
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _scripted_attributes(module: Any) -> object:
+    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return _frozen([value for _, value in attributes if not isinstance(value, torch.ScriptModule)])
+
+
+def _attribute_readers(owner: object) -> Readers:
     """For what the object itself stores, or may come to in place of its class. Reading a property could do anything."""
     stored = getattr(owner, "__dict__", {})
-    defaults = [name for base in type(owner).__mro__ if _is_the_programs(base) for name in vars(base)]
-    readers: dict[str, Callable[[], object]] = {name: partial(stored.get, name) for name in (*stored, *defaults)}
+    defaults = [name for base in type(owner).__mro__ if is_watched_code(base) for name in vars(base)]
+    readers: Readers = {name: partial(stored.get, name) for name in (*stored, *defaults)}
     for base in type(owner).__mro__:
         members = vars(base).items() if "__slots__" in vars(base) else ()
         slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
         readers |= {name: partial(getattr, owner, name, None) for name in slots}
+    if isinstance(owner, type) and not _is_the_programs(owner):
+        fixed = {*getattr(owner, "__dataclass_fields__", ()), *(name for name in stored if name.startswith("__"))}
+        return {name: read for name, read in readers.items() if name not in fixed or inspect.isfunction(read())}
     return readers

@@ -118,6 +118,7 @@ class Step:
     grad_mode: bool = False
     """A few kernels, such as LSTM's, prepare for a backward pass only if it is on."""
     checks_shapes: bool = False
+    written: tuple[Slot, ...] = ()
 
     def operands(self) -> Iterator[Ref]:
         return leaves(Ref, (*self.args, *self.kwargs.values()))

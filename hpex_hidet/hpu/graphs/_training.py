@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from hpex_hidet.hpu._arguments import check_int, check_module
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._backward import Unused
-from hpex_hidet.hpu.graphs._cache import GraphCache, own_forward
+from hpex_hidet.hpu.graphs._cache import GraphCache, own_forward, unwrapped
 from hpex_hidet.hpu.graphs._recorder import Recorder
+from hpex_hidet.hpu.graphs._tracing import can_trace
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _GRAPHS_OF_A_CALLABLE = 10
@@ -41,7 +42,7 @@ class _Graphed(GraphCache):
         for _ in range(warmups):
             with Recorder(undoes=True).recording():
                 self.uncaptured(*copies())
-        if arguments := self._arguments(tuple(copies()), {}):
+        if can_trace() and (arguments := self._arguments(tuple(copies()), {})):
             self._record(self._key(arguments), arguments, undoes=True)
 
 
@@ -84,18 +85,19 @@ def make_graphed_callables(
     with ExitStack() as undo:
         for target, wrapper, own in zip(targets, wrappers, samples, strict=True):
             if isinstance(target, nn.Module):
-                undo.callback(_restore_forward, target, vars(target).get("forward"))
-                vars(target)["forward"] = wrapper  # first, as a graph lasts only while the attributes do
+                undo.callback(_restore, target, {name: vars(target).get(name) for name in wrapper.attributes()})
+                vars(target).update(wrapper.attributes())  # first, as a graph lasts only while the attributes do
             wrapper.rehearse(own, warmups)
         undo.pop_all()
     results = [t if isinstance(t, nn.Module) else wrapper for t, wrapper in zip(targets, wrappers, strict=True)]
     return results[0] if is_one else tuple(results)
 
 
-def _restore_forward(module: nn.Module, forward: object) -> None:
-    vars(module)["forward"] = forward
-    if forward is None:
-        del vars(module)["forward"]
+def _restore(module: nn.Module, attributes: dict[str, object]) -> None:
+    for name, value in attributes.items():
+        vars(module)[name] = value
+        if value is None:
+            del vars(module)[name]
 
 
 class _CachedForward(GraphCache):
@@ -116,6 +118,12 @@ class _CachedForward(GraphCache):
         super()._start_afresh()
         self._frequencies: Counter[Hashable] | None = None
         self._favourites: set[Hashable] = set()
+
+    def attributes(self) -> dict[str, Any]:
+        methods = "set_iteration_count", "capture_start", "capture_end", "is_hpugraph_tracing"
+        return (
+            super().attributes() | {name: getattr(self, name) for name in methods} | {"orig_forward": self.uncaptured}
+        )
 
     def set_iteration_count(self, iter_num: int) -> None:
         check_int("iter_num", iter_num, 0)
@@ -183,10 +191,8 @@ class ModuleCacher:
         check_int("log_frequency", log_frequency, 1)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise TypeError("model must not be a DistributedDataParallel: apply ModuleCacher first, and DDP after it")
-        model = model if inplace else copy.copy(model)
+        model = model if inplace else unwrapped(copy.copy(model))
         unused, log_every = _unused(allow_unused_input), log_frequency if verbose else None
         forward = _CachedForward(model, self.max_graphs, unused, use_lfu, have_grad_accumulation, log_every)
-        methods = "set_iteration_count", "capture_start", "capture_end", "is_hpugraph_tracing"
-        vars(model).update({name: getattr(forward, name) for name in methods})
-        vars(model).update(forward=forward, orig_forward=forward.uncaptured)
+        vars(model).update(forward.attributes())
         return model
