@@ -5,6 +5,7 @@ from torch import Tensor
 from hpex_hidet._ops._core.autograd import Function, gradients_for
 from hpex_hidet._ops._core.checks import FP8
 from hpex_hidet._ops._core.scales import constant
+from hpex_hidet._ops.attention import call
 from hpex_hidet._ops.fp8_attention import call as fp8_call
 
 __all__ = ["Fp8FusedSDPA", "fp8_fused_sdpa", "fp8_sdpa_bwd_wrapper", "fp8_sdpa_fwd_wrapper"]
@@ -35,17 +36,19 @@ def fp8_sdpa_fwd_wrapper(
     """The forward half of a Function of your own, whose first arguments are q, k and v before you cast them."""
     prepared = fp8_call.prepare(q, k, v, attn_mask, dropout_p, is_causal, scale, valid_seq_len, seq_padding_type)
     scales = fp8_call.Scales(d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s, q_scale_o)
-    trains, measures = any(ctx.needs_input_grad[:3]), bool(is_amax_s or is_amax_o)
-    out, amax_s, amax_o = fp8_call.forward(ctx, prepared, scales, (q, k, v), trains, measures)
+    inputs = call.with_mask(ctx, q, k, v, attn_mask)
+    trains, measures = any(ctx.needs_input_grad[:3]) or len(inputs) == 4, bool(is_amax_s or is_amax_o)
+    ctx.trains = trains
+    out, amax_s, amax_o = fp8_call.forward(ctx, prepared, scales, inputs, trains, measures)
     ctx.mark_non_differentiable(amax_s, amax_o, *([] if trains else [out]))
     return out, amax_s, amax_o
 
 
 def fp8_sdpa_bwd_wrapper(ctx: Any, dout: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    """The backward half: the gradients of the dequantised q, k and v, and None for each further argument."""
-    if not any(ctx.needs_input_grad[:3]):  # only a scale or the mask asked for one
+    """The backward half: the gradients of the dequantised q, k and v and of the mask, and None for other arguments."""
+    if not ctx.trains:  # only a scale asked for one
         return gradients_for(ctx)
-    return gradients_for(ctx, *fp8_call.backward(ctx, dout)[:3])
+    return call.by_argument(ctx, fp8_call.backward(ctx, dout)[:-1])
 
 
 class Fp8FusedSDPA(Function):
@@ -55,7 +58,7 @@ class Fp8FusedSDPA(Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-        if any(ctx.needs_input_grad[:3]) and ctx.inputs[0][1] in FP8:
+        if ctx.trains and (dout.dtype in FP8 or (any(ctx.needs_input_grad[:3]) and ctx.inputs[0][1] in FP8)):
             raise RuntimeError(
                 "fp8_fused_sdpa has no gradient for FP8 tensors, as autograd would round it to FP8 with no scale; train"
                 " with transformer_engine.FusedAttention, or cast inside a Function that uses fp8_sdpa_fwd_wrapper"

@@ -23,7 +23,7 @@ class FusedSDPA(call.Attention):
     `valid_seq_len` gives each sequence's number of real tokens; the padding is not seen, and its own rows are zeros.
 
     The result is `out`, or a tuple of `out`, the probabilities before dropout if asked for, and dropout's int8 mask
-    if asked for. Gradients flow from `out` to q, k and v alone.
+    if asked for. Gradients flow from `out` to q, k, v and an additive mask.
 
     The softmax is always exact and backward always recomputes, so `softmax_mode` and `recompute_mode` change nothing.
     """
@@ -48,7 +48,8 @@ class FusedSDPA(call.Attention):
         call.check_tensors(q, k, v, attn_mask)
         attn_mask, visible = spans.of_gaudi_call(q, k, attn_mask, valid_seq_len, seq_padding_type)
         prepared = call.prepare(q, k, v, attn_mask, visible, bool(is_causal), scale, dropout_p, q.dim() == 4)
-        out = call.saved_for_backward(ctx, prepared, q, k, v)[0] if any(ctx.needs_input_grad) else prepared.output()
+        trains = any(ctx.needs_input_grad)
+        out = call.saved_for_backward(ctx, prepared, q, k, v, attn_mask)[0] if trains else prepared.output()
 
         extras = [prepared.probabilities()] if return_attn_probs else []
         if return_dropout_mask:
@@ -61,7 +62,8 @@ class FusedSDPA(call.Attention):
 
 
 sdpa_fwd_wrapper, sdpa_bwd_wrapper = FusedSDPA.forward, FusedSDPA.backward
-"""The two halves, for a Function of your own whose first arguments are q, k and v."""
+"""The two halves, for a Function of your own whose first arguments are q, k and v. A mask that is to get a
+gradient is the next argument that requires one."""
 
 
 def _check_rank(rank: int, **tensors: Tensor) -> None:

@@ -73,8 +73,11 @@ def test_attention_does_not_count_a_pass_that_raises():
     assert attention.run_cnt == 0
 
 
-def test_a_mask_that_wants_a_gradient_is_refused():
-    attention = te.FusedAttention()
-    with te.fp8_autocast(), pytest.raises(ValueError, match="attention_mask gets no gradient"):
-        attention(*heads(0), batch(0, 19, 19))
-    assert attention.run_cnt == 0
+@pytest.mark.slow
+def test_a_learned_mask_gets_its_gradient():
+    attention, (q, k, v), mask = te.FusedAttention(), heads(0), batch(0, 19, 19)
+    (exact,) = torch.autograd.grad(FusedSDPA.apply(q, k, v, mask), mask, q)
+    for _ in range(2):
+        with te.fp8_autocast():
+            (found,) = torch.autograd.grad(attention(q, k, v, mask), mask, q)
+    assert (found - exact).norm() < 0.15 * exact.norm()

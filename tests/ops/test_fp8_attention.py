@@ -142,6 +142,19 @@ def test_the_wrappers_train_inside_another_function(q_scale_o):
         assert_close(found, expected, 2**-6)
 
 
+@pytest.mark.slow
+def test_a_learned_mask_gets_its_gradient(make):
+    qkv, mask = tensors(make), make.normal(4, 70, 70).requires_grad_()
+    grad = make.normal(2, 4, 70, 64, dtype=bf16)
+    wide = [x.double() * scale for x, scale in zip(qkv, D_SCALES.values(), strict=True)]
+    exact = reference.forward(*wide, mask, None, None, True, 0.125, 0.0)
+    ours = attend(*qkv, mask, **D_SCALES, q_scale_s=4.0, d_scale_s=0.125)[0]
+    (found,), (expected,) = (torch.autograd.grad(out, mask, grad) for out in (ours, exact / 2))
+    assert_close(found, expected.double(), 2**-6)
+    with pytest.raises(RuntimeError, match="no gradient for FP8 tensors"):
+        attend(*qkv, mask, **D_SCALES, q_scale_o=2.0)[0].float().sum().backward()
+
+
 def test_a_parameter_as_a_scale_does_not_make_the_call_train():
     qkv, scale = tensors(Inputs("cpu"), Shape(2, 6, 2, 1, 700, 64)), torch.nn.Parameter(torch.tensor([0.125]))
     visible = torch.ones(2, 1, 1, 700, dtype=torch.bool)

@@ -18,10 +18,18 @@ from hpex_hidet._runtime import compiler, events, plans
 from hpex_hidet._runtime.emulator.launcher import Emulator
 
 
+def load_without_mending(build, device):
+    """Attention's last stage would make good a NaN, or an unwritten row, that the schedule had left."""
+    program = compiler.compiled(build)
+    stages = [stage for stage in program.stages if "_mend" not in stage.name]
+    return device.load(dataclasses.replace(program, stages=stages))
+
+
 def run_schedule(sample, pick, hosts=(None,)):
     """Checks the sample on each host, with `pick(space)` for each kernel. Returns the programs that ran."""
     for host in hosts:
-        with plans.override(host=host, chooser=lambda kernel, space: pick(space)), recorded(events.Launched) as seen:
+        forced = plans.override(host=host, chooser=lambda kernel, space: pick(space), loader=load_without_mending)
+        with forced, recorded(events.Launched) as seen:
             assert_accurate(sample, Inputs("cpu"))
     assert seen
     return list(dict.fromkeys(launch.build for launch in seen))

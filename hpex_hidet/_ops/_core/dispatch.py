@@ -19,6 +19,13 @@ def register(schema: str, implementation: Implementation, fake: Implementation, 
     return implement(_LIBRARY, schema.partition("(")[0], implementation, fake)
 
 
+def register_composite(schema: str, implementation: Implementation) -> Any:
+    """Dynamo takes such an op whole, and the tracers after it see the ops that it calls."""
+    _LIBRARY.define(schema)
+    _LIBRARY.impl(name := schema.partition("(")[0], implementation, "CompositeImplicitAutograd")
+    return getattr(torch.ops.hpex_hidet, name).default
+
+
 def implement(library: torch.library.Library, name: str, implementation: Implementation, fake: Implementation) -> Any:
     library.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)

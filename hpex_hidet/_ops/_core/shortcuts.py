@@ -38,6 +38,8 @@ class Repeat(NamedTuple):
     regrow: Callable[..., Extent | None] | None = None
     """For an op with growing tensors. It takes a later call's arguments, and checks their lengths and outer strides.
     It gives None unless the same plan serves them."""
+    mend: Callable[..., None] | None = None
+    """It takes a later call's result and arguments, and does what `run` did after the launch."""
 
 
 class Shortcuts:
@@ -121,7 +123,7 @@ def _picker(launch: Launch, available: Sequence[Any]) -> Callable[[Sequence[Any]
 
 
 def _repeating(again: Repeat, arguments: Sequence[Any], result: Any) -> Shortcut | None:
-    (launch, scratch, recheck, zeroed, regrow), is_single = again, isinstance(result, Tensor)
+    (launch, scratch, recheck, zeroed, regrow, mend), is_single = again, isinstance(result, Tensor)
     if not (pick := _picker(launch, (None, scratch, *([result] if is_single else result), *arguments))):
         return None
     plan, new_result = launch.plan, _result_maker(result, zeroed, arguments[0])
@@ -139,6 +141,8 @@ def _repeating(again: Repeat, arguments: Sequence[Any], result: Any) -> Shortcut
         result, scratch = new_result(arguments[0]), new_scratch(size) if new_scratch and size else None
         available = (None, scratch, result, *arguments) if is_single else (None, scratch, *result, *arguments)
         plan.start(pick(available), scalars)
+        if mend:
+            mend(result, *arguments)
         return result
 
     return repeat

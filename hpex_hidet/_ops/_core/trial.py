@@ -47,7 +47,10 @@ class Poisoned(TorchFunctionMode):
 
 
 def poison(tensor: Tensor) -> Tensor:
-    return tensor.fill_(math.nan if tensor.is_floating_point() else _UNWRITTEN)
+    """With infinity where there is one, since attention works out again a row in which it finds a NaN."""
+    if not tensor.is_floating_point():
+        return tensor.fill_(_UNWRITTEN)
+    return tensor.fill_(math.nan if tensor.itemsize == 1 else math.inf)
 
 
 def copied_to(place: torch.device, call: Named) -> Named:

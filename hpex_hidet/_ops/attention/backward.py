@@ -1,13 +1,16 @@
 """The backward op, which computes the weights again from the forward pass's statistics."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from _hpex_kernels.attention.schedule import BACKWARD
-from hpex_hidet._ops._core import checks, layout
+from hpex_hidet._ops._core import checks, fallback, layout
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
-from hpex_hidet._ops.attention import reference, stock
+from hpex_hidet._ops.attention import isolation, reference, stock
 from hpex_hidet._ops.attention.operands import UNSCALED, Backward, Scaling, empty_like_heads, parameters
 from hpex_hidet._ops.attention.small_calls import ATTENTION
 from hpex_hidet._runtime.device import Device
@@ -31,11 +34,28 @@ def allocate(call: Backward) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def run(device: Device, outputs: tuple[Tensor, ...], call: Backward, scaling: Scaling = UNSCALED) -> Repeat | None:
-    dq, dk, dv, dscores = outputs
-    if not (call.output.numel() and dv.numel()):
+    if not (call.output.numel() and outputs[2].numel()):
         for output in outputs:
             output.zero_()
         return None
+    again = _launch(device, outputs, call, scaling)
+    if not isolation.is_left_to_host(device, call, scaling):
+        return again
+    _mend(device, outputs, *call)
+    return again._replace(mend=partial(_mend, device))
+
+
+def _mend(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
+    def differentiate(call: Backward) -> tuple[Tensor, ...]:
+        _launch(device, outputs, call, UNSCALED)
+        return outputs
+
+    if isolation.has_nan(*outputs[:3]):
+        fallback.copy_results(outputs, isolation.backward(differentiate, Backward(*arguments)))
+
+
+def _launch(device: Device, outputs: tuple[Tensor, ...], call: Backward, scaling: Scaling) -> Repeat:
+    dq, dk, dv, dscores = outputs
     call, out, grad = call.readable(), layout.with_dense_rows(call.output), layout.with_dense_rows(call.grad)
     if not dq.numel():  # the heads have no channels, and `readable` gave them one
         dq, dk = torch.empty_like(call.query), torch.empty_like(call.key)

@@ -1,13 +1,13 @@
 """Brings a caller's attention arguments, of any rank and with broadcasting, to the ops, and differentiates them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops._core import checks, fallback
+from hpex_hidet._ops._core import checks, fallback, seeds
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.attention import stock
@@ -140,20 +140,32 @@ def prepare(
             checks.broadcasts_to("attn_mask", mask.shape, (*leading, q.shape[-2], k.shape[-2]))
         q, k, v = _as_rank_4(q, outer, heads), _as_rank_4(k, outer, kv_heads), _as_rank_4(v, outer, kv_heads)
         mask, spans = _with_one_batch_axis(mask, outer), _with_one_batch_axis(spans, outer)
-    # Drawn on the device by torch, so that `manual_seed`, checkpointing and graph replay treat it as their own.
-    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
+    seed = seeds.draw(q.device) if dropout_p else None
     return Call(q, k, v, mask, spans, seed, causal, scale, dropout_p, leading)
 
 
-def saved_for_backward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and its statistics, for a Function whose first arguments are `inputs`.
+def with_mask(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+    """The inputs that get gradients, of a Function whose first arguments are q, k and v."""
+    is_learned = mask is not None and mask.requires_grad and any(ctx.needs_input_grad[3:])
+    return (q, k, v, mask) if mask is not None and is_learned else (q, k, v)
 
-    Those are q, k, v, and the mask if it is to get a gradient.
-    """
+
+def by_argument(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """From the gradients of those inputs. The mask is the first argument after v that wants one."""
+    if len(gradients) == 3:
+        return gradients_for(ctx, *gradients)
+    between = [position for position, wants in enumerate(ctx.needs_input_grad[3:]) if wants][0]  # noqa: RUF015
+    return gradients_for(ctx, *gradients[:3], *[None] * between, gradients[3])
+
+
+def saved_for_backward(
+    ctx: Any, call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output and its statistics. The tensors are as the Function was given them."""
     out, statistics = statistics_op(*call.operands, *call.options)
     ctx.save_for_backward(*call.operands, out, statistics)
     ctx.options, ctx.leading = call.options, call.leading
-    ctx.inputs = [(input.shape, input.dtype) for input in inputs]
+    ctx.inputs = [(input.shape, input.dtype) for input in with_mask(ctx, q, k, v, mask)]
     return call.for_caller(out), statistics
 
 
@@ -165,18 +177,12 @@ def summed_for(gradient: Tensor, leading: list[int] | None, shape: torch.Size, d
     return gradient if is_ready else gradient.sum_to_size(shape).to(dtype)
 
 
-def _saved_from_op(ctx: Any, call: Call) -> tuple[Tensor, Tensor]:
-    if call.mask is not None and call.mask.requires_grad:
-        return saved_for_backward(ctx, call, call.q, call.k, call.v, call.mask)
-    return saved_for_backward(ctx, call, call.q, call.k, call.v)
-
-
 class Attention(Function):
     """With the op's arguments. Gaudi's classes bring their own `forward`."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        return _saved_from_op(ctx, Call(q, k, v, mask, *rest))[0]
+        return saved_for_backward(ctx, Call(q, k, v, mask, *rest), q, k, v, mask)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -187,23 +193,27 @@ class Attention(Function):
             grad = grad.reshape(out.shape)
         gradients = first_derivative(gradients_op, *operands, out, statistics, grad, *ctx.options, has_mask_gradient)
         summed = [summed_for(gradients[i], ctx.leading, shape, dtype) for i, (shape, dtype) in enumerate(ctx.inputs)]
-        return gradients_for(ctx, *summed)
+        return by_argument(ctx, summed)
 
 
 class _AttentionWithStatistics(Attention):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-        out, statistics = _saved_from_op(ctx, Call(q, k, v, mask, *rest))
+        out, statistics = saved_for_backward(ctx, Call(q, k, v, mask, *rest), q, k, v, mask)
         ctx.mark_non_differentiable(statistics)
         return out, statistics
 
 
 def _wholly_in_torch(*arguments: Any) -> Callable[..., Tensor] | None:
-    """If no kernel will serve either pass, torch's attention brings its own gradient and needs no statistics."""
+    """If no kernel will serve either pass, torch's attention brings its own gradient and needs no statistics.
+
+    With spans it would let one row's NaN into the gradients of all.
+    """
     call = Forward(*arguments)
     if (
         type(call.query) is not Tensor
         or call.query.is_meta
+        or call.spans is not None
         or not isinstance(reason := output_op.device_for(call), str)
     ):
         return None

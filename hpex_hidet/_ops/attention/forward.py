@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, cast
 
 import torch
@@ -15,7 +16,7 @@ from hpex_hidet._ops._core.arguments import Arguments, Size
 from hpex_hidet._ops._core.dispatch import register
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
-from hpex_hidet._ops.attention import dropout, reference, stock
+from hpex_hidet._ops.attention import dropout, isolation, reference, stock
 from hpex_hidet._ops.attention.growth import GROWING, regrower
 from hpex_hidet._ops.attention.operands import UNSCALED, Forward, Operands, Scaling, empty_like_heads, parameters
 from hpex_hidet._ops.attention.small_calls import ATTENTION
@@ -102,6 +103,19 @@ def _decode(device: Device, call: Forward, out: Tensor, scaling: Scaling) -> Rep
     return _launch(chosen, call, out, None, scaling, split)
 
 
+def _mend(device: Device, result: Tensor | tuple[Tensor, Tensor], *arguments: Any) -> None:
+    """The statistics are right already, as no value goes into them."""
+    out, statistics = (result, None) if isinstance(result, Tensor) else result
+
+    def attend(call: Forward) -> Tensor:
+        unused = None if statistics is None else torch.empty_like(statistics)  # so that the same program runs
+        _forward(device, call.readable(), out, UNSCALED, None if unused is None else "statistics", unused)
+        return out
+
+    if isolation.has_nan(out):
+        out.copy_(isolation.forward(attend, Forward(*arguments)))
+
+
 def run(
     device: Device, out: Tensor, call: Forward, scaling: Scaling = UNSCALED, statistics: Tensor | None = None
 ) -> Repeat | None:
@@ -111,6 +125,10 @@ def run(
             statistics.zero_()
         return None
     call = call.readable()
+    if isolation.is_left_to_host(device, call, scaling):
+        again = _forward(device, call, out, scaling, None if statistics is None else "statistics", statistics)
+        _mend(device, out if statistics is None else (out, statistics), *call)
+        return again._replace(mend=partial(_mend, device))
     if statistics is not None:
         return _forward(device, call, out, scaling, "statistics", statistics)
     _, _, group, queries, _ = call.sizes

@@ -1,6 +1,6 @@
 """Attention's ops on torch's fused attention, which unlike the reference does not store the scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hpex_hidet._ops._core import fallback
 from hpex_hidet._ops._core.family import Named
-from hpex_hidet._ops.attention import reference
+from hpex_hidet._ops.attention import isolation, reference
 from hpex_hidet._ops.attention import spans as span_rules
 from hpex_hidet._ops.attention.operands import Backward, Forward, Operands
 from hpex_hidet._ops.attention.statistics import as_kept_on
@@ -61,6 +61,10 @@ def _attender(call: Forward | Backward) -> Callable[..., Tensor]:
 
 
 def forward(call: Forward) -> Tensor:
+    return isolation.forward(_forward, call)
+
+
+def _forward(call: Forward) -> Tensor:
     return _attender(call)(call.query, call.key, call.value) if takes(call) else reference.forward(*call)
 
 
@@ -78,19 +82,19 @@ def _statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None,
 
 def forward_with_statistics(call: Forward) -> tuple[Tensor, Tensor]:
     q, k, _, mask, spans, _ = call.tensors
-    if takes(call):
-        out, natural = forward(call), _statistics(q, k, mask, spans, call.causal, call.scale)
-    else:
-        out, natural = reference.forward_with_statistics(*call)
-    return out, as_kept_on(device_for(q.device), natural, mask)
+    natural = (_statistics if takes(call) else reference.statistics)(q, k, mask, spans, call.causal, call.scale)
+    return forward(call), as_kept_on(device_for(q.device), natural, mask)
 
 
-def backward(call: Backward) -> tuple[Tensor, ...]:
+def backward(call: Backward) -> Sequence[Tensor]:
+    return isolation.backward(_backward, call)
+
+
+def _backward(call: Backward) -> tuple[Tensor, ...]:
     if call.keeps_scores or not takes(call):
         return reference.backward(*call)
-    return *fallback.gradients_of(_attender(call), (call.query, call.key, call.value), call.grad), call.query.new_empty(
-        0
-    )
+    gradients = fallback.gradients_of(_attender(call), (call.query, call.key, call.value), call.grad)
+    return *gradients, call.query.new_empty(0)
 
 
 def rival(named: Named) -> Callable[[], object] | None:

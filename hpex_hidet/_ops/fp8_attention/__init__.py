@@ -72,6 +72,17 @@ def _run_gradients(device: Device, outputs: tuple[Tensor, ...], call: Backward) 
     return backward.run(device, outputs, operands.Backward.taken_from(call, keeps_scores=False), scaling)
 
 
+def _allocate_with_scores(call: Backward) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return *_allocate_gradients(call), call.query.new_empty(call.scores_shape, dtype=torch.float32)
+
+
+def _run_with_scores(device: Device, outputs: tuple[Tensor, ...], call: Backward) -> None:
+    dq, dk, dv, amax_ds, dscores = outputs
+    scaling = _scaling(call, call.query.dtype, amax_ds.zero_())
+    backward.run(device, (dq, dk, dv, dscores), operands.Backward.taken_from(call, keeps_scores=True), scaling)
+    dscores.mul_(reference.scale_of_scores(call))
+
+
 def _forward_results(call: Named, measure: Callable[..., Any]) -> Named:
     """What a backward pass starts from."""
     unquantised = dict(q_scale_o=None, q_scale_o_number=1.0, dtype=call["query"].dtype, keeps_statistics=True)
@@ -111,3 +122,12 @@ measured_op: Op[Measured] = Op(
 """The output, `[amax_s, amax_o]`, and the statistics if they are kept."""
 gradients_op = Op("attention_fp8_backward", Backward, _allocate_gradients, _run_gradients, reference.backward, _FAMILY)
 """The gradients of the dequantised q, k and v, and amax_ds. Its FP8 tensors come widened, but not scaled."""
+scores_op = Op(
+    "attention_fp8_backward_with_scores",
+    Backward,
+    _allocate_with_scores,
+    _run_with_scores,
+    reference.backward_with_scores,
+    _FAMILY,
+)
+"""The same, and then the gradient of the logits."""

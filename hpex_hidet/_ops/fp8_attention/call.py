@@ -58,7 +58,21 @@ def prepare(
     call.check_tensors(q, k, v, mask)
     mask, visible = spans.of_gaudi_call(q, k, mask, valid_seq_len, seq_padding_type)
     grouped, autocasts = q.dim() == 4, q.dtype not in FP8
-    return call.prepare(q, k, v, mask, visible, bool(is_causal), scale, dropout_p, grouped, autocasts)
+    prepared = call.prepare(q, k, v, mask, visible, bool(is_causal), scale, dropout_p, grouped, autocasts)
+    if valid_seq_len is None:
+        return prepared
+    v = _cleared(prepared.v, prepared.spans)  # if sequences shared one head of keys, each now has its own
+    return prepared._replace(k=prepared.k.expand(*v.shape[:2], -1, -1), v=v)
+
+
+def _cleared(tensor: Tensor, visible: Tensor | None) -> Tensor:
+    """With zeros for the tokens that see nothing, which are the padding. A weight of 0 would not hide a NaN there."""
+    if visible is None:
+        return tensor
+    is_padding = visible[..., :1] >= visible[..., 1:]
+    if tensor.dtype in FP8:
+        return torch.where(is_padding, 0, tensor.view(torch.uint8)).view(tensor.dtype)
+    return torch.where(is_padding, 0, tensor)
 
 
 def forward(
@@ -94,19 +108,21 @@ def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return cast_back(tensor, None, dtype) if tensor.dtype in FP8 else tensor.to(dtype)
 
 
-def backward(ctx: Any, grad: Tensor, d_scale_do: Scale = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the dequantised q, k and v, which are bfloat16 for FP8 tensors, and amax_ds."""
+def backward(ctx: Any, grad: Tensor, d_scale_do: Scale = None) -> tuple[Tensor, ...]:
+    """The gradients of the dequantised inputs, which are bfloat16 for FP8 tensors, and then amax_ds."""
     q, k, v, mask, visible, seed, out, statistics, *tensors = ctx.saved_tensors
     checks.is_tensor("dout", grad)
     checks.has_shape("dout", grad, out.shape if ctx.leading is None else (*ctx.leading, *out.shape[2:]))
     q, k, v, grad = [_widened(tensor, out.dtype) for tensor in (q, k, v, grad.reshape(out.shape))]
+    q, grad = _cleared(q, visible), _cleared(grad, visible)
+    if k.shape[2] == q.shape[2]:  # as it is wherever there is padding
+        k = _cleared(k, visible)
     tensor, number = _split("d_scale_do", d_scale_do, q)
     scaled = *tensors, tensor, *ctx.options, *ctx.numbers, number
-    *gradients, amax_ds = first_derivative(
-        fp8.gradients_op, q, k, v, mask, visible, seed, out, statistics, grad, *scaled
-    )
-    dq, dk, dv = [
+    op = fp8.scores_op if len(ctx.inputs) == 4 else fp8.gradients_op
+    dq, dk, dv, amax_ds, *dscores = first_derivative(op, q, k, v, mask, visible, seed, out, statistics, grad, *scaled)
+    gradients = [
         call.summed_for(gradient, ctx.leading, shape, out.dtype if dtype in FP8 else dtype)
-        for gradient, (shape, dtype) in zip(gradients, ctx.inputs, strict=True)
+        for gradient, (shape, dtype) in zip((dq, dk, dv, *dscores), ctx.inputs, strict=True)
     ]
-    return dq, dk, dv, amax_ds
+    return *gradients, amax_ds

@@ -60,8 +60,18 @@ def output(*arguments: Any) -> Tensor:
     return measured(*arguments, False)[0]
 
 
-def backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the dequantised q, k and v, and the amax of that of the logits."""
+def scale_of_scores(call: Backward) -> Scale:
+    """What the logits' gradient lacks if it is found from the tensors as they are stored."""
+    _, _, d_scale_v, q_scale_s, d_scale_s, d_scale_do = _scales(call)
+    return d_scale_v * q_scale_s * d_scale_s * d_scale_do
+
+
+def backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return backward_with_scores(*arguments)[:4]
+
+
+def backward_with_scores(*arguments: Any) -> tuple[Tensor, ...]:
+    """The gradients of the dequantised q, k and v, the amax of that of the logits, and that gradient itself."""
     call = Backward(*arguments)
     d_scale_q, d_scale_k, d_scale_v, q_scale_s, d_scale_s, d_scale_do = _scales(call)
     dequantised = operands.Backward.taken_from(
@@ -73,4 +83,4 @@ def backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         keeps_scores=True,
     )
     dq, dk, dv, dscores = attention.backward(*dequantised)
-    return dq, dk, dv, _amax(dscores)
+    return dq, dk, dv, _amax(dscores), dscores

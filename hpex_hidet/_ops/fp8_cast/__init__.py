@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core import checks, seeds
 from hpex_hidet._ops._core.scales import Scale, constant, tensor_and_factor
 from hpex_hidet._ops.fp8_cast.ops import cast_back_op, cast_op
 
@@ -45,8 +45,7 @@ def cast(input: Tensor, first: Copy | None, second: Copy | None = None, amax: bo
     """In one pass over the input. `amax` is its largest magnitude before scaling."""
     checks.is_tensor("input", input)
     (scale, options), (second_scale, second_options) = _arguments(first), _arguments(second)
-    # Drawn on the device by torch, so that `manual_seed`, checkpointing and graph replay treat it as their own.
-    seed = torch.randint(2**63 - 1, (1,), device=input.device) if options[2] or second_options[2] else None
+    seed = seeds.draw(input.device) if options[2] or second_options[2] else None
     made = iter(cast_op(constant(input), scale, second_scale, seed, amax, *options, *second_options))
     results: list[Tensor | None] = []
     for *_, plain, transposed in options, second_options:

@@ -1,11 +1,10 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops._core.autocast import autocast_dtype
-from hpex_hidet._ops._core.autograd import Function, gradients_for
+from hpex_hidet._ops._core.autograd import Function
 from hpex_hidet._ops.attention import call
 from hpex_hidet._ops.fp8_attention import call as fp8_call
 from hpex_hidet._ops.fp8_cast import Copy, cast
@@ -32,7 +31,12 @@ class _Attention(Function):
         given = fp8_call.Scales(d_scale_q=inverses[0], d_scale_k=inverses[1], d_scale_v=inverses[2])
         prepared = fp8_call.prepare(*copies, *options)
         out, amax_s, _ = fp8_call.forward(
-            ctx, prepared, given, (q, k, v), any(ctx.needs_input_grad), step.measures_forward
+            ctx,
+            prepared,
+            given,
+            call.with_mask(ctx, q, k, v, options[0]),
+            any(ctx.needs_input_grad),
+            step.measures_forward,
         )
         if step.measures_forward:
             scaler.record(step, "FWD", [*(each.amax for each in casts), amax_s])
@@ -45,7 +49,7 @@ class _Attention(Function):
         *gradients, amax_ds = fp8_call.backward(ctx, grad8, d_scale_do=inverse)
         if step.measuring.is_on:
             ctx.scaler.record(step, "BWD", [amax, amax_ds])
-        return gradients_for(ctx, *gradients)
+        return call.by_argument(ctx, gradients)
 
 
 class FusedAttention(Fp8Module):
@@ -92,6 +96,4 @@ class FusedAttention(Fp8Module):
         with self._step(query.device) as step:
             if step is None:
                 return FusedSDPA.apply(query, key, value, *options)
-            if (mask := options[0]) is not None and mask.requires_grad and torch.is_grad_enabled():
-                raise ValueError("attention_mask gets no gradient in FP8: detach it, or turn FP8 off for this layer")
             return _Attention.apply(query, key, value, self._scaler, step, *options)

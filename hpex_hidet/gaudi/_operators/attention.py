@@ -19,8 +19,7 @@ def _prepared(
 ) -> call.Call:
     call.check_tensors(q, k, v, attention_mask)
     visible = None if valid_seq_len is None else spans.of_lengths(valid_seq_len, seq_padding_type, q, k)
-    mask = None if attention_mask is None else attention_mask.detach()
-    return call.prepare(q, k, v, mask, visible, is_causal, scale, p, grouped=False)
+    return call.prepare(q, k, v, attention_mask, visible, is_causal, scale, p, grouped=False)
 
 
 def sdpa_fwd(

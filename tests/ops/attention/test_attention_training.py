@@ -16,8 +16,11 @@ from hpex_hidet._ops.attention import dropout
 from hpex_hidet._ops.attention.cases.forward import Shape, plain
 from hpex_hidet._ops.attention.cases.training import QKV, padded_sample, sample, seeded
 from hpex_hidet.functional import scaled_dot_product_attention as attention
+from hpex_hidet.gaudi import _operators
 from hpex_hidet.kernels import FusedSDPA, PySDPA, PySDPAHinted
+from hpex_hidet.kernels.FusedSDPA import sdpa_bwd_wrapper, sdpa_fwd_wrapper
 
+_operators.install()
 fp32, bf16 = torch.float32, torch.bfloat16
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -175,10 +178,41 @@ def test_a_masks_gradient_has_its_shape(shape, make):
     assert gradients(lambda mask: attention(*others, mask, p), [mask])[0].shape == shape
 
 
-def test_gaudis_class_gives_a_mask_no_gradient(make):
-    (q, k, v), mask = qkv(make, 9, 9, dtype=fp32), make.normal(9, 9).requires_grad_()
-    FusedSDPA.apply(q.requires_grad_(), k, v, mask).sum().backward()
-    assert mask.grad is None and q.grad is not None
+class MaskComesLast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, scale, mask):
+        return sdpa_fwd_wrapper(ctx, q, k, v, mask, scale=scale)
+
+    backward = staticmethod(sdpa_bwd_wrapper)
+
+
+WAYS_TO_A_MASK = {
+    "class": lambda *qkvm: FusedSDPA.apply(*qkvm),
+    "function": attention,
+    "wrappers": lambda q, k, v, mask: MaskComesLast.apply(q, k, v, None, mask),
+    "sdpa_fwd": lambda *qkvm: torch.ops.hpu.sdpa_fwd(*qkvm, 0.0, 0.125, False, "None", None, "left")[0],
+    "recomp": lambda *qkvm: torch.ops.hpu.sdpa_recomp_fwd(*qkvm, 0.0, 0.125, False, True, "None", None, "left")[0],
+}
+
+
+def check_mask_gradient(attend, make):
+    (q, k, v), mask = qkv(make, 9, 9), make.normal(2, 1, 9, dtype=bf16)
+    (ours,) = gradients(partial(attend, q, k, v), [mask])
+    (exact,) = gradients(partial(plain, q.double(), k.double(), v.double()), [mask.double()])
+    assert ours.shape == mask.shape and (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("way", WAYS_TO_A_MASK)
+def test_a_learned_mask_gets_its_gradient_through_every_way_in(way):
+    check_mask_gradient(WAYS_TO_A_MASK[way], Inputs("cpu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS_TO_A_MASK)
+def test_a_learned_mask_on_every_target_and_compiled(way, make):
+    torch.compiler.reset()
+    check_mask_gradient(WAYS_TO_A_MASK[way], make)
+    check_mask_gradient(torch.compile(WAYS_TO_A_MASK[way], fullgraph=True, backend="aot_eager"), make)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from hidet.ir.expr import Expr
 from hidet.lang import attrs, cast, f32, i32, i64, register_tensor
 from hidet.lang.cuda import blockIdx
 
+from _hpex_kernels.attention.cuda import mend
 from _hpex_kernels.attention.cuda.hopper import forward as hopper
 from _hpex_kernels.attention.cuda.order import work_finder
 from _hpex_kernels.attention.cuda.output import OUTPUT, output_writer, part_writer
@@ -33,8 +34,11 @@ def _count(splits: list[Expr]) -> Expr:
 
 
 def build(problem: Problem, tiles: Tiles | HopperTiles, target: Target):
-    if isinstance(tiles, HopperTiles):
-        return hopper.build(problem, tiles)
+    stages = hopper.build(problem, tiles) if isinstance(tiles, HopperTiles) else _stages(problem, tiles, target)
+    return [*stages, *mend.forward_stages(problem)]
+
+
+def _stages(problem: Problem, tiles: Tiles, target: Target):
     sweep, slices = Sweep(problem, tiles, target, stages_mask=True), tiles.slices(problem)
     query_loader = Loader(sweep.queries, tiles.threads, problem.aligned)
     find_work = work_finder(problem)

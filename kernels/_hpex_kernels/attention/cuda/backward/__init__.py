@@ -6,8 +6,10 @@ prepare         notes each query's statistics and delta
 key sweep       a block keeps a tile of keys with their dK and dV, and adds its share of dQ atomically
 query sweep     instead of those additions, in deterministic mode: a block keeps a tile of queries with their dQ
 finish          rounds the sums of dQ, and those of dK and dV if several blocks shared a tile of keys
+mend            with spans: works out again any row that holds a NaN
 """
 
+from _hpex_kernels.attention.cuda import mend
 from _hpex_kernels.attention.cuda.backward.finish import finish_keys, finish_queries
 from _hpex_kernels.attention.cuda.backward.key_sweep import key_sweep
 from _hpex_kernels.attention.cuda.backward.layout import Layout
@@ -22,6 +24,10 @@ from _hpex_kernels.kernel import Target
 
 
 def build(problem: Problem, tiles: BackwardTiles | HopperSweep, target: Target):
+    return [*_stages(problem, tiles, target), *mend.backward_stages(problem)]
+
+
+def _stages(problem: Problem, tiles: BackwardTiles | HopperSweep, target: Target):
     if isinstance(tiles, HopperSweep):
         layout = Layout(problem, tiles.tiles, target)
         return [prepare(layout), hopper.key_sweep(layout, tiles), finish_queries(layout), finish_keys(layout)]
