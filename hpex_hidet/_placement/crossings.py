@@ -11,6 +11,8 @@ from hpex_hidet._placement import nests
 from hpex_hidet._placement.accelerator import move
 from hpex_hidet._placement.layout import Border, Layout, Site, label
 
+_ORIGIN = "_hpex_hidet_origin"
+
 
 @dataclass(eq=False)
 class _Crossing:
@@ -26,8 +28,32 @@ class _Crossing:
 
 
 class _Inwards(_Crossing):
+    def _lend(self, leaf: Any) -> Any:
+        if torch.compiler.is_compiling() or not isinstance(leaf, Tensor):
+            return self._carry(leaf)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # whose tensors would have no version
+                return self._lend(leaf)
+        if (copy := self._carry(leaf)) is not leaf:
+            vars(copy)[_ORIGIN] = self, leaf, copy._version
+        return copy
+
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return nests.map_leaves(self._carry, args), nests.map_leaves(self._carry, kwargs)
+        return nests.map_leaves(self._lend, args), nests.map_leaves(self._lend, kwargs)
+
+
+@dataclass(eq=False)
+class _WriteBack:
+    """Passes on to the caller what the module wrote into the copies of its arguments."""
+
+    inwards: _Inwards
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any, results: Any) -> None:
+        for copy in () if torch.compiler.is_compiling() else nests.leaves((args, kwargs)):
+            if isinstance(copy, Tensor) and vars(copy).get(_ORIGIN, [None])[0] is self.inwards:
+                _, original, version = vars(copy).pop(_ORIGIN)
+                if copy._version != version:
+                    original.copy_(copy.to(original.device))
 
 
 class _Outwards(_Crossing):
@@ -51,9 +77,10 @@ def needed(layout: Layout) -> dict[nn.Module, Border]:
 def _remove(module: nn.Module) -> None:
     """Hooks are found by their type, as their handles would not survive a copy of the model."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if isinstance(hook, _Crossing)]:
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _Crossing | _WriteBack)]:
             del hooks[key]
             module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_with_kwargs.pop(key, None)
 
 
 def _residents(model: nn.Module) -> dict[torch.device, Tensor]:
@@ -70,5 +97,6 @@ def replace(model: nn.Module, borders: dict[nn.Module, Border]) -> None:
         if inwards:
             hook = _Inwards(inwards, residents.get(inwards.device))
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+            module.register_forward_hook(_WriteBack(hook), prepend=True, with_kwargs=True)
         if outwards:
             module.register_forward_hook(_Outwards(outwards, residents.get(outwards.device)))

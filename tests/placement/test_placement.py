@@ -12,6 +12,7 @@ from torch import nn
 
 from helpers import property_test
 from hpex_hidet import Accelerator, optimizers, place
+from hpex_hidet._placement import crossings
 from hpex_hidet._runtime import card
 from hpex_hidet.optimizers.distributed import FusedAdamW as DistributedAdamW
 from two_devices import (
@@ -149,6 +150,23 @@ def test_hooks_follow_a_model_that_is_loaded_elsewhere(other):
     torch.save(model.cpu(), file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     torch.testing.assert_close(loaded(torch.ones(4))["out"], expected)
+
+
+class Accumulator(nn.Linear):
+    def forward(self, x, totals):
+        totals["sum"].add_(super().forward(x))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_change_in_place_reaches_the_callers_tensor(monkeypatch, mode):
+    monkeypatch.setattr(card, "device", lambda: torch.device("meta"))
+    model = place(Accumulator(4, 4), accelerator="hpu").to_empty(device="cpu")
+    model.reset_parameters()
+    monkeypatch.setattr(crossings, "move", lambda tensor, *_: tensor.clone())  # lazy tensors have no inference mode
+    with mode():
+        model(x := torch.ones(4), totals={"sum": (total := torch.zeros(4))})
+        torch.testing.assert_close(total, nn.Linear.forward(model, x))
+    assert total.requires_grad == (mode is torch.enable_grad)
 
 
 def test_a_split_model_compiles_as_one_graph(monkeypatch):
