@@ -118,6 +118,17 @@ def test_many_outputs_that_change_each_others_backward_run_uncaptured():
         assert_trains_alike(model, eager, lambda each: sum(y.sum() for y in each(normal(3, 4))[:2]))
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_what_feeds_only_an_unused_output_is_not_visited(has_hook):
+    model, other = cached(Lambda(lambda m, x, y: (x @ m.weight, y * 2))), normal(4, requires_grad=True)
+    if has_hook:
+        other.register_hook(torch.neg)
+    with pytest.warns(UserWarning, match="only some of its outputs"):
+        for _ in range(2):
+            model(normal(4), other if has_hook else KeepsItsGradient.apply(other))[0].sum().backward()
+    assert other.grad is None
+
+
 def test_parameters_with_one_gradient_do_not_share_its_memory(device):
     (model := Lambda(lambda module, x: (module.weight + module.other.t().t()) * x)).other = nn.Parameter(normal(4, 4))
     model, eager = pair(model, cached)
@@ -159,7 +170,15 @@ def _hooks(module, x):
     return y
 
 
+class Printing(ThroughNumpy):
+    @staticmethod
+    def backward(ctx, grad):
+        print("backward")
+        return grad * 2
+
+
 UNTRAINABLE = {
+    "print": (lambda m, x: Printing.apply(x @ m.weight), "backward pass prints"),
     "hook": (_hooks, "register_hook"),
     "reentrant": (lambda m, x: checkpoint(torch.sin, x @ m.weight, use_reentrant=True), "failed in a trial"),
     "dropout": (

@@ -10,7 +10,7 @@ from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, is_plain, st
 from hpex_hidet.hpu.graphs._trees import Tree
 
 
-def _function_modes() -> Hashable:
+def _function_modes() -> tuple[tuple[type, str], ...]:
     """The default device is one."""
     modes = torch.overrides._get_current_function_mode_stack()
     return tuple((type(mode), str(getattr(mode, "device", ""))) for mode in modes)

@@ -10,7 +10,7 @@ from hpex_hidet.hpu.graphs import _trial
 from hpex_hidet.hpu.graphs._call import RecordedCall
 from hpex_hidet.hpu.graphs._cuda import Runner
 from hpex_hidet.hpu.graphs._program import Program, spans
-from hpex_hidet.hpu.graphs._tape import Layout, Ref, storage_key
+from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, Ref, storage_key
 
 _MOST_PRUNED_PASSES = 32
 
@@ -81,7 +81,12 @@ class Backward:
         self._reached = [{numbers[id(tensor)] for tensor in each if id(tensor) in numbers} for each in reached]
         self._root_shapes, self._zero_shapes = _shapes(roots), _shapes(sources) if unused == "zeros" else None
 
-        trials = _trial.trials(roots, sources) if sources else {}
+        always = set.intersection(*self._reached)
+        _trial.check_may_get_none([sources[number] for number in set.union(*self._reached) - always])
+        with call.tracer:
+            trials = _trial.trials(roots, sources) if sources else {}
+        if call.tracer.has_written or call.state.unwatchable:
+            raise NotCapturableError("its backward pass prints, writes, or names what cannot be watched for changes")
         self.read = {key for trial in trials.values() for key in trial.slots}
         """The storages that it needs."""
         self.saved = [slot for slot in call.recorder.slots.values() if slot.held is None and slot.key in self.read]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hpex_hidet.hpu.graphs._arguments import Arguments
+from hpex_hidet.hpu.graphs._readers import is_watched_code
 from hpex_hidet.hpu.graphs._recorder import UNSEEN_WRITE, Recorder
-from hpex_hidet.hpu.graphs._state import State, is_watched_code
+from hpex_hidet.hpu.graphs._state import State
 from hpex_hidet.hpu.graphs._tape import NotCapturableError, is_plain, storage_key
 from hpex_hidet.hpu.graphs._tracing import Tracer
 from hpex_hidet.hpu.graphs._trees import Tree
@@ -28,11 +29,11 @@ class RecordedCall:
         self.module, self.arguments = module, arguments
         modes = torch.overrides._get_current_function_mode_stack()
         self.state = State([module, function, *arguments.tree.callables, *filter(is_watched_code, modes)])
-        self._tracer = Tracer(self.state.add_code)
+        self.tracer = Tracer(self.state.add_code)
         self.first_node = torch._C._autograd._get_sequence_nr()
         self._histories = [tensor.grad_fn for tensor in arguments.tensors]
         self.recorder = Recorder(undoes=undoes)
-        with self.recorder.recording(), self._tracer:
+        with self.recorder.recording(), self.tracer:
             self.result = function(*arguments.args, **arguments.kwargs)
 
     def check(self) -> Tree:
@@ -56,7 +57,7 @@ class RecordedCall:
             self._check_nothing_escapes(tree.tensors)
         elif self.state.has_hooks_inside(self.module):
             raise NotCapturableError("a submodule has hooks, and gradients are on")
-        if self._tracer.has_written:
+        if self.tracer.has_written:
             raise SideEffectError("it prints, logs or writes to a file, which a replay would not")
         return tree
 

@@ -1,19 +1,13 @@
 """What a call may read besides its arguments. A graph is good for as long as none of it changes."""
 
-import array
 import functools
 import gc
 import inspect
 import operator
-import pickle
-import random
 import sys
-import threading
 import types
-import weakref
-from collections import ChainMap, OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextvars import ContextVar
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, MappingView
 from functools import partial
 from typing import Any
 
@@ -25,6 +19,19 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from hpex_hidet._runtime.origin import is_library
 from hpex_hidet._watching import VALUES, Watch
 from hpex_hidet.hpu.graphs._bytecode import read_names
+from hpex_hidet.hpu.graphs._readers import (
+    BUFFERS,
+    MAPPINGS,
+    Readers,
+    attribute_readers,
+    contents_of,
+    hidden_state_reader,
+    is_opaque,
+    is_the_programs,
+    is_watched_code,
+    parts_of,
+    scripted_attributes,
+)
 from hpex_hidet.hpu.graphs._tape import is_plain
 from hpex_hidet.hpu.graphs._tracing import is_machinery
 from hpex_hidet.hpu.graphs._trees import is_plain_object
@@ -36,33 +43,12 @@ _REGISTRIES = {"_parameters", "_buffers", "_modules", *_HOOKS}
 _BOOKKEEPING = vars(nn.Module()).keys()
 _CALLED_UNNAMED = {"forward", "backward", "__call__", "__init__", "__getitem__"}
 _FORM = operator.attrgetter("shape", "dtype", "device")
-_TRAITS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("requires_grad", "dtype")
-_BUFFERS = numpy.ndarray, bytearray, array.array, memoryview
-_MAPPINGS = dict, types.MappingProxyType
-_CONTAINERS = *_MAPPINGS, *_BUFFERS, list, tuple, set, deque, type({}.keys()), type({}.values()), type({}.items())
-
-Readers = dict[str, Callable[[], object]]
+_TRAITS: tuple[Any, ...] = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("requires_grad", "dtype")
+_CONTAINERS: tuple[type, ...] = *MAPPINGS, *BUFFERS, list, tuple, set, deque, MappingView
 
 
 class Unwatched:
     """The graphs' own objects, which hang on the modules that they watch."""
-
-
-def _is_the_programs(value: object) -> bool:
-    """Of a function, a class or a Python module. A library's code is too much to follow, so only what runs counts."""
-    if isinstance(value, types.FunctionType):
-        return not is_library(value.__globals__.get("__name__") or "", value.__code__.co_filename)
-    name = value.__name__ if isinstance(value, types.ModuleType) else str(value.__module__)
-    scope = getattr(sys.modules.get(name), "__dict__", {})
-    return name == "__main__" or not is_library(name, scope.get("__file__") or "<frozen>")
-
-
-def is_watched_code(value: object) -> bool:
-    """Of a Python module, a class or an instance."""
-    if isinstance(value, types.ModuleType):
-        return not is_machinery(vars(value))
-    module = sys.modules.get(name := str(value.__module__))
-    return not is_machinery(getattr(module, "__dict__", {"__name__": name}))
 
 
 class State(Watch):
@@ -134,7 +120,7 @@ class State(Watch):
             self._functions.add((value, is_entry))
             if wrapped := getattr(value, "__wrapped__", None):
                 self._visit_callable(wrapped, is_entry=is_entry)
-            if _is_the_programs(value) or (is_entry and not wrapped and not str(value.__module__).startswith("torch.")):
+            if is_the_programs(value) or (is_entry and not wrapped and not str(value.__module__).startswith("torch.")):
                 self._visit_function(value, is_near=is_entry)
             else:
                 self._once_run(value, partial(self._visit_function, value, is_near=False))
@@ -147,7 +133,7 @@ class State(Watch):
 
     def _add_variable(self, read: Callable[[], object]) -> object:
         value = read()
-        if isinstance(value, types.FunctionType) and not (is_machinery(value.__globals__) or _is_the_programs(value)):
+        if isinstance(value, types.FunctionType) and not (is_machinery(value.__globals__) or is_the_programs(value)):
             self._once_run(value, partial(self.add, read, value))
         else:
             self.add(read, value)
@@ -156,24 +142,24 @@ class State(Watch):
     def _visit_function(self, function: types.FunctionType, *, is_near: bool) -> None:
         self._visit_code(function.__code__, function.__globals__, is_near=is_near)
         self._add_scope(function)
-        is_the_programs = _is_the_programs(function)
+        is_own = is_the_programs(function)
         for cell in function.__closure__ or ():
             if cell != types.CellType():
-                if is_the_programs or not callable(cell.cell_contents):  # a decorator keeps its function
+                if is_own or not callable(cell.cell_contents):  # a decorator keeps its function
                     self.add(partial(getattr, cell, "cell_contents"), cell.cell_contents)
                 self._visit(cell.cell_contents, is_near=is_near)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            if (value := getattr(function, name)) and is_the_programs:
+            if (value := getattr(function, name)) and is_own:
                 self.add(partial(getattr, function, name), value)
             self._visit(value)
 
     def _visit_code(self, code: types.CodeType, scope: dict[str, Any], *, is_near: bool) -> None:
         names = read_names(code)
-        is_the_programs = not is_library(scope.get("__name__") or "", code.co_filename)
+        is_own = not is_library(scope.get("__name__") or "", code.co_filename)
         self._attribute_names |= names.attributes
         self._names_any_data |= names.computes_attributes
-        self._names_any_attribute |= names.computes_attributes and is_the_programs
-        if names.computes_variables and is_the_programs:
+        self._names_any_attribute |= names.computes_attributes and is_own
+        if names.computes_variables and is_own:
             self.unwatchable = "globals() or eval()"
         for name in names.variables & scope.keys():
             if (id(scope), name) not in self._globals:
@@ -212,10 +198,10 @@ class State(Watch):
         elif isinstance(value, type | types.ModuleType):
             for scope in filter(is_watched_code, value.__mro__ if isinstance(value, type) else [value]):
                 self._add_scope(scope)
-        elif read := _hidden_state_reader(value):
+        elif read := hidden_state_reader(value):
             self.ids.add(id(value))
             self._watch(read)
-        elif (isinstance(value, Iterator) and not is_plain_object(value)) or _is_opaque(type(value)):
+        elif (isinstance(value, Iterator) and not is_plain_object(value)) or is_opaque(type(value)):
             self._refuse(f"a {type(value).__name__}", value, under)
         elif type(value).__module__ != "logging":
             self._visit_object(value, is_near or isinstance(value, UserDict | UserList | ChainMap))
@@ -249,7 +235,7 @@ class State(Watch):
         self._visit_forward(type(module))
         self._visit(type(module))
         if isinstance(module, jit.ScriptModule):  # whose attributes are in C++
-            self._watch(partial(_scripted_attributes, module))
+            self._watch(partial(scripted_attributes, module))
             self._visit(tuple(module.children()))
         for name, attribute in vars(module).items():
             if name in _REGISTRIES and isinstance(attribute, dict):
@@ -277,16 +263,16 @@ class State(Watch):
                 self._visit(item, is_near=is_near, under=under)
         elif length > _LONGEST_WATCHED:
             self.unwatchable = f"a {type(container).__name__} of {length} items"
-        elif isinstance(container, _BUFFERS):
+        elif isinstance(container, BUFFERS):
             self.ids.add(id(container))
-            self.add(partial(_contents, container), contents := _contents(container))
+            self.add(partial(contents_of, container), contents := contents_of(container))
             self.copied_bytes += len(contents[-1])
             if isinstance(container, numpy.ndarray) and container.dtype == object:
                 self._visit(tuple(container.flat))
         else:
             self.ids.add(id(container))
             self.copied_bytes += 8 * length if length > _LONGEST_UNNAMED else 0
-            self._visit_items(*_parts(container), is_near=is_near, under=under)
+            self._visit_items(*parts_of(container), is_near=is_near, under=under)
 
     def _visit_object(self, value: object, is_near: bool) -> None:
         self._visit(type(value))
@@ -308,16 +294,14 @@ class State(Watch):
 
     def _add_scope(self, owner: object) -> None:
         if id(owner) not in self._scopes:
-            self._scopes[id(owner)] = owner, _attribute_readers(owner)
+            self._scopes[id(owner)] = owner, attribute_readers(owner)
 
     def _visit_named_attributes(self) -> bool:
         """Returns whether there were any, as each may lead to more code and more objects."""
         count = len(self._readers)
         for owner, readers in list(self._scopes.values()):
             names = readers.keys() & self._attribute_names
-            if self._names_any_attribute and (
-                not isinstance(owner, type | types.ModuleType) or _is_the_programs(owner)
-            ):
+            if self._names_any_attribute and (not isinstance(owner, type | types.ModuleType) or is_the_programs(owner)):
                 names.update(name for name in readers if not name.startswith("__"))
             is_shallow = bool(names) and isinstance(owner, types.ModuleType) and not is_watched_code(owner)
             for name in names:
@@ -355,63 +339,3 @@ class State(Watch):
         if super().has_changed() or list(map(type, self._instances)) != self._classes:
             return True
         return self._current_traits() != self._traits
-
-
-def _parts(container: Any) -> tuple[Collection[Any], ...]:
-    if not isinstance(container, _MAPPINGS):
-        return (container,)
-    if isinstance(container, OrderedDict):  # whose order is not its dict's
-        return OrderedDict.keys(container), dict.values(container)
-    kind: Any = dict if isinstance(container, dict) else type(container)
-    return kind.keys(container), kind.values(container)
-
-
-def _contents(buffer: Any) -> tuple[object, bytes]:
-    return getattr(buffer, "shape", None), buffer.tobytes() if isinstance(buffer, numpy.ndarray) else bytes(buffer)
-
-
-def _is_opaque(kind: type) -> bool:
-    """Whether an extension module keeps its state."""
-    compiled = (base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
-    return is_watched_code(kind) and any(map(is_watched_code, compiled))
-
-
-def _hidden_state_reader(value: object) -> Callable[[], object] | None:
-    """For the standard objects whose state is in no attribute."""
-    if isinstance(value, weakref.ref):
-        return value
-    if isinstance(value, ContextVar):
-        return partial(value.get, None)
-    if isinstance(value, threading.local):
-        return lambda: tuple(vars(value).items())
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate
-    if isinstance(value, numpy.random.Generator | numpy.random.RandomState):
-        return partial(pickle.dumps, value)
-    return None
-
-
-def _frozen(value: Any) -> object:
-    if isinstance(value, dict):
-        return _frozen(list(value.items()))
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def _scripted_attributes(module: Any) -> object:
-    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
-    return _frozen([value for _, value in attributes if not isinstance(value, torch.ScriptModule)])
-
-
-def _attribute_readers(owner: object) -> Readers:
-    """For what the object itself stores, or may come to in place of its class. Reading a property could do anything."""
-    stored = getattr(owner, "__dict__", {})
-    defaults = [name for base in type(owner).__mro__ if is_watched_code(base) for name in vars(base)]
-    readers: Readers = {name: partial(stored.get, name) for name in (*stored, *defaults)}
-    for base in type(owner).__mro__:
-        members = vars(base).items() if "__slots__" in vars(base) else ()
-        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
-        readers |= {name: partial(getattr, owner, name, None) for name in slots}
-    if isinstance(owner, type) and not _is_the_programs(owner):
-        fixed = {*getattr(owner, "__dataclass_fields__", ()), *(name for name in stored if name.startswith("__"))}
-        return {name: read for name, read in readers.items() if name not in fixed or inspect.isfunction(read())}
-    return readers

@@ -59,6 +59,16 @@ def check_independent(sources: Sequence[Tensor]) -> None:
         raise NotCapturableError("one of its arguments retains its gradient")
 
 
+def check_may_get_none(sources: Sequence[Tensor]) -> None:
+    """Autograd visits all that lies before a graph's node. A hook would get None there, and a Function zeros."""
+    nodes = (node for node, _ in _upstream(_edges(sources), set()))
+    has_function = any(hasattr(node, "_forward_cls") and not hasattr(node, "replay_backward") for node in nodes)
+    if has_function or any(source._backward_hooks for source in sources):
+        raise NotCapturableError(
+            "only some of its outputs depend on a tensor that has a hook, or comes from a Function"
+        )
+
+
 @contextmanager
 def _hooks_silenced(tensors: Sequence[Tensor]) -> Iterator[None]:
     """They will see the real gradients, outside the graph."""
@@ -119,6 +129,7 @@ def _trial(outputs: Sequence[Tensor], sources: Sequence[Tensor], reach: Reach) -
             _hooks_silenced(sources),
             _nodes_noted(reach, recorder, zeros) as nodes,
             torch._C._DisableAutocast(),
+            torch.autograd.set_multithreading_enabled(False),  # so that its Python is seen on a GPU too
             recorder.recording(),
         ):
             gradients = _owned(torch.autograd.grad(roots, ends, zeros, retain_graph=True, allow_unused=True), recorder)
@@ -176,7 +187,7 @@ def trials(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> dict[tuple[i
     Any other choice of outputs is cut from the first trial, or where that would be wrong has a trial too.
     """
     every = tuple(range(len(outputs)))
-    choices = [(number,) for number in every[:_MOST_SINGLE_OUTPUTS] if len(every) > 1]
+    choices: list[tuple[int, ...]] = [(number,) for number in every[:_MOST_SINGLE_OUTPUTS] if len(every) > 1]
     reach = _reach(outputs, sources) if len(every) > 2 else {}
     if _are_entangled(reach):
         if len(every) > _MOST_ENTANGLED_OUTPUTS:
