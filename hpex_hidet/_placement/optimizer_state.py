@@ -11,7 +11,6 @@ from hpex_hidet._placement import nests
 from hpex_hidet._placement.moves import Moves
 from hpex_hidet.optimizers._base import FusedOptimizer
 from hpex_hidet.optimizers._step import Group
-from hpex_hidet.optimizers._torch_adam import TorchAdam
 from hpex_hidet.optimizers.distributed import FusedAdamW as DistributedAdamW
 
 AnyOptimizer = Optimizer | DistributedAdamW
@@ -30,12 +29,17 @@ def _follow(moves: Moves, mapping: MutableMapping[str, Any], key: str, device: t
 
 
 def _counts_on_device(optimizer: AnyOptimizer, group: Group) -> bool:
-    return bool(isinstance(optimizer, TorchAdam | torch.optim.ASGD) or group.get("capturable") or group.get("fused"))
+    return bool(
+        isinstance(optimizer, FusedOptimizer | torch.optim.ASGD) or group.get("capturable") or group.get("fused")
+    )
 
 
 def move(optimizer: AnyOptimizer, moves: Moves) -> None:
     if isinstance(optimizer, FusedOptimizer):
-        optimizer._read_counters()  # from which the next step makes new ones, if the device has changed
+        optimizer._read_counters()
+        for index, counter in list(optimizer._counters.items()):
+            if any(param.device != counter.tensor.device for param in counter.params):
+                del optimizer._counters[index]  # the next step makes a new one
     for group in [optimizer.param_group] if isinstance(optimizer, DistributedAdamW) else optimizer.param_groups:
         counts_on_host = not _counts_on_device(optimizer, group)
         for param in group["params"]:

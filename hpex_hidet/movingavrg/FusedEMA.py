@@ -1,14 +1,16 @@
 import copy
 import math
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture, checks
-from hpex_hidet._ops.multi_tensor import Batch
+from hpex_hidet._ops.multi_tensor import Batch, remainders, shards
+from hpex_hidet.movingavrg._rebinding import Rebinder
 
 __all__ = ["FusedEMA"]
 
@@ -25,6 +27,21 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
 
 
+def _copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy shares functions with the original, and so whatever their closures hold."""
+    twin = copy.deepcopy(model)
+    rebound = Rebinder(model, twin)
+    for module in twin.modules():
+        vars(module).update({name: rebound(value) for name, value in vars(module).items() if callable(value)})
+    return twin
+
+
+def _is_behaviour(model: nn.Module, name: str, value: object) -> bool:
+    """Whether it replaces a method, or is a method of such a replacement, as a graph's `clear_cache` is."""
+    owner = getattr(value, "__self__", None) if callable(value) else None
+    return callable(getattr(type(model), name, None)) or (owner is not None and owner is vars(model).get("forward"))
+
+
 class FusedEMA:
     """Keeps in `ema` an exponential moving average of a model's floating-point parameters and buffers.
 
@@ -36,9 +53,22 @@ class FusedEMA:
             raise ValueError(f"decay must be at least 0, got {decay}")
         if not checks.real_number("updates", updates) >= 0:
             raise ValueError(f"updates must be at least 0, got {updates}")
-        self.ema, self.updates = copy.deepcopy(_unwrapped(model)).eval(), updates
+        self.ema, self.updates = _copy_of(_unwrapped(model)).eval(), updates
         self.decay: Callable[[int], float] = partial(_ramped, decay)
         self.updated_ema = list(self.ema.state_dict().values())
+
+    @cached_property
+    def _remainders(self) -> dict[int, Tensor]:
+        """What rounding left off each 16-bit average, by its position."""
+        return {}
+
+    def _remainder(self, position: int, average: Tensor) -> Tensor:
+        kept = self._remainders.get(position)
+        if kept is None or kept.shape != average.shape or shards.distribution(kept) != shards.distribution(average):
+            with torch.inference_mode(False):
+                kept = remainders.new(average)
+        self._remainders[position] = kept = kept if kept.device == average.device else kept.to(average.device)
+        return kept
 
     def _pairs(self, model: nn.Module) -> list[tuple[Tensor, Tensor]]:
         """By position, and a tied weight once. The entries are read afresh, as `ema` may have been moved or cast."""
@@ -59,15 +89,24 @@ class FusedEMA:
     def update(self, model: nn.Module) -> None:
         capture.refuse("FusedEMA.update", "its decay is worked out on the host")
         decay = self.decay(self.updates + 1)
-        if pairs := self._pairs(model):
-            settings = {"decay": decay, "rest": 1 - decay}
-            multi_tensor.apply([Batch("moving_average", list(zip(*pairs, strict=True)), settings)])
+        settings, wide, narrow = {"decay": decay, "rest": 1 - decay}, [], []
+        for position, (average, source) in enumerate(self._pairs(model)):
+            if average.dtype in remainders.NARROW:
+                narrow.append((average, self._remainder(position, average), source))
+            else:
+                wide.append((average, source))
+        kinds: dict[str, list[Any]] = {"moving_average": wide, "moving_average_with_remainder": narrow}
+        multi_tensor.apply(
+            [Batch(rule, list(zip(*rows, strict=True)), settings) for rule, rows in kinds.items() if rows]
+        )
         self.updates += 1
 
     def update_attr(
         self, model: nn.Module, include: Collection[str] = (), exclude: Collection[str] = ("process_group", "reducer")
     ) -> None:
-        """Copies the model's public instance attributes onto `ema`."""
+        """Copies the model's public attributes. `ema` keeps its own methods, and its mode unless that is included."""
+        rebound = Rebinder(_unwrapped(model), self.ema)
         for name, value in vars(model).items():
-            if not (name.startswith("_") or name in exclude or (include and name not in include)):
-                setattr(self.ema, name, value)
+            is_chosen = name in include if include else name != "training"
+            if is_chosen and not (name.startswith("_") or name in exclude or _is_behaviour(model, name, value)):
+                setattr(self.ema, name, rebound(value))

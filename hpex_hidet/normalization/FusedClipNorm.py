@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class FusedClipNorm:
     The constructor only learns the dtype and the device of the first floating-point one of `parameters`.
     """
 
+    _was_captured = False
+
     def __init__(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> None:
         listed = _listed(parameters) or [torch.empty(0, dtype=torch.float32)]
         first = next(filter(Tensor.is_floating_point, listed), listed[0])  # quantized models have integer ones
@@ -38,6 +41,13 @@ class FusedClipNorm:
         device = "cpu" if first.is_meta else first.device
         self.max_norm_t = torch.full((1,), float(max_norm), dtype=torch.float64, device=device).to(self.dtype)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Once a graph has captured `max_norm_t`, a new limit goes into that tensor."""
+        if name == "max_norm_t" and self._was_captured:
+            self.max_norm_t.detach().copy_(torch.as_tensor(value).detach().reshape(self.max_norm_t.shape))
+        else:
+            super().__setattr__(name, value)
+
     @capture.never_traced
     @torch.no_grad()
     def clip_norm(self, parameters: Tensor | Iterable[Tensor]) -> Tensor:
@@ -46,7 +56,8 @@ class FusedClipNorm:
         if not grads:
             return torch.tensor(0.0, device="cpu")
         squares = multi_tensor.sum_of_squares(grads)
-        self.max_norm_t = self.max_norm_t.to(squares.device)  # the model may have moved since the constructor
+        vars(self)["max_norm_t"] = self.max_norm_t.to(squares.device)  # the model may have moved since the constructor
+        self._was_captured |= capture.is_under_way()
         norm = squares.new_empty(1, dtype=self.dtype)
         clip = Batch("clip", [grads], lr=self.max_norm_t, given=squares)
         multi_tensor.apply([Batch("root", [[norm]], given=squares), clip])

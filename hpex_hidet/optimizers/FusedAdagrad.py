@@ -8,26 +8,29 @@ from torch.optim.optimizer import ParamsT
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture
 from hpex_hidet._ops.multi_tensor import Batch
-from hpex_hidet.optimizers import _arguments, _checkpoint
+from hpex_hidet.optimizers import _arguments, _checkpoint, _counts
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
-from hpex_hidet.optimizers._step import Group, State, Step, columns, with_gradients
+from hpex_hidet.optimizers._step import Group, State, Step, new_remainder, wide_dtype, with_gradients
 
 __all__ = ["FusedAdagrad"]
 
 
 def _new_state(group: Group, param: Tensor) -> State:
-    return {"sum": torch.full_like(param, float(group["initial_accumulator_value"]))}
+    start = torch.full_like(param, float(group["initial_accumulator_value"]), dtype=wide_dtype(param))
+    return {"step": 0.0, "sum": start, **new_remainder(param)}
 
 
 def _add_tensors(group: Group, params: Sequence[Tensor], steps_done: int) -> None:
-    """Gaudi's layout has both. Only `step_t` is read here: the rate is `lr`, so that schedulers work."""
+    """Gaudi's layout has both. The rate is `lr`, so that schedulers work, and each parameter has its own count."""
     device = params[0].device if params else "cpu"
     group["lr_t"] = torch.full((1,), float(group["lr"]), dtype=torch.float32, device=device)
     group["step_t"] = torch.full((1,), steps_done, dtype=torch.int32, device=device)
 
 
 class FusedAdagrad(FusedOptimizer):
-    """Torch's Adagrad, with one step count for each group, in `group["step_t"]`."""
+    """Torch's Adagrad, which also counts each group's steps in `group["step_t"]`."""
+
+    _has_counters = True
 
     def __init__(
         self,
@@ -55,19 +58,20 @@ class FusedAdagrad(FusedOptimizer):
 
     def _update(self, step: Step) -> None:
         batches = []
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
             params, grads = with_gradients(group)
             if params and group["step_t"].device != params[0].device:
                 with capture.only_once("A first step", "step_t must move to the device: take a step before capturing"):
                     group["step_t"] = group["step_t"].to(params[0].device)
-            sums = columns(step.states(params, "sum", partial(_new_state, group)), "sum")
             settings = _arguments.numbers(group, "lr_decay", "weight_decay", "eps")
-            batches.append(Batch("adagrad", [params, *sums, grads], settings, group["lr"], group["step_t"]))
+            for rows in step.rows(params, grads, "sum", partial(_new_state, group)):
+                tensors, done = [rows.params, *rows.columns("sum"), rows.grads], step.counts(index, group, rows)
+                batches.append(rows.without_loss(Batch("adagrad", tensors, settings, group["lr"], done)))
+            step.advanced.append(group["step_t"])
         multi_tensor.apply(batches)
-        torch._foreach_add_([group["step_t"] for group in self.param_groups], 1)
 
     def _loaded_state(self, param: Tensor, saved: State) -> State:
-        return {"sum": _checkpoint.tensor_like(param, saved, "sum")}
+        return _checkpoint.wide_tensors(param, saved, "sum")
 
     def _adapt_loaded_group(self, group: Group, saved: Group, states: Sequence[State]) -> None:
-        _add_tensors(group, saved["params"], _checkpoint.steps_done(saved, "step_t", states))
+        _add_tensors(group, saved["params"], _counts.furthest(saved, states))

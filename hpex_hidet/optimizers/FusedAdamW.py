@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hpex_hidet.optimizers import _adamw, _arguments, _checkpoint
+from hpex_hidet.optimizers import _adamw, _arguments, _checkpoint, _counts
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
 from hpex_hidet.optimizers._step import Group, State, Step, with_gradients
 
@@ -12,13 +12,14 @@ __all__ = ["FusedAdamW"]
 
 
 class FusedAdamW(FusedOptimizer):
-    """Gaudi's AdamW. Unlike torch's, it adds `eps` before the bias correction, and counts steps for each group.
+    """Gaudi's AdamW. Unlike torch's, it adds `eps` before the bias correction.
 
     `moments_dtype` is one dtype or a tuple of two, for `exp_avg` and `exp_avg_sq`. An fp8 moment is stored scaled and
     rounded stochastically.
     """
 
     _attributes = ("moments_dtype",)
+    _has_counters = True
 
     def __init__(
         self,
@@ -43,27 +44,28 @@ class FusedAdamW(FusedOptimizer):
         _arguments.adam_settings(group)
 
     def _new_state(self, param: Tensor) -> State:
-        return {"step": 0, **_adamw.new_moments(param, self.moments_dtype)}  # as on Gaudi, this step stays 0
+        return {"step": 0.0, **_adamw.new_moments(param, self.moments_dtype)}
 
     def _update(self, step: Step) -> None:
         updates = []
         for index, group in enumerate(self.param_groups):
-            params, grads = with_gradients(group)
-            if params:
+            for rows in step.rows(*with_gradients(group), "exp_avg", self._new_state):
                 settings = _arguments.adam_settings(group, _corrects_bias(group))
-                states, done = (
-                    step.states(params, "exp_avg", self._new_state),
-                    step.count(index, group, params[0].device),
-                )
-                updates.append(_adamw.Update(params, grads, states, settings, group["lr"], done))
+                updates.append(_adamw.Update(rows, settings, group["lr"], step.counts(index, group, rows)))
         _adamw.apply(updates)
 
+    def _saved_count(self, count: float, group: Group, state: State) -> object:
+        if "exp_avg_scale" in state:
+            return _counts.unreadable_by_torch(count, "an FP8 moments_dtype")
+        return count if _corrects_bias(group) else _counts.unreadable_by_torch(count, "bias_correction=False")
+
     def _loaded_state(self, param: Tensor, saved: State) -> State:
-        return {"step": 0, **_adamw.loaded_moments(param, saved, self.moments_dtype)}
+        return _adamw.loaded_moments(param, saved, self.moments_dtype)
 
     def _adapt_loaded_group(self, group: Group, saved: Group, states: Sequence[State]) -> None:
+        _checkpoint.check_decay_is_decoupled("FusedAdamW", group)
         group["bias_correction"] = _corrects_bias(saved)
-        if (done := _checkpoint.steps_done(saved, "step", states)) or "step" in group:
+        if (done := _counts.furthest(saved, states)) or "step" in group:
             group["step"] = done
 
 

@@ -1,16 +1,20 @@
 import math
-from collections.abc import Sequence
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.multi_tensor import Batch
-from hpex_hidet.optimizers import _arguments, _checkpoint
+from hpex_hidet.optimizers import _arguments, _checkpoint, _counts
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
-from hpex_hidet.optimizers._step import Group, State, Step, columns, with_gradients
+from hpex_hidet.optimizers._step import Group, Rows, State, Step, wide_zeros, with_gradients
 
 __all__ = ["FusedLamb"]
 
@@ -18,12 +22,21 @@ _MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 def _new_state(param: Tensor) -> State:
-    return {name: torch.zeros_like(param) for name in _MOMENTS}
+    return {"step": 0.0, **{name: wide_zeros(param) for name in _MOMENTS}}
 
 
-def _descent(moments: Batch, squares: Tensor) -> Batch:
+def _descent(rows: Rows, moments: Batch, squares: Tensor) -> Batch:
     m, v, params, _ = moments.columns
-    return moments._replace(rule="lamb", columns=[params, m, v], given=squares)
+    return rows.without_loss(moments._replace(rule="lamb", columns=[params, m, v], given=squares))
+
+
+def _sharding_optimizer() -> Optimizer | None:
+    """The `ZeroRedundancyOptimizer` that is constructing its local optimizer, to which it hands nothing of itself."""
+    if zero := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_globals is vars(zero) and isinstance(frame.f_locals.get("self"), zero.ZeroRedundancyOptimizer):
+                return frame.f_locals["self"]
+    return None
 
 
 class FusedLamb(FusedOptimizer):
@@ -34,6 +47,9 @@ class FusedLamb(FusedOptimizer):
     """
 
     _attributes = ("adam_w_mode", "set_grad_none", "use_lamb", "dtype")
+    _has_counters = True
+    _whole: Callable[[], Optimizer | None] | None = None
+    """The optimizer of all ranks' parameters, if this one has only a part of them."""
 
     def __init__(
         self,
@@ -60,6 +76,8 @@ class FusedLamb(FusedOptimizer):
         defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
         super().__init__(params, defaults)
+        if whole := _sharding_optimizer():
+            self._whole = weakref.ref(whole)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Gaudi's takes no argument, and sets gradients to None whatever `set_grad_none` is."""
@@ -88,23 +106,32 @@ class FusedLamb(FusedOptimizer):
         return multi_tensor.sum_of_squares(grads)
 
     def _update(self, step: Step) -> None:
-        stepped = [with_gradients(group) for group in self.param_groups]
-        squares, batches = self._gradient_squares([grad for _, grads in stepped for grad in grads]), []
-        for index, (group, (params, grads)) in enumerate(zip(self.param_groups, stepped, strict=True)):
-            done = step.count(index, group, squares.device)  # even without gradients
-            if params:
-                tensors = [*columns(step.states(params, "exp_avg", _new_state), *_MOMENTS), params, grads]
+        whole = (self._whole and self._whole()) or self
+        squares = self._gradient_squares([grad for group in whole.param_groups for grad in with_gradients(group)[1]])
+        parts, batches = [], []
+        for index, group in enumerate(self.param_groups):
+            step.counter(index, group, squares.device)  # even without gradients
+            for rows in step.rows(*with_gradients(group), "exp_avg", _new_state):
+                tensors, done = [*rows.columns(*_MOMENTS), rows.params, rows.grads], step.counts(index, group, rows)
+                parts.append(rows)
                 batches.append(Batch("lamb_moments", tensors, self._settings(group), group["lr"], done, squares))
         # The second pass must not fail once the first has changed the moments, and only it writes the parameters.
         with torch._C.DisableTorchFunction():  # a graph's tape takes `data_ptr` for a sign of a launch that it missed
-            addresses = [param.data_ptr() for params, _ in stepped for param in params]
-        if batches and (step.is_first or len(set(addresses)) < len(addresses)):
-            multi_tensor.rehearse([_descent(batch, squares.new_empty(1, 2)) for batch in batches])
-        multi_tensor.apply(list(map(_descent, batches, multi_tensor.measure(batches))))
+            addresses = [param.data_ptr() for rows in parts for param in rows.params]
+        if step.is_first or len(set(addresses)) < len(addresses):
+            with multi_tensor.rehearsal():
+                multi_tensor.apply(list(map(_descent, parts, batches, [squares.new_empty(1, 2)] * len(parts))))
+        multi_tensor.apply(list(map(_descent, parts, batches, multi_tensor.measure(batches))))
 
     def _loaded_state(self, param: Tensor, saved: State) -> State:
-        return {name: _checkpoint.tensor_like(param, saved, name) for name in _MOMENTS}
+        return _checkpoint.wide_tensors(param, saved, *_MOMENTS)
 
     def _adapt_loaded_group(self, group: Group, saved: Group, states: Sequence[State]) -> None:
-        if (done := _checkpoint.steps_done(saved, "step", states)) or "step" in group:
+        _checkpoint.check_decay_is_decoupled("FusedLamb", group)
+        if (done := _counts.furthest(saved, states)) or "step" in group:
             group["step"] = done
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if len(limits := {group["max_grad_norm"] for group in self.param_groups}) == 1:
+            self.defaults["max_grad_norm"] = limits.pop()  # which is the one that a step reads

@@ -1,15 +1,17 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet.optimizers import _arguments
-from hpex_hidet.optimizers._base import Closure, check_rates_for_capture
-from hpex_hidet.optimizers._step import Group
+from hpex_hidet.optimizers._base import Closure, FusedOptimizer, check_rates_for_capture
+from hpex_hidet.optimizers._step import Group, with_gradients
 
 __all__ = ["FusedLars"]
 
@@ -26,6 +28,32 @@ def _check_mask(skip_mask: Any, group: Group) -> None:
         raise TypeError(f"skip_mask must be a list of booleans, got {type(skip_mask).__name__}")
     if len(skip_mask) < len(group["params"]):
         raise ValueError(f"skip_mask must cover a group of {len(group['params'])} parameters, got {len(skip_mask)}")
+
+
+@contextmanager
+def _restored_on_error(grads: Sequence[Tensor]) -> Iterator[None]:
+    copies = [grad.detach().clone() for grad in grads]
+    try:
+        yield
+    except BaseException:
+        for grad, copy in zip(grads, copies, strict=True):
+            grad.detach().copy_(copy)
+        raise
+
+
+@contextmanager
+def _in_float32(grads: Sequence[Tensor]) -> Iterator[None]:
+    """Gives the gradients wider memory for a while. A LARS step is often too small for float16."""
+    memories = [grad.data for grad in grads]
+    try:
+        for grad in grads:
+            grad.data = grad.detach().float()
+        yield
+        for grad, memory in zip(grads, memories, strict=True):
+            memory.copy_(grad.detach())
+    finally:
+        for grad, memory in zip(grads, memories, strict=True):
+            grad.data = memory
 
 
 class FusedLars(Optimizer):
@@ -92,6 +120,16 @@ class FusedLars(Optimizer):
             with torch.enable_grad():
                 closure()
         check_rates_for_capture(self.param_groups)
+        grads = [grad for group in self.param_groups for grad in with_gradients(group)[1]]
+        if isinstance(self.optim, FusedOptimizer):
+            with _in_float32([grad for grad in grads if grad.dtype is torch.float16 and type(grad) is Tensor]):
+                self.optim._rehearse()
+                self._step_with_lars()
+        else:  # it cannot say beforehand whether it will refuse
+            with _restored_on_error([grad for grad in grads if grad.layout is torch.strided]):
+                self._step_with_lars()
+
+    def _step_with_lars(self) -> None:
         with torch.no_grad():
             self._rewrite_gradients()
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]

@@ -1,6 +1,6 @@
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -8,20 +8,17 @@ from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet.optimizers import _arguments, _checkpoint
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
-from hpex_hidet.optimizers._step import Group, State, Step, columns, with_gradients
+from hpex_hidet.optimizers._step import Group, State, Step, new_remainder, wide_zeros, with_gradients
 
 __all__ = ["FusedSGD"]
 
 
 def _new_state(param: Tensor) -> State:
-    return {"momentum_buffer": torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))}
+    return {"momentum_buffer": wide_zeros(param)}
 
 
 class FusedSGD(FusedOptimizer):
-    """SGD with momentum. Unlike torch's, `weight_decay` comes before `dampening`, and the buffer starts at zero.
-
-    The buffer is float32, unless its parameter already has a gradient here: then it has the parameter's dtype.
-    """
+    """SGD with momentum. Unlike torch's, `weight_decay` comes before `dampening`, and the buffer starts at zero."""
 
     def __init__(
         self,
@@ -36,7 +33,7 @@ class FusedSGD(FusedOptimizer):
         super().__init__(params, defaults | {"nesterov": nesterov})
         for group in self.param_groups:
             for param in with_gradients(group)[0] if group["momentum"] else ():
-                self.state[param]["momentum_buffer"] = torch.zeros_like(param)
+                self.state[param] = _new_state(param) | new_remainder(param)
 
     def step(self, closure: Closure = None) -> Any:
         return self._step(closure)
@@ -53,12 +50,18 @@ class FusedSGD(FusedOptimizer):
             settings = _arguments.numbers(group, "weight_decay", "momentum", "dampening")
             settings["undamped"] = 1 - settings["dampening"]
             if settings["momentum"]:
-                buffers = columns(step.states(params, "momentum_buffer", _new_state), "momentum_buffer")
                 rule = "sgd_nesterov" if group["nesterov"] else "sgd_momentum"
-                batches.append(Batch(rule, [params, *buffers, grads], settings, group["lr"]))
+                for rows in step.rows(params, grads, "momentum_buffer", _new_state):
+                    tensors = [rows.params, *rows.columns("momentum_buffer"), rows.grads]
+                    batches.append(rows.without_loss(Batch(rule, tensors, settings, group["lr"])))
             else:
-                batches.append(Batch("sgd", [params, grads], settings, group["lr"]))
+                for rows in step.rows(params, grads):
+                    batches.append(rows.without_loss(Batch("sgd", [rows.params, rows.grads], settings, group["lr"])))
         multi_tensor.apply(batches)
 
     def _loaded_state(self, param: Tensor, saved: State) -> State:
         return _checkpoint.momentum_state(param, saved)
+
+    def _adapt_loaded_group(self, group: Group, saved: Group, states: Sequence[State]) -> None:
+        if "dampening" not in saved and any(state.get("momentum_buffer") is not None for state in states):
+            raise ValueError("the state dict must be one of SGD, which has dampening; another's buffer differs")

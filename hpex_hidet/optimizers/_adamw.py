@@ -11,7 +11,7 @@ from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.multi_tensor import Batch
 from hpex_hidet._ops.multi_tensor.reference import scale_for
 from hpex_hidet.optimizers import _checkpoint
-from hpex_hidet.optimizers._step import State, columns
+from hpex_hidet.optimizers._step import Rows, State, wide_dtype
 
 MomentsDtype = torch.dtype | tuple[torch.dtype, torch.dtype] | None
 
@@ -39,7 +39,7 @@ def _unit_scale(param: Tensor) -> Tensor:
 
 def new_moments(param: Tensor, moments_dtype: MomentsDtype) -> State:
     checks.has_dtype("each parameter", param)
-    dtypes = _pair(moments_dtype, [param.dtype] * 2)
+    dtypes = _pair(moments_dtype, [wide_dtype(param)] * 2)
     state = {name: torch.zeros_like(param, dtype=dtype) for name, dtype in zip(_MOMENTS, dtypes, strict=True)}
     if any(dtype in _CEILINGS for dtype in dtypes):
         state |= {name: _unit_scale(param) for name in _SCALES}
@@ -65,9 +65,9 @@ def _converted(moment: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tenso
 
 
 def loaded_moments(param: Tensor, saved: State, moments_dtype: MomentsDtype) -> State:
-    """In their saved dtypes, unless the optimizer asks for others."""
+    """FP8 moments stay so and others are wide, unless the optimizer asks for other dtypes."""
     moments = [_checkpoint.tensor_like(param, saved, name, _DTYPES) for name in _MOMENTS]
-    dtypes, state = _pair(moments_dtype, [moment.dtype for moment in moments]), {}
+    dtypes, state = _pair(moments_dtype, [m.dtype if m.dtype in _CEILINGS else wide_dtype(param) for m in moments]), {}
     for name, scale_name, moment, dtype in zip(_MOMENTS, _SCALES, moments, dtypes, strict=True):
         scale = _loaded_scale(param, saved, scale_name, required=moment.dtype in _CEILINGS)
         # After a load on Gaudi, fp8 moments are in the parameter's dtype and still carry their scale.
@@ -78,11 +78,9 @@ def loaded_moments(param: Tensor, saved: State, moments_dtype: MomentsDtype) -> 
 
 
 class Update(NamedTuple):
-    """Parameters that share their hyperparameters and their step count."""
+    """Parameters that share their hyperparameters."""
 
-    params: Sequence[Tensor]
-    grads: Sequence[Tensor]
-    states: Sequence[State]
+    rows: Rows
     settings: dict[str, float]
     lr: float | Tensor
     steps_done: Tensor
@@ -99,36 +97,35 @@ def _range_settings(ceilings: tuple[float, ...]) -> dict[str, float]:
 
 def _by_ceilings(update: Update) -> list[Update]:
     """Splits off the rows with scaled moments, whose settings gain the ceilings. A ceiling of 0 keeps the scale."""
-    if not any(_SCALES[0] in state for state in update.states):
+    if not any(_SCALES[0] in state for state in update.rows.states):
         return [update]
     kinds: dict[tuple[float, ...], list[int]] = {}
-    for row, state in enumerate(update.states):
+    for row, state in enumerate(update.rows.states):
         ceilings = tuple([_CEILINGS.get(state[name].dtype, 0.0) for name in _MOMENTS if _SCALES[0] in state])
         kinds.setdefault(ceilings, []).append(row)
-    return [
-        update._replace(
-            params=[update.params[row] for row in rows],
-            grads=[update.grads[row] for row in rows],
-            states=[update.states[row] for row in rows],
-            settings=update.settings | _range_settings(ceilings),
-        )
-        for ceilings, rows in kinds.items()
-    ]
+    parts = []
+    for ceilings, numbers in kinds.items():
+        part = update._replace(settings=update.settings | _range_settings(ceilings))
+        if len(kinds) > 1:
+            steps_done = torch.stack([update.steps_done[number] for number in numbers])
+            part = part._replace(rows=update.rows.only(numbers), steps_done=steps_done)
+        parts.append(part)
+    return parts
 
 
 def apply(updates: Sequence[Update]) -> None:
     """A scale follows from the peak of the new moment, so scaled moments take a pass that finds it first."""
     batches, scaled = [], []
     for update in (part for whole in updates for part in _by_ceilings(whole)):
-        moments = columns(update.states, *_MOMENTS)
+        rows = update.rows
+        inputs = [*rows.columns(*_MOMENTS), rows.grads]
         if "ceiling1" in update.settings:
-            scaled.append((update, moments, columns(update.states, *_SCALES)))
+            scaled.append((update, inputs, rows.columns(*_SCALES)))
         else:
-            batches.append(update.batch("adamw", [update.params, *moments, update.grads]))
-    peaks = multi_tensor.measure(
-        [u.batch("moment_peaks", [*moments, u.grads, *scales]) for u, moments, scales in scaled]
-    )
-    for (update, moments, scales), given in zip(scaled, peaks, strict=True):
-        batches.append(update.batch("scaled_adamw", [update.params, *moments, update.grads, *scales], given))
+            batches.append(rows.without_loss(update.batch("adamw", [rows.params, *inputs])))
+    peaks = multi_tensor.measure([u.batch("moment_peaks", [*inputs, *scales]) for u, inputs, scales in scaled])
+    for (update, inputs, scales), given in zip(scaled, peaks, strict=True):
+        rows = update.rows
+        batches.append(rows.without_loss(update.batch("scaled_adamw", [rows.params, *inputs, *scales], given)))
         batches.append(update.batch("rescale", scales, given))
     multi_tensor.apply(batches)

@@ -8,6 +8,15 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import checks
 
+_WITHOUT_OPTION = {"maximize": False, "amsgrad": False, "bias_correction": True, "grad_averaging": True}
+"""How an optimizer that lacks each option behaves."""
+
+
+def check_options(kind: str, group: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for option, value in _WITHOUT_OPTION.items():
+        if option not in known and group.get(option, value) != value:
+            raise ValueError(f"a group has {option}={group[option]}, and {kind} has no such option")
+
 
 def number(name: str, value: object) -> float:
     """Torch's optimizers take a tensor of one element too."""

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.multi_tensor import shards
-from hpex_hidet.optimizers._step import Group, State, step_count
+from hpex_hidet.optimizers._step import Group, State, new_remainder, wide_dtype
 
-FORMAT_KEY, FORMAT = "hpex_hidet_format", 1
-"""Beside `state` and `param_groups`, where torch and Gaudi ignore it. Format 1 is Gaudi's layout, so theirs is too."""
+FORMAT_KEY, FORMAT = "hpex_hidet_format", 2
+"""Beside `state` and `param_groups`. Format 1 is Gaudi's layout, and 2 adds each parameter's step count and remainder.
+
+Torch's distributed checkpoints drop this key, so the loader tells the formats apart by what a state holds.
+"""
 
 
 def check_layout(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
@@ -28,6 +31,11 @@ def check_layout(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
         raise ValueError(f"the state dict's groups must have {expected} parameters, got {found}")
 
 
+def check_decay_is_decoupled(kind: str, group: Group) -> None:
+    if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+        raise ValueError(f"the state dict has decoupled_weight_decay=False, as Adam's does, and {kind} decouples it")
+
+
 def entry(saved: State, key: str) -> Any:
     if saved.get(key) is None:
         raise ValueError(f"it must have {key}, got the keys {list(saved)}")
@@ -41,20 +49,36 @@ def tensor_like(param: Tensor, saved: State, key: str, dtypes: tuple[torch.dtype
     checks.has_dtype(key, tensor, (param.dtype,) if param.is_complex() else dtypes)
     checks.has_shape(key, tensor, param.shape)
     shards.check_alike(key, tensor, param)
-    dtype = param.dtype if tensor.dtype is torch.float64 else tensor.dtype
+    dtype = wide_dtype(param) if tensor.dtype is torch.float64 else tensor.dtype
     return torch.empty_like(param, dtype=dtype).copy_(tensor.detach())
 
 
-def steps_done(group: Group, key: str, states: Sequence[State]) -> int:
-    """Gaudi counts in the group. Torch counts for each parameter, and then the furthest stands for the group.
+def wide_tensors(param: Tensor, saved: State, *keys: str) -> State:
+    if "exp_avg_scale" in saved:
+        raise ValueError("it has FP8 moments, and only FusedAdamW has the option moments_dtype")
+    return {key: tensor_like(param, saved, key).to(wide_dtype(param)) for key in keys}
 
-    Torch also carries along a group's count that it once loaded, so its own comes first.
-    """
-    furthest = max((step_count("step", state["step"]) for state in states if "step" in state), default=0)
-    return furthest or step_count(key, group.get(key, 0))
+
+def remainder(param: Tensor, saved: State) -> State:
+    """One that has been through torch's optimizer was cast to a float there, and is out of date."""
+    state = new_remainder(param)
+    if state and getattr(saved.get("remainder"), "dtype", None) is torch.int16:
+        return {"remainder": tensor_like(param, saved, "remainder", (torch.int16,))}
+    return state
 
 
 def momentum_state(param: Tensor, saved: State) -> State:
-    if "momentum_buffer" in saved and saved["momentum_buffer"] is None:
-        return {"momentum_buffer": None}
-    return {"momentum_buffer": tensor_like(param, saved, "momentum_buffer")}
+    if saved.keys() <= {"remainder", "momentum_buffer"} and saved.get("momentum_buffer") is None:
+        return dict.fromkeys(saved.keys() - {"remainder"})
+    return wide_tensors(param, saved, "momentum_buffer")
+
+
+def _form(value: object) -> tuple[object, ...] | None:
+    return (value.shape, value.dtype, value.device) if isinstance(value, Tensor) else None
+
+
+def copy_in_place(old: Mapping[str, Any], new: dict[str, Any]) -> None:
+    """Moves each of the new tensors into the old one's memory, if it fits there."""
+    for key, value in new.items():
+        if isinstance(value, Tensor) and _form(old.get(key)) == _form(value):
+            new[key] = old[key].copy_(value)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops.multi_tensor import Batch
-from hpex_hidet.optimizers import _arguments, _checkpoint
+from hpex_hidet.optimizers import _arguments, _checkpoint, _counts
 from hpex_hidet.optimizers._base import FusedOptimizer
-from hpex_hidet.optimizers._step import Group, State, Step, columns, step_count, with_gradients
+from hpex_hidet.optimizers._step import Group, State, Step, wide_zeros, with_gradients
 
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
@@ -20,7 +20,7 @@ def _counter(param: Tensor, steps_done: int) -> Tensor:
 
 
 def _new_state(moments: tuple[str, ...], param: Tensor) -> State:
-    return {"step": _counter(param, 0), **{name: torch.zeros_like(param) for name in moments}}
+    return {"step": _counter(param, 0), **{name: wide_zeros(param) for name in moments}}
 
 
 def _settings(group: Group) -> dict[str, float]:
@@ -41,27 +41,29 @@ class TorchAdam(FusedOptimizer):
             raise ValueError("differentiable must be False: a fused step has no gradient")
 
     def _update(self, step: Step) -> None:
-        batches, counters = [], []
+        batches = []
         for group in self.param_groups:
-            params, grads = with_gradients(group)
             rule, moments = ("amsgrad", _MOMENTS) if group["amsgrad"] else ("adam", _MOMENTS[:2])
-            states = step.states(params, "exp_avg", partial(_new_state, moments))
-            if group["amsgrad"] and not all(_MOMENTS[2] in state for state in states):
-                raise ValueError("amsgrad must be on from the first step, but the state has no max_exp_avg_sq")
-            tensors, (steps,) = [params, *columns(states, *moments), grads], columns(states, "step")
-            if any(map(Tensor.is_complex, params)):
-                tensors = [[torch.view_as_real(t) if t.is_complex() else t for t in column] for column in tensors]
-            batches.append(Batch(rule, [*tensors, steps], _settings(group), group["lr"]))
-            counters += steps
+            for rows in step.rows(*with_gradients(group), "exp_avg", partial(_new_state, moments)):
+                if group["amsgrad"] and not all(_MOMENTS[2] in state for state in rows.states):
+                    raise ValueError("amsgrad must be on from the first step, but the state has no max_exp_avg_sq")
+                tensors, (steps,) = [rows.params, *rows.columns(*moments), rows.grads], rows.columns("step")
+                if any(map(Tensor.is_complex, rows.params)):
+                    tensors = [[torch.view_as_real(t) if t.is_complex() else t for t in column] for column in tensors]
+                batches.append(rows.without_loss(Batch(rule, [*tensors, steps], _settings(group), group["lr"])))
+                step.advanced += steps
         multi_tensor.apply(batches)
-        if counters:
-            torch._foreach_add_(counters, 1)
 
     def _loaded_state(self, param: Tensor, saved: State) -> State:
-        moments = _MOMENTS if _MOMENTS[2] in saved else _MOMENTS[:2]
-        state = {name: _checkpoint.tensor_like(param, saved, name).to(param.dtype) for name in moments}
-        return {"step": _counter(param, step_count("step", _checkpoint.entry(saved, "step"))), **state}
+        state = _checkpoint.wide_tensors(param, saved, *(_MOMENTS if _MOMENTS[2] in saved else _MOMENTS[:2]))
+        return {"step": _counter(param, _counts.step_count("step", _checkpoint.entry(saved, "step"))), **state}
 
     def _adapt_loaded_group(self, group: Group, saved: Group, states: Sequence[State]) -> None:
-        if "bias_correction" in saved and "step" in saved:
-            raise ValueError("the state dict must be one of torch's Adam or AdamW, got one that counts steps by group")
+        if any(
+            _counts.of_parameter(state, saved) != _counts.step_count("step", state["step"]) for state in states if state
+        ):
+            raise ValueError("the state dict counts steps by group: load it into FusedAdamW, and save it again")
+        if "bias_correction" in saved and "decoupled_weight_decay" not in saved:  # as in FusedAdamW's
+            group["decoupled_weight_decay"] = True
+        if isinstance(self, torch.optim.AdamW):
+            _checkpoint.check_decay_is_decoupled("AdamW", group)

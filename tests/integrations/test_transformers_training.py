@@ -112,9 +112,9 @@ def test_lora(patched_first):
 
 
 def test_trainer_in_bfloat16_follows_the_stock_model(tmp_path):
-    from hpex_hidet.optimizers import FusedAdamW
+    from hpex_hidet.optimizers import AdamW
 
-    def losses(model):
+    def losses(model, is_ours):
         mask = BATCHES["padded on the right"]["attention_mask"]
         examples = [
             {"input_ids": ids, "attention_mask": real, "labels": ids.where(real == 1, -100)}
@@ -126,20 +126,22 @@ def test_trainer_in_bfloat16_follows_the_stock_model(tmp_path):
             use_cpu=not torch.cuda.is_available(),
             gradient_checkpointing=True,
             max_steps=6,
+            learning_rate=3e-3,
             logging_steps=1,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
         )
-        optimizer = FusedAdamW, {"lr": 3e-3}
-        trainer = transformers.Trainer(model, settings, train_dataset=examples, optimizer_cls_and_kwargs=optimizer)
+        optimizer = AdamW, transformers.Trainer.get_optimizer_cls_and_kwargs(settings)[1]
+        options = {"optimizer_cls_and_kwargs": optimizer} if is_ours else {}
+        trainer = transformers.Trainer(model, settings, train_dataset=examples, **options)
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     with recorded(events.Launched) as launches:
-        ours = losses(patch(build("llama")))
+        ours = losses(patch(build("llama")), is_ours=True)
     assert {problem.dtype for problem in attention_problems(launches)} == {"bfloat16"}
-    assert ours == pytest.approx(losses(build("llama")), rel=0.01)
+    assert ours == pytest.approx(losses(build("llama"), is_ours=False), rel=0.01)
     assert ours[-1] < 0.9 * ours[0]
 
 

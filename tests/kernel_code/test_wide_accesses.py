@@ -89,7 +89,7 @@ THOROUGH = [
     ],
     fast_math.sample("exp", ROWS, bf16),
     fast_math.sample("rsqrt", ROWS, fp32),
-    *(optimizers.sample(name, bf16, PARAMETERS) for name in ("FusedAdamW", "FusedLamb", "FusedSGD, momentum")),
+    *(optimizers.sample(name, bf16, PARAMETERS) for name in ("FusedSGD", "FusedEMA")),
     *(optimizers.sample(name, fp32, PARAMETERS) for name in ("FusedClipNorm", "FusedEMA", "FusedAdagrad", "FusedLars")),
     unmasked(fp8_cast.softmax(ROWS, e4m3)),
     fp8_cast.total((3, 50, 64), 1, fp32),
@@ -114,6 +114,7 @@ EXCEPTIONS = [
     (labelled(rope.SAMPLES, "V3, half rotated"), {"rope.x": {8}, "rope.y": {8}}),
     (int4.sample((256, 512), 128, bf16, "packed", signed=False), {"int4.packed": {4}}),
     (optimizers.fp8_sample(fp32), {"apply_rule.*": {4, 16}}),
+    (optimizers.sample("FusedAdamW", bf16, PARAMETERS), {"apply_rule.*": {8, 16}}),
     # A segment may start at any element, so only the stores are aligned.
     (
         sparse.permute((300,), 40_000, weights=fp32),

@@ -53,6 +53,7 @@ def test_every_schedule():
 @pytest.mark.slow
 def test_the_samples_reach_every_rule_and_each_compiles_for_gpus():
     cases = [*(samples.sample(name, fp32) for name in samples.NAMES), samples.fp8_sample(fp32)]
+    cases += [*(samples.sample(name, bf16) for name in samples.NAMES), samples.fp8_sample(bf16)]
     cases.append(samples.phases_sample(fp32))
     builds = {build.problem.rule: build for sample in cases for build in emulated_builds(sample)}
     assert builds.keys() == RULES.keys()
@@ -60,10 +61,10 @@ def test_the_samples_reach_every_rule_and_each_compiles_for_gpus():
 
 
 def test_aligned_tensors_move_16_bytes_at_a_time_through_global_addresses():
-    (build,), target = emulated_builds(samples.sample("FusedAdamW", bf16)), Target("cuda", "sm_90")
+    (build,), target = emulated_builds(samples.sample("FusedSGD", bf16)), Target("cuda", "sm_90")
     source = compiler.compiled(dataclasses.replace(build, target=target)).source
     ptx = nvrtc.compile_source(source, compiler.flags(target), "PTX")[0].decode()
-    assert (ptx.count("ld.global.v4"), ptx.count("st.global.v4")) == (4, 3)
+    assert (ptx.count("ld.global.v4"), ptx.count("st.global.v4")) == (3, 2)
     assert set(re.findall(r"\b(?:ld|st)\.(\w+)", ptx)) == {"global", "param"}
 
 

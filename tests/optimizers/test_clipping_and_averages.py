@@ -1,12 +1,14 @@
 import copy
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+from hpex_hidet import hpu
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
@@ -129,7 +131,36 @@ def test_update_attr_copies_public_attributes():
     ema.update_attr(model, include=["names", "reducer", "_hidden"])
     assert [hasattr(ema.ema, name) for name in ("names", "stride", "reducer", "_hidden")] == [True, False, False, False]
     ema.update_attr(model)
-    assert ema.ema.stride == 8
+    assert (ema.ema.stride, ema.ema.training) == (8, False)
+
+
+def _with_closure(model):
+    original = model.forward
+    model.forward = lambda x: original(x)
+
+
+WRAPPERS = {
+    "ModuleCacher": lambda model: hpu.ModuleCacher()(model),
+    "wrap_in_hpu_graph": hpu.wrap_in_hpu_graph,
+    "closure": _with_closure,
+    "partial": lambda model: setattr(model, "forward", partial(nn.Linear.forward, model)),
+    "compile": lambda model: setattr(model, "forward", torch.compile(model.forward, backend="eager")),
+}
+
+
+@pytest.mark.parametrize("wraps_first", [True, False])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_average_of_a_wrapped_model_runs_its_own_weights(wrapper, wraps_first):
+    model, x = nn.Linear(3, 2), torch.ones(1, 3)
+    expected = model(x).detach()
+    ema = None if wraps_first else FusedEMA(model)
+    WRAPPERS[wrapper](model)
+    ema = ema or FusedEMA(model)
+    model.predict = model.forward
+    nn.init.zeros_(model.weight)
+    assert_close(ema.ema(x), expected)
+    ema.update_attr(model)
+    assert_close([ema.ema(x), ema.ema.predict(x), getattr(ema.ema, "orig_forward", ema.ema)(x)], [expected] * 3)
 
 
 def test_clipping_looks_past_a_frozen_integer_parameter():

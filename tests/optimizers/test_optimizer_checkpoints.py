@@ -15,9 +15,9 @@ from places import STORED
 from training import FP8, MAKERS, assert_identical, parameters, snapshot, train, twins
 
 CPU = Inputs("cpu")
-FORMAT_1 = STORED / "optimizer_states_1.pt"
-"""For each of `MAKERS`, written by release 0.1.0: `params` and `state_dict` after the steps with seeds 0 and 1, and
-the `later` parameters, after one more with the saved `grads`. Never write it again: add a file for a new format."""
+FORMATS = {version: STORED / f"optimizer_states_{version}.pt" for version in (1, 2)}
+"""For each of `MAKERS`: `params` and `state_dict` after the steps with seeds 0 and 1, and
+the `later` parameters, after one more with the saved `grads`. Never write one again: add a file for a new format."""
 
 
 def through_a_file(value, weights_only=True):
@@ -62,10 +62,16 @@ def test_a_pickled_optimizer_carries_on(name):
 
 
 @pytest.mark.parametrize("name", MAKERS)
-def test_format_1_still_opens(name):
-    saved = torch.load(FORMAT_1, weights_only=True)[name]
+@pytest.mark.parametrize("version", FORMATS)
+def test_every_format_still_opens(version, name):
+    saved = torch.load(FORMATS[version], weights_only=True)[name]
     optimizer, params = resumed_from(saved["state_dict"], MAKERS[name], saved["params"])
-    assert_identical(optimizer.state_dict()["state"], saved["state_dict"]["state"])
+    loaded = optimizer.state_dict()["state"]
+    for key, state in saved["state_dict"]["state"].items():
+        for entry in state.keys() - {"step"} if version == 1 else state:
+            value = loaded[key][entry]
+            assert_identical(value, state[entry].to(value.dtype) if torch.is_tensor(value) else state[entry])
+        assert int(optimizer.state[params[key]].get("step", 2)) == 2
     for param, grad in zip(params, saved["grads"], strict=True):
         param.grad = grad
     optimizer.step()
@@ -79,23 +85,22 @@ LAYOUTS = {
         "lr betas eps weight_decay bias_correction step",
     ),
     "FusedSGD, momentum": ("momentum_buffer", "lr momentum weight_decay dampening nesterov"),
-    "FusedAdagrad": ("sum", "lr lr_decay eps weight_decay initial_accumulator_value lr_t step_t"),
-    "FusedLamb": ("exp_avg exp_avg_sq", "lr bias_correction betas eps weight_decay grad_averaging max_grad_norm step"),
+    "FusedAdagrad": ("step sum", "lr lr_decay eps weight_decay initial_accumulator_value lr_t step_t"),
+    "FusedLamb": (
+        "step exp_avg exp_avg_sq",
+        "lr bias_correction betas eps weight_decay grad_averaging max_grad_norm step",
+    ),
     "FusedResourceApplyMomentum": ("momentum_buffer", "lr momentum weight_decay nesterov"),
     "FusedLars": ("momentum_buffer", "lr momentum weight_decay nesterov skip_mask eeta eps"),
 }
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_layout_is_gaudis(name):
+def test_the_layout_is_gaudis_with_a_count_for_each_parameter(name):
     saved = trained(MAKERS[name])[0].state_dict()
     state, (group,) = saved["state"][0], saved["param_groups"]
     assert (set(state), set(group) - {"params"}) == tuple(set(keys.split()) for keys in LAYOUTS[name])
-    assert (state.get("step", 0), int(group.get("step", group.get("step_t", 2))), saved["hpex_hidet_format"]) == (
-        0,
-        2,
-        1,
-    )
+    assert (int(group.get("step", group.get("step_t", 2))), saved["hpex_hidet_format"]) == (2, 2)
 
 
 def gaudi_checkpoint(exp_avg, exp_avg_sq, scales=(), **group):
@@ -123,8 +128,8 @@ M, V = torch.tensor([0.5, -0.25, 0.125]), torch.tensor([0.25, 0.5, 1.0])
 def test_gaudis_checkpoint_resumes_at_its_groups_step(saved, moments_dtype):
     optimizer, params = resumed_from(saved, lambda p: FusedAdamW(p, moments_dtype=moments_dtype), [torch.ones(3)])
     expected = twins(params)
-    reference = plain.AdamW(expected, lr=0.1, step=7, bias_correction="correct_bias" not in saved["param_groups"][0])
-    reference.state[expected[0]].update(exp_avg=M, exp_avg_sq=V)
+    reference = plain.AdamW(expected, lr=0.1, bias_correction="correct_bias" not in saved["param_groups"][0])
+    reference.state[expected[0]].update(step=7, exp_avg=M, exp_avg_sq=V)
     train(optimizer, params, [0])
     train(reference, expected, [0])
     assert_close(params, expected)
@@ -140,9 +145,14 @@ def test_gaudis_checkpoint_resumes_at_its_groups_step(saved, moments_dtype):
         (FusedSGD, torch.optim.SGD, {"momentum": 0.9}),
         (optimizers.AdamW, torch.optim.AdamW, {"amsgrad": True}),
         (torch.optim.AdamW, optimizers.AdamW, {"amsgrad": True}),
+        (torch.optim.AdamW, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
+        (optimizers.AdamW, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
+        (optimizers.Adam, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
+        (torch.optim.Adagrad, FusedAdagrad, {"lr_decay": 0.5}),
+        (torch.optim.SGD, FusedSGD, {"momentum": 0.9}),
     ],
 )
-def test_a_checkpoint_crosses_from_torch_with_its_step_count(ours, theirs, options, make):
+def test_a_checkpoint_crosses_to_and_from_torch_with_its_step_count(ours, theirs, options, make):
     optimizer, params = trained(lambda params: theirs(params, lr=0.1, **options), make)
     resumed, copies = resumed_from(through_a_file(optimizer.state_dict()), lambda p: ours(p, lr=9.0), params)
     train(optimizer, params, [2, 3])
@@ -165,7 +175,7 @@ def test_loading_into_an_optimizer_that_has_stepped_or_setting_its_step_takes_ef
 
 
 UNFIT = {
-    "format 2, and this release reads up to 1": lambda saved: saved.update(hpex_hidet_format=2),
+    "format 3, and this release reads up to 2": lambda saved: saved.update(hpex_hidet_format=3),
     "must have `state` and `param_groups`": lambda saved: saved.pop("state"),
     r"must have \[4\] parameters, got \[3\]": lambda saved: saved["param_groups"][0]["params"].pop(),
     "parameter 3 .* must have exp_avg_sq": lambda saved: saved["state"][3].pop("exp_avg_sq"),
@@ -175,7 +185,11 @@ UNFIT = {
     "exp_avg must be a tensor, got list": lambda saved: saved["state"][3].update(exp_avg=[1.0]),
     "step must be a whole number": lambda saved: saved["param_groups"][0].update(step=-1),
     "eps must be at least 0": lambda saved: saved["param_groups"][0].update(eps=-1.0),
-    "only minimizes": lambda saved: saved["param_groups"][0].update(maximize=True),
+    "amsgrad=True": lambda saved: saved["param_groups"][0].update(amsgrad=True),
+    "decoupled_weight_decay=False": lambda saved: saved["param_groups"][0].update(
+        decoupled_weight_decay=False, weight_decay=0.1
+    ),
+    "maximize=True": lambda saved: saved["param_groups"][0].update(maximize=True),
 }
 
 
@@ -191,10 +205,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(message):
     assert_identical(snapshot(optimizer, params), before)
 
 
-@pytest.mark.parametrize("kind", [FusedAdagrad, optimizers.AdamW, lambda params: FusedSGD(params, 0.1, 0.9)])
+@pytest.mark.parametrize("kind", [FusedAdagrad, lambda params: FusedSGD(params, 0.1, 0.9)])
 def test_another_optimizers_checkpoint_is_refused(kind):
     optimizer, params = trained(FusedAdamW)
-    with pytest.raises(ValueError, match=r"must have (sum|momentum_buffer)|counts steps by group"):
+    with pytest.raises(ValueError, match=r"must have (sum|momentum_buffer)"):
         kind(params).load_state_dict(optimizer.state_dict())
 
 
@@ -225,4 +239,37 @@ def test_steps_taken_in_torch_outrank_the_group_step_that_it_carried_along():
     for _ in range(5):
         theirs.step()
     ours.load_state_dict(theirs.state_dict())
-    assert ours.param_groups[0]["step"] == 5
+    assert ours.param_groups[0]["step"] == ours.state[param]["step"] == 6
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, optimizers.AdamW])
+@pytest.mark.parametrize("option", [{"bias_correction": False}, {"moments_dtype": FP8}], ids=str)
+def test_an_option_that_torch_lacks_is_refused_by_name(kind, option):
+    optimizer, params = trained(lambda params: FusedAdamW(params, **option))
+    with pytest.raises(ValueError, match=next(iter(option))):
+        kind(params).load_state_dict(through_a_file(optimizer.state_dict()))
+
+
+def test_a_buffer_of_the_other_sign_is_refused():
+    sgd, partner = MAKERS["FusedSGD, momentum"], lambda params: optimizers.FusedResourceApplyMomentum(params, 0.1, 0.9)
+    for saver, loader in ((sgd, partner), (partner, sgd)):
+        optimizer, params = trained(saver)
+        with pytest.raises(ValueError, match="dampening"):
+            loader(params).load_state_dict(optimizer.state_dict())
+
+
+def test_torchs_16_bit_state_is_widened_and_a_remainder_that_it_carried_is_dropped():
+    optimizer, params = trained(FusedAdamW, dtype=torch.bfloat16)
+    (theirs := torch.optim.AdamW(params)).load_state_dict(optimizer.state_dict())
+    train(theirs, params, [2])
+    optimizer.load_state_dict(theirs.state_dict())
+    state = optimizer.state[params[0]]
+    assert (state["exp_avg_sq"].dtype, state["step"], state["remainder"].any()) == (torch.float32, 3, False)
+
+
+def test_lambs_limit_comes_from_the_checkpoint():
+    optimizer, params = trained(lambda params: optimizers.FusedLamb(params, max_grad_norm=None))
+    resumed, copies = resumed_from(optimizer.state_dict(), optimizers.FusedLamb, params)
+    train(optimizer, params, [2])
+    train(resumed, copies, [2])
+    assert_identical(copies, params)

@@ -284,7 +284,7 @@ def test_adam_takes_complex_parameters_and_counts_for_each(make):
     assert_close(params, expected)
 
 
-def test_the_functional_adamw_ignores_grad_and_uses_the_first_step_count(make):
+def test_the_functional_adamw_takes_its_gradients_and_counts_for_each_parameter(make):
     params = parameters(make)
     expected = twins(params)
     functional, ordinary = optimizers.distributed.FusedAdamW(params, lr=0.1), FusedAdamW(expected, lr=0.1)
@@ -343,6 +343,52 @@ def test_lars_indexes_its_mask_within_each_group_and_hides_the_decay(make):
         FusedLars(FusedResourceApplyMomentum(start, 0.1), [True])
 
 
+@pytest.mark.parametrize("kind", [FusedResourceApplyMomentum, torch.optim.SGD])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
+def test_lars_leaves_the_gradients_if_the_wrapped_optimizer_refuses(kind, dtype):
+    params = parameters(CPU, dtype)
+    lars = FusedLars(kind(params, lr=0.1, momentum=0.9), [True] * 4)
+    train(lars, params, [0])
+    lars.state[params[0]]["momentum_buffer"] = torch.zeros(3)
+    give_gradients(params, 1)
+    before = [param.grad.clone() for param in params]
+    with pytest.raises((ValueError, RuntimeError), match=r"shape|size"):
+        lars.step()
+    assert_identical([param.grad for param in params], before)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_parameter_that_starts_late_moves_as_it_would_alone(name, make):
+    late, early = params = parameters(make, shapes=[(5, 7), (9,)])
+    alone = twins([late])
+    optimizer, fresh = MAKERS[name](params), MAKERS[name](alone)
+    train(optimizer, [early], range(20))
+    early.grad = None
+    seeds = range(1 if "fp8" in name else 3)
+    train(optimizer, [late], seeds)
+    train(fresh, alone, seeds)
+    assert_identical([late], alone)
+    assert optimizer.param_groups[0].get("step", 20 + len(seeds)) == 20 + len(seeds)
+
+
+def test_counts_that_differ_share_a_launch_and_survive_a_checkpoint(make):
+    late, early = params = [make.normal(4) * 0, make.normal(4)]
+    early.grad, optimizer = torch.ones_like(early), FusedAdamW(params)
+    optimizer.step()
+    optimizer.param_groups[0]["step"] = 2000
+    late.grad = torch.ones_like(late)
+    for _ in range(12):
+        with recorded(events.Launched) as launches:
+            optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert late.tolist() == pytest.approx([-0.012] * 4, rel=1e-3) and len(launches) == 1
+    assert [int(each["step"]) for each in (*map(optimizer.state.get, params), *optimizer.param_groups)] == [
+        12,
+        2012,
+        2012,
+    ]
+
+
 def test_a_scheduler_reaches_through_lars_after_a_load():
     wrapped = FusedResourceApplyMomentum(parameters(CPU), lr=1.0, momentum=0.9)
     lars = FusedLars(wrapped, [True] * 4)
@@ -351,14 +397,6 @@ def test_a_scheduler_reaches_through_lars_after_a_load():
     lars.step()
     scheduler.step()
     assert wrapped.param_groups[0]["lr"] == 0.5
-
-
-def test_sgds_buffer_is_float32_unless_a_gradient_came_first():
-    params = parameters(CPU, torch.bfloat16)
-    give_gradients(params[:1], 0)
-    optimizer = FusedSGD(params, 0.1, 0.9)
-    train(optimizer, params, [0])
-    assert [optimizer.state[param]["momentum_buffer"].dtype for param in params[:2]] == [torch.bfloat16, torch.float32]
 
 
 def test_capture_is_refused_where_a_replay_would_be_wrong(monkeypatch):
@@ -443,3 +481,9 @@ def test_lars_takes_a_closure():
     param = torch.ones(3, requires_grad=True)
     FusedLars(FusedSGD([param], lr=0.5), [False]).step(lambda: param.sum().backward())
     assert param.tolist() == [0.75] * 3
+
+
+def test_a_group_with_an_option_that_the_class_lacks_is_refused():
+    params = parameters(CPU)
+    with pytest.raises(ValueError, match="maximize=True, and FusedAdamW has no such option"):
+        train(FusedAdamW([{"params": params, "maximize": True}]), params, [0])

@@ -203,7 +203,7 @@ def tables_go_by_value_within_the_limits_on_parameters(driver):
         integers = [*range(rows[1]), *map(len, last), *range(rows[0], count)]
         addresses = [tensor.data_ptr() for tensor in (*last, *(param.grad for param in last))]
         assert table == integers + addresses + [0] * (len(table) - 5 * rows[1])
-        assert launches[1].arguments[len(table) :] == [0] * 5 + [rows[1], rows[1], 0, float_bits(0.5), 0]
+        assert launches[1].arguments[len(table) :] == [0] * 5 + [rows[1], rows[1], 0, 0, float_bits(0.5), 0]
 
 
 @scenario
@@ -211,7 +211,7 @@ def an_oversized_table_is_refused(driver):
     gpu = open_gpu()
     program = program_for(driver, gpu, MULTI_TENSOR, problem_for("sgd", ("float32",) * 2, 1, gpu.target))
     with pytest.raises(ValueError, match="the table may have 488 words, got 489"):
-        gpu.load(program)([Table([0] * 489, []), *[None] * 5], (1, 1, 0, 0.0, 0.0))
+        gpu.load(program)([Table([0] * 489, []), *[None] * 5], (1, 1, 0, 0, 0.0, 0.0))
     assert not driver.launches()
 
 

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
@@ -17,8 +18,8 @@ from hpex_hidet._ops.multi_tensor.cases import plain
 from hpex_hidet.integrations.transformers import patch
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
-from hpex_hidet.optimizers import FusedAdamW
-from training import FP8, MAKERS, assert_identical, give_gradients, loss_curve, parameters, twins
+from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedLamb
+from training import FP8, MAKERS, assert_identical, give_gradients, loss_curve, parameters, train, twins
 
 
 def small_llama():
@@ -59,8 +60,8 @@ def spread(tensors):
     return [distribute_tensor(tensor.detach().clone(), MESH, [how]) for tensor, how in pairs]
 
 
-def whole_and_spread():
-    whole = parameters(Inputs("cpu"), shapes=[(5, 7), (3, 9), (4,), (1, 6)])
+def whole_and_spread(dtype=torch.float32):
+    whole = parameters(Inputs("cpu"), dtype, shapes=[(5, 7), (3, 9), (4,), (1, 6)])
     return whole, twins(spread(whole))
 
 
@@ -88,7 +89,7 @@ def every_optimizer_on_shards():
 
 
 def averages_of_shards():
-    whole, shards = whole_and_spread()
+    whole, shards = whole_and_spread(torch.bfloat16)
     averages = []
     for params in (whole, shards):
         ema = FusedEMA(torch.nn.ParameterList(params), decay=0.5, updates=5000)
@@ -112,7 +113,7 @@ def unreduced_gradients_are_refused():
 
 
 def a_distributed_checkpoint_resumes():
-    whole, shards = whole_and_spread()
+    whole, shards = whole_and_spread(torch.bfloat16)
     model, optimizer = torch.nn.ParameterList(shards), FusedAdamW(shards, lr=0.1, moments_dtype=FP8)
     for seed in range(2):
         share_gradients(whole, shards, seed)
@@ -128,7 +129,27 @@ def a_distributed_checkpoint_resumes():
     assert_identical(*([param.detach().to_local() for param in params] for params in (shards, copies)))
 
 
+def zero_redundancy_steps_and_resumes_as_one_rank_does():
+    for kind in (FusedLamb, FusedAdamW, FusedAdagrad):
+        whole = parameters(Inputs("cpu"), torch.bfloat16)
+        params = twins(whole)
+        alone = kind(whole, lr=0.1, eps=0.1)
+        together = ZeroRedundancyOptimizer(params, kind, lr=0.1, eps=0.1)
+        train(alone, whole[:1], [0])  # which leaves one rank without gradients
+        train(together, params[:1], [0])
+        train(alone, whole, [1, 2, 3])
+        train(together, params, [1, 2])
+        for rank in range(2):
+            together.consolidate_state_dict(rank)
+            if rank == dist.get_rank():
+                saved = together.state_dict()
+        (resumed := ZeroRedundancyOptimizer(params, kind, lr=0.1, eps=0.1)).load_state_dict(saved)
+        train(resumed, params, [3])
+        assert_identical(params, whole)
+
+
 SCENARIOS = [
+    zero_redundancy_steps_and_resumes_as_one_rank_does,
     every_optimizer_on_shards,
     averages_of_shards,
     unreduced_gradients_are_refused,

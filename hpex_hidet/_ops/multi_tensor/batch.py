@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     settings: Mapping[str, float] = MappingProxyType({})
     lr: float | Tensor = 0.0
     steps_done: Tensor | None = None
-    """One int32, which the caller advances afterwards."""
+    """An int32 for each row, or one for all, which the caller advances afterwards."""
     given: Tensor | None = None
     """What an earlier pass measured: a row for each of ours, or one for all."""
 
@@ -37,6 +37,12 @@ class Batch(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.columns[0][0].device
+
+    def with_remainders(self, remainders: Sequence[Tensor]) -> "Batch":
+        """For a first column of 16-bit floats, which then loses no update to rounding."""
+        written = len(RULES[self.rule].written)
+        columns = [*self.columns[:written], remainders, *self.columns[written:]]
+        return self._replace(rule=f"{self.rule}_with_remainder", columns=columns)
 
 
 def _rate(batch: Batch) -> tuple[Tensor | None, float]:

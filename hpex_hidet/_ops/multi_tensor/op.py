@@ -11,7 +11,7 @@ from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, Schedule, problem_for
-from hpex_hidet._ops._core import catalog, checks, fallback, first_use
+from hpex_hidet._ops._core import catalog, fallback, first_use
 from hpex_hidet._ops._core.dispatch import register
 from hpex_hidet._ops._core.family import Named
 from hpex_hidet._ops.multi_tensor import reference, validation
@@ -78,7 +78,7 @@ def _examine(call: recording.OpCall, build: events.Build, device: CudaDevice) ->
 
 
 def _pieces(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> Iterator[_Piece]:
-    dtypes = tuple([checks.NAMES[column[0].dtype] for column in rows.columns])
+    dtypes = tuple([validation.NAMES[column[0].dtype] for column in rows.columns])
     problem = problem_for(batch.rule, dtypes, len(rows.sizes), device.target)
     call = recording.OpCall("multi_tensor", {"rule": batch.rule, "columns": rows.columns, "settings": batch.settings})
     with ExaminedBy(_examine, call), recording.coming_from(call) if is_recorded else _UNRECORDED:
@@ -130,9 +130,11 @@ def _launch(work: _Work, found: Tensor) -> None:
     batch, rule = work.batch, RULES[work.batch.rule]
     rate, lr = (batch.lr, 0.0) if isinstance(batch.lr, Tensor) else (None, batch.lr)
     given_stride = rule.given if batch.given is not None and len(batch.given) > 1 else 0
+    steps_stride = int(batch.steps_done is not None and batch.steps_done.numel() > 1)
     for plan, table, rows, chunks in work.pieces:
         plan.launch(
-            **dict(table=table, rows=rows, chunks=chunks, steps_done=batch.steps_done, lr=rate),
+            **dict(table=table, rows=rows, chunks=chunks, lr=rate),
+            **dict(steps_done=batch.steps_done, steps_stride=steps_stride),
             **dict(given=batch.given, given_stride=given_stride, settings=(lr, *batch.settings.values())),
             partials=found.new_empty(chunks * rule.measures) if rule.measures else None,
             found=found if rule.measures else None,
@@ -141,7 +143,7 @@ def _launch(work: _Work, found: Tensor) -> None:
         own.copy_(copy)
 
 
-def _allocate(batches: Sequence[Batch], dtype: torch.dtype) -> Tensor:
+def allocate(batches: Sequence[Batch], dtype: torch.dtype) -> Tensor:
     measures = {RULES[batch.rule].measures for batch in batches}
     if len(measures) != 1 or not all(batch.rows for batch in batches):
         raise ValueError("the batches of one call must have rows, and the same number of measures")
@@ -159,12 +161,12 @@ def _fake(*arguments: Any) -> Tensor:
         validation.check_shared_operands(batch, batches[0].device)
         for row in range(batch.rows):
             validation.check_row(batch, row, batches[0].device)
-    return _allocate(batches, _widest_dtype(batches))
+    return allocate(batches, _widest_dtype(batches))
 
 
 def _implementation(*arguments: Any) -> Tensor:
     batches = unflatten(*arguments)
-    found, works = _allocate(batches, torch.float32), prepare(batches, bool(recording.listeners))
+    found, works = allocate(batches, torch.float32), prepare(batches, bool(recording.listeners))
     if isinstance(works, str):
         fallback.report(events.FellBack(batches[0].rule, works))
         return torch.cat([reference.apply(*batch) for batch in batches]).to(_widest_dtype(batches))
@@ -187,7 +189,7 @@ class _AnyRule:
     def results_on(self, device: Device, call: Named) -> list[Tensor]:
         works = prepare([batch := made_up_batch(call)], pinned=device)
         assert not isinstance(works, str), works
-        _launch(works[0], found := _allocate([batch], torch.float32))
+        _launch(works[0], found := allocate([batch], torch.float32))
         return results_of(batch, found)
 
     def results_by_reference(self, call: Named) -> list[Tensor]:

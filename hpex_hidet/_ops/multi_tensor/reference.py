@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
+from hpex_hidet._ops.multi_tensor import remainders
 
 Results = Sequence[Tensor]
 _FP8_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
@@ -153,15 +154,21 @@ def apply(
     given: Tensor | None,
 ) -> Tensor:
     """Updates the written columns, and returns `[rows, measures]`."""
-    rule, found, steps = RULES[name], [], 0 if steps_done is None else int(steps_done)
-    generator = torch.Generator().manual_seed(steps)
+    rule, found, steps = RULES[name], [], [0] if steps_done is None else steps_done.reshape(-1).tolist()
+    generator, last = torch.Generator(), len(rule.written) - 1
     for number, row in enumerate(zip(*columns, strict=True)):
         dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in row) else torch.float32
         values, cells = [tensor.to(dtype) for tensor in row[: len(rule.streams)]], row[len(rule.streams) :]
-        s = Scalars(**settings, lr=float(lr), t=values[0].new_tensor(steps + 1))
+        if rule.widens:
+            values[0] = remainders.joined(row[0], values.pop(last)).to(dtype)
+        done = steps[number % len(steps)]
+        generator.manual_seed(hash((done, number)))
+        s = Scalars(**settings, lr=float(lr), t=values[0].new_tensor(done + 1))
         vars(s).update({key: cell.to(dtype).reshape(()) for key, cell in zip(rule.cells, cells, strict=True)})
         s.given = None if given is None else given[number % len(given)]
-        results = _MATHS[name](s, *values)
+        results = _MATHS[rule.widens or name](s, *values)
+        if rule.widens:
+            results = [*results, remainders.left_off(results[0], results[0].to(row[0].dtype))]
         measures = [_combined(terms, rule.combine) for terms in results[len(rule.written) :]]
         found.append(torch.stack(measures) if measures else values[0].new_empty(0))
         for tensor, result in zip(row[: len(rule.written)], results, strict=False):

@@ -10,10 +10,9 @@ from torch import Tensor
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.multi_tensor.rules import RULES
 from _hpex_kernels.multi_tensor.schedule import MULTI_TENSOR, problem_for
-from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.family import Named
 from hpex_hidet._ops._core.geometry import Noise, count_from, dtype_name
-from hpex_hidet._ops.multi_tensor import reference
+from hpex_hidet._ops.multi_tensor import reference, validation
 from hpex_hidet._ops.multi_tensor.small_calls import is_never_negative, made_up_batch
 from hpex_hidet._runtime import plans
 from hpex_hidet._runtime.recording import Site
@@ -32,7 +31,7 @@ class RuleReplay:
         self._op, (self._name, self._dtypes, sizes, settings) = op, described
         self._rule, self._sizes = RULES[self._name], [*map(count_from, sizes)]
         fits = len(self._dtypes) == len(self._rule.columns) and len(settings) == len(self._rule.settings)
-        if not (fits and sizes and {*self._dtypes} <= {*checks.NAMES}):
+        if not (fits and sizes and {*self._dtypes} <= {*validation.NAMES}):
             raise ValueError(f"the operands do not fit the rule {self._name}")
         self._settings = dict(zip(self._rule.settings, map(float, settings), strict=True))
         self._share, streams = max(ceil_div(sum(sizes), _MOST_ELEMENTS), 1), len(self._rule.streams)
@@ -57,6 +56,8 @@ class RuleReplay:
         def column(name: str, dtype: torch.dtype) -> list[Tensor]:
             if name in self._rule.cells:
                 return [torch.ones((), dtype=dtype, device=place) for _ in sizes]
+            if name == "remainder":
+                return [torch.zeros(size, dtype=dtype, device=place) for size in sizes]
             return [noise.take(size, dtype, is_never_negative(name)) for size in sizes]
 
         columns = [*map(column, self._rule.columns, self._dtypes)]

@@ -28,12 +28,12 @@ def any_in(batches: Sequence[Batch]) -> bool:
     return any(issubclass(kind, dtensor) for kind in kinds)
 
 
-def _distribution(tensor: Any) -> tuple[Any, ...] | None:
+def distribution(tensor: Any) -> tuple[Any, ...] | None:
     return (tensor.placements, tensor.device_mesh, tensor.shape) if _is_sharded(tensor) else None
 
 
 def check_alike(name: str, tensor: Tensor, first: Tensor) -> None:
-    found, expected = _distribution(tensor), _distribution(first)
+    found, expected = distribution(tensor), distribution(first)
     if found != expected:
         expected_text, found_text = (str(how or "a plain tensor") for how in (expected, found))
         raise ValueError(f"{name} must be distributed as its parameter, {expected_text}, got {found_text}")

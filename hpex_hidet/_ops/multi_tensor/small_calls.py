@@ -7,6 +7,7 @@ from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES
 from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops.multi_tensor import remainders
 from hpex_hidet._ops.multi_tensor.batch import Batch
 from hpex_hidet._runtime.device import Device
 
@@ -25,9 +26,12 @@ def made_up_batch(call: Named, lr: float = 0.1) -> Batch:
 
 
 def results_of(batch: Batch, measures: Tensor) -> list[Tensor]:
-    """Each written column, and then each measure."""
-    written = batch.columns[: len(RULES[batch.rule].written)]
-    return [*(torch.cat([tensor.cpu() for tensor in column]) for column in written), *measures.unbind(1)]
+    """Each written column, and then each measure. A remainder means something only when joined with its value."""
+    rule = RULES[batch.rule]
+    written = [torch.cat([tensor.cpu() for tensor in column]) for column in batch.columns[: len(rule.written)]]
+    if rule.widens:
+        written[-1] = remainders.joined(written[0], written[-1])
+    return [*written, *measures.unbind(1)]
 
 
 def is_never_negative(column: str) -> bool:
@@ -41,6 +45,8 @@ def _small_call(call: Named, make: Maker) -> Named:
     def column(name: str, dtype: torch.dtype) -> list[Tensor]:
         if name in rule.cells:
             return [torch.ones((), dtype=dtype) for _ in sizes]
+        if name == "remainder":
+            return [torch.zeros(size, dtype=dtype) for size in sizes]
         fill = make.between(0.01, 2) if is_never_negative(name) else make.normal
         return [fill([size]).to(dtype) for size in sizes]
 

@@ -10,7 +10,9 @@ from _hpex_kernels.multi_tensor.rules import RULES, Rule
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.checks import FP8
 from hpex_hidet._ops.multi_tensor.batch import Batch
+from hpex_hidet._ops.multi_tensor.remainders import NARROW
 
+NAMES = {**checks.NAMES, torch.int16: "int16"}
 _CELL_DTYPES = torch.float32, torch.bfloat16, torch.float64
 _dtype = attrgetter("dtype")
 
@@ -18,6 +20,10 @@ _dtype = attrgetter("dtype")
 def _allowed_dtypes(rule: Rule, column: str) -> tuple[torch.dtype, ...]:
     if column in rule.cells:
         return _CELL_DTYPES
+    if column == "remainder":
+        return (torch.int16,)
+    if rule.widens and column == rule.written[0]:
+        return tuple(NARROW)
     return (*checks.FLOATS, *FP8) if f"{column}_scale" in rule.cells else checks.FLOATS
 
 
@@ -63,10 +69,10 @@ def check_shared_operands(batch: Batch, device: torch.device) -> None:
     rule = RULES[batch.rule]
     if (batch.given is None) != (rule.given == 0):
         raise ValueError(f"the rule {batch.rule} takes {rule.given} measures a row, got {batch.given}")
-    if batch.rule == "scaled_adamw" and batch.steps_done is None:
+    if "scaled_adamw" in (batch.rule, rule.widens) and batch.steps_done is None:
         raise ValueError("stochastic rounding needs the step count, got None")
     for name, tensor, dtypes, shapes in (
-        ("the step count", batch.steps_done, (torch.int32,), None),
+        ("the step count", batch.steps_done, (torch.int32,), ((), (1,), (batch.rows,))),
         ("lr", batch.lr, (torch.float32,), None),
         ("given", batch.given, (torch.float32, torch.float64), ((1, rule.given), (batch.rows, rule.given))),
     ):
@@ -87,6 +93,8 @@ def check_memory(batches: Sequence[Batch]) -> None:
         rule = RULES[batch.rule]
         for column, tensors in zip(rule.columns, batch.columns, strict=True):
             for row, tensor in enumerate(tensors):
+                if tensor.is_meta:  # whose index is the CPU's
+                    check_row(batch, row, batches[0].device)
                 name, address = f"the {column} of tensor {row}", tensor.data_ptr()
                 if tensor.numel() and not tensor.untyped_storage().nbytes():
                     raise ValueError(f"{name} must have memory, but its storage has been freed")

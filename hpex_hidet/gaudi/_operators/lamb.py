@@ -85,7 +85,9 @@ def optimizer_lamb_phase1(
     directions = Batch("lamb_phase1", [*written.values(), weights, gradients], settings, given=given)
     roots = Batch("lamb_norms", list(norms.values()), given=given.new_empty(1, 2))
     if not torch._guards.detect_fake_mode(given):  # the second pass must not fail once the moments have changed
-        multi_tensor.rehearse([directions, roots])
+        with multi_tensor.rehearsal():
+            multi_tensor.measure([directions])
+            multi_tensor.apply([roots])
     multi_tensor.apply([roots._replace(given=multi_tensor.measure([directions])[0])])
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu._streams import Stream, StreamContext, current_stream
 from hpex_hidet.hpu.graphs._by_hand import copy_to
 from hpex_hidet.hpu.graphs._cuda import Runner
+from hpex_hidet.hpu.graphs._optimizers import CapturedOptimizer
 from hpex_hidet.hpu.graphs._program import Program
 from hpex_hidet.hpu.graphs._recorder import Recorder
 from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step, storage_key
@@ -29,18 +29,6 @@ def _tensors(name: str, value: object) -> list[Tensor]:
     if not isinstance(value, tuple | list) or not all(isinstance(item, Tensor) for item in value):
         raise TypeError(f"{name} must be a list or tuple of tensors, got {type(value).__name__}")
     return list(value)
-
-
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Those that reach the kernels by value."""
-    return [
-        {name: value for name, value in group.items() if name != "step" and _is_number(value)}
-        for group in optimizer.param_groups
-    ]
-
-
-def _is_number(value: object) -> bool:
-    return all(map(_is_number, value)) if isinstance(value, tuple) else isinstance(value, int | float)
 
 
 def _copy_back(slot: Slot) -> list[Step]:
@@ -66,7 +54,7 @@ class HPUGraph:
         self._inputs: list[Tensor] = []
         self._watched: list[tuple[weakref.ref[Tensor], Slot, int]] = []
         self._outputs: set[int] | None = None
-        self._settings: list[tuple[Optimizer, list[dict[str, Any]]]] = []
+        self._optimizers: list[CapturedOptimizer] = []
 
     def _stop_recording(self) -> None:
         recording, self._capture = self._capture, None
@@ -93,7 +81,7 @@ class HPUGraph:
             raise RuntimeError(f"the code ran, but cannot be an HPU graph, as {recorder.fatal[0]}")
         # A tensor that was empty moves when an op resizes it.
         self._watched = [each for each in recorder.outsiders if 0 not in each[1].layout.size]
-        self._settings = [(optimizer, _settings(optimizer)) for optimizer in recorder.optimizers]
+        self._optimizers = list(map(CapturedOptimizer, recorder.optimizers))
         if recorder.frozen:
             message = f"replays of this HPU graph may differ from running its code, as {recorder.frozen[0]}"
             warnings.warn(message, stacklevel=2)
@@ -110,13 +98,8 @@ class HPUGraph:
                     f"a captured tensor of shape {list(slot.layout.size)} has moved to other memory, as after .to() or "
                     "`.data =`: capture again"
                 )
-        for optimizer, captured in self._settings:
-            for old, new in zip(captured, _settings(optimizer), strict=False):
-                if name := next((name for name in old if old[name] != new.get(name)), None):
-                    raise RuntimeError(
-                        f"{type(optimizer).__name__}'s {name} was captured as {old[name]} and is now {new.get(name)}: "
-                        "capture again, or give lr as a tensor on the device"
-                    )
+        for optimizer in self._optimizers:
+            optimizer.prepare_replay()
 
     def _prepare(self, recorder: Recorder) -> Runner:
         made = [slot for slot in recorder.slots.values() if slot.held is None]

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import capture, checks
 from hpex_hidet.optimizers import _adamw, _arguments
-from hpex_hidet.optimizers._step import Group, State, Step, step_count
+from hpex_hidet.optimizers._counts import step_count
+from hpex_hidet.optimizers._step import Group, State, Step
 
 __all__ = ["FusedAdamW"]
 
 
 class FusedAdamW:
-    """The functional form of `optimizers.FusedAdamW`: `step` is handed the gradients, and `.grad` is ignored."""
+    """The functional form of `optimizers.FusedAdamW`: `step` is handed the gradients, in place of `.grad`."""
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class FusedAdamW:
     @torch.inference_mode(False)
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """One gradient or None for each parameter. All take the step count of the first that has a gradient."""
+        """One gradient or None for each parameter."""
         everything = self.param_group["params"]
         if len(gradients) != len(everything):
             raise ValueError(f"gradients must have one item a parameter, {len(everything)}, got {len(gradients)}")
@@ -58,14 +59,20 @@ class FusedAdamW:
                 checks.has_shape(f"the grad of tensor {number}", grad, param.shape)
         if not params:
             return
-        step, defaults = Step(self.state, {}), self.defaults
-        states = step.states(params, "exp_avg", self._new_state)
-        done = torch.full((1,), step_count("step", states[0]["step"]), dtype=torch.int32, device=params[0].device)
+        step, defaults, updates = Step(self.state, {}, self._widened), self.defaults, []
         settings = _arguments.adam_settings(defaults | {"betas": (defaults["beta1"], defaults["beta2"])})
-        _adamw.apply([_adamw.Update(params, grads, states, settings, defaults["lr"], done)])
-        torch._foreach_add_([state["step"] for state in states], 1)
+        for rows in step.rows(params, grads, "exp_avg", self._new_state):
+            (counts,) = rows.columns("step")
+            done = torch.tensor([step_count("step", count) for count in counts], dtype=torch.int32, device="cpu")
+            done = done.to(params[0].device, non_blocking=True)
+            updates.append(_adamw.Update(rows, settings, defaults["lr"], done))
+            step.advanced += counts
+        _adamw.apply(updates)
         step.commit()
 
     def _new_state(self, param: Tensor) -> State:
         step = torch.zeros((), dtype=torch.float32, device="cpu")
         return {"step": step, **_adamw.new_moments(param, self.moments_dtype)}
+
+    def _widened(self, param: Tensor, state: State) -> State:
+        return _adamw.loaded_moments(param, state, self.moments_dtype)

@@ -16,9 +16,11 @@ from _hpex_kernels.lib.script import script, smaller
 from _hpex_kernels.lib.table import Table, pointer_to
 from _hpex_kernels.multi_tensor.formula import Formula
 from _hpex_kernels.multi_tensor.noise import first_counter, scrambler, share_of_column
+from _hpex_kernels.multi_tensor.remainder import CpuRemainders
 from _hpex_kernels.multi_tensor.schedule import CpuSchedule, Problem
 from _hpex_kernels.multi_tensor.table import address, chunks_of, field, find_row
 
+_ELEMENTS = dict.fromkeys(FORMATS, Fp8Elements) | {"int16": CpuRemainders}
 _VECTORS_A_TURN = 2
 _HIGH_HALF, _HALF_WIDTH = u32(0xFFFF0000), u32(16)
 
@@ -35,7 +37,7 @@ def _updater(problem: Problem, formula: Formula, schedule: CpuSchedule, target: 
     items, which need no shuffles.
     """
     lanes, written, measures = target.lanes, len(formula.rule.written), formula.rule.measures
-    streams = [(Fp8Elements if dtype in FORMATS else Elements)(dtype, lanes) for dtype in problem.stream_dtypes]
+    streams = [_ELEMENTS.get(dtype, Elements)(dtype, lanes) for dtype in problem.stream_dtypes]
     interleaved = vectors == 2 and set(problem.stream_dtypes) == {"bfloat16"} and target.arch != "avx512_bf16"
     floats, scramble = Elements("float32", lanes), scrambler(words)
     accumulators = schedule.ways * _VECTORS_A_TURN
@@ -135,12 +137,14 @@ def build(problem: Problem, schedule: CpuSchedule, target: Target):
         found: ~f32,
         rows: i64,
         chunks: i64,
+        steps_stride: i64,
         given_stride: i64,
         settings: formula.Settings,
     ):
         for chunk in parallel(chunks, uneven=True):
             row, scalars = find_row(table, rows, chunk), register_tensor(f32, [formula.scalar_count])
-            formula.prepare(scalars, table, rows, row, steps_done, lr, given, given_stride, *settings)
+            own_steps = steps_done + field("number", table, rows, row) * steps_stride
+            formula.prepare(scalars, table, rows, row, own_steps, lr, given, given_stride, *settings)
             if formula.has_work(scalars):
                 start = (chunk - field("first_chunk", table, rows, row)) * chunk_size
                 length = cast(smaller(field("size", table, rows, row) - start, i64(chunk_size)), i32)
@@ -148,7 +152,7 @@ def build(problem: Problem, schedule: CpuSchedule, target: Target):
                 for column, size in meta.each(enumerate(item_bytes)):
                     starts[column] = address(column, table, rows, row) + start * size
                 if any(formula.stochastic):
-                    counter = first_counter(steps_done, field("number", table, rows, row), start)
+                    counter = first_counter(own_steps, field("number", table, rows, row), start)
                 sweep(starts, length, scalars, counter, partials + cast(chunk, i64) * measures)
 
     return [apply_rule, _combine_partials(problem, formula, chunk_size)] if measures else [apply_rule]

@@ -13,16 +13,18 @@ from _hpex_kernels.lib.script import script, smaller, unrolled
 from _hpex_kernels.lib.table import Table, pointer_to
 from _hpex_kernels.multi_tensor.formula import Formula
 from _hpex_kernels.multi_tensor.noise import first_counter, scrambler, share_of_column
+from _hpex_kernels.multi_tensor.remainder import CudaRemainders
 from _hpex_kernels.multi_tensor.schedule import CudaSchedule, Problem
 from _hpex_kernels.multi_tensor.table import address, chunks_of, field, find_row
 
+_ELEMENTS = dict.fromkeys(FORMATS, Fp8Elements) | {"int16": CudaRemainders}
 _COMBINING_THREADS = 256
 _LEAST_RESIDENT_THREADS = 512  # left to choose, ptxas spills a few registers to fit one more block
 
 
 def _sweeper(problem: Problem, formula: Formula, schedule: CudaSchedule, lanes: int):
     """A function that applies the rule to the elements from `begin` to `end`, which are whole vectors of `lanes`."""
-    streams = [(Fp8Elements if dtype in FORMATS else Elements)(dtype, lanes) for dtype in problem.stream_dtypes]
+    streams = [_ELEMENTS.get(dtype, Elements)(dtype, lanes) for dtype in problem.stream_dtypes]
     written, measures, scramble = len(formula.rule.written), formula.rule.measures, scrambler(u32)
     ways, threads = schedule.ways, schedule.threads
     tile = repeat(ways, 1, attrs="uu") * spatial(1, threads)
@@ -112,6 +114,7 @@ def build(problem: Problem, schedule: CudaSchedule, target: Target):
         found: ~f32,
         rows: i64,
         chunks: i64,
+        steps_stride: i64,
         given_stride: i64,
         settings: formula.Settings,
     ):
@@ -120,7 +123,8 @@ def build(problem: Problem, schedule: CudaSchedule, target: Target):
         attrs.cuda.min_blocks = _LEAST_RESIDENT_THREADS // schedule.threads
         chunk = cast(blockIdx.x, i32)
         row, scalars = find_row(table, rows, chunk), register_tensor(f32, [formula.scalar_count])
-        formula.prepare(scalars, table, rows, row, steps_done, lr, given, given_stride, *settings)
+        own_steps = steps_done + field("number", table, rows, row) * steps_stride
+        formula.prepare(scalars, table, rows, row, own_steps, lr, given, given_stride, *settings)
         if formula.has_work(scalars):
             start = (chunk - field("first_chunk", table, rows, row)) * chunk_size
             length = cast(smaller(field("size", table, rows, row) - start, i64(chunk_size)), i32)
@@ -131,7 +135,7 @@ def build(problem: Problem, schedule: CudaSchedule, target: Target):
                 if starts[column] & (lanes * size - 1) != 0:
                     in_vectors = 0
             if any(formula.stochastic):
-                counter = first_counter(steps_done, field("number", table, rows, row), start)
+                counter = first_counter(own_steps, field("number", table, rows, row), start)
 
             totals = register_tensor(f32, [max(measures, 1)])
             for measure in meta.range(measures):

@@ -10,7 +10,7 @@ from _hpex_kernels.lib.fp8 import FORMATS
 from _hpex_kernels.lib.lanewise import from_bits, maximum
 from _hpex_kernels.lib.script import script
 from _hpex_kernels.lib.table import pointer_to
-from _hpex_kernels.multi_tensor import maths
+from _hpex_kernels.multi_tensor import maths, remainder
 from _hpex_kernels.multi_tensor.rules import RULES, Rule
 from _hpex_kernels.multi_tensor.schedule import Problem
 from _hpex_kernels.multi_tensor.table import address, field
@@ -58,8 +58,13 @@ class Formula:
         self.rule = rule = RULES[problem.rule]
         self._slots, inputs = Var("scalars", ~f32), Var("values", ~real)
         s = Scalars(rule, self._slots, real)
-        outputs = getattr(maths, problem.rule)(s, *(inputs[i] for i in range(len(rule.streams))))
-        assert len(outputs) == len(rule.written) + rule.measures
+        values, last = [inputs[i] for i in range(len(rule.streams))], len(rule.written) - 1
+        split = remainder.splitter(problem.dtypes[0], real) if rule.widens else None
+        if splits := bool(rule.widens):
+            values[0] = remainder.joined(problem.dtypes[0], values[0], values.pop(last))
+        outputs = getattr(maths, rule.widens or problem.rule)(s, *values)
+        self.result_count = len(outputs) + splits
+        assert self.result_count == len(rule.written) + rule.measures
         self.scalar_count, self._skipped = s.slot_count, s.skipped
         self.combine = maximum if rule.combine == "max" else add
         self.stochastic = [dtype in FORMATS for dtype in problem.dtypes[: len(rule.written)]]
@@ -101,8 +106,10 @@ class Formula:
         def apply(results: ~real, values: ~real, scalars: ~f32):
             for i, output in meta.each(enumerate(outputs)):
                 results[i] = bound(output, scalars, values)
+            if splits:
+                split(results, results + last)
 
-        self.prepare, self.apply, self.result_count = prepare, apply, len(outputs)
+        self.prepare, self.apply = prepare, apply
 
     def has_work(self, scalars: Expr) -> Expr:
         return logical_not(rewrite(self._skipped, {self._slots: scalars}))

@@ -18,6 +18,8 @@ class Rule(NamedTuple):
     measures: int = 0
     """How many numbers the pass finds for each row, by combining a term from every element."""
     combine: Literal["sum", "max"] = "sum"
+    widens: str = ""
+    """Another rule, which this one applies to a 16-bit first column joined with its remainder, the last written."""
 
     @property
     def streams(self) -> tuple[str, ...]:
@@ -68,4 +70,13 @@ RULES = {
     "root": Rule(("norm",), given=1),
     "clip": Rule(("grad",), given=1),
     "moving_average": Rule(("average",), ("source",), settings=("decay", "rest")),
+}
+
+_ACCUMULATING = (
+    *("adamw", "scaled_adamw", "adam", "amsgrad", "sgd", "sgd_momentum", "sgd_nesterov", "adagrad", "lamb"),
+    *("apply_momentum", "apply_gradient", "moving_average"),
+)
+RULES |= {
+    f"{name}_with_remainder": RULES[name]._replace(written=(*RULES[name].written, "remainder"), widens=name)
+    for name in _ACCUMULATING
 }

@@ -15,6 +15,7 @@ ROW_INTEGERS = ("first_chunk", "size", "number")
 _SHORT_TABLE_WORDS, _LONG_TABLE_WORDS = 488, 4072
 _MOST_SHORT_LAUNCHES = 5
 _UNLIMITED_WORDS = 2**40
+_ITEM_BYTES = {**ITEM_BYTES, "float8_e4m3fn": 1, "float8_e5m2": 1, "int16": 2}
 
 
 class Problem(NamedTuple):
@@ -34,7 +35,7 @@ class Problem(NamedTuple):
 
     @property
     def item_bytes(self) -> list[int]:
-        return [1 if dtype.startswith("float8") else ITEM_BYTES[dtype] for dtype in self.stream_dtypes]
+        return [_ITEM_BYTES[dtype] for dtype in self.stream_dtypes]
 
     @property
     def cuda_lanes(self) -> int:

@@ -117,12 +117,23 @@ _RACES = {
     "FusedEMA": _against_foreach(lambda kind: partial(_averaging, kind), (FusedEMA, plain.EMA, foreach.EMA), 3),
 }
 
+_BYTES_IN_16_BITS = {
+    "FusedAdamW": 26,
+    "FusedSGD": 18,
+    "FusedAdagrad": 18,
+    "FusedLamb": 38,
+    "FusedLars": 28,
+    "FusedEMA": 10,
+}
+"""What a step moves for each element, where the state is float32 and there is a remainder."""
+
 
 def _benchmark(name: str, dtype: torch.dtype, shapes: Shapes) -> Benchmark:
     race, arguments = _RACES[name], partial(_arguments, shapes=shapes, dtype=dtype)
     sample = Sample(f"{name}, {len(shapes)} tensors, {SHORT_NAMES[dtype]}", race.ours, race.reference, arguments)
     group = "Optimizers that torch fuses" if _FUSED in race.peers else "Other optimizers, clipping and averaging"
-    size = race.passes * sum(map(math.prod, shapes)) * dtype.itemsize
+    each = _BYTES_IN_16_BITS[name] if dtype is bf16 and name in _BYTES_IN_16_BITS else race.passes * dtype.itemsize
+    size = each * sum(map(math.prod, shapes))
     return Benchmark(group, sample, lambda device: race.peers, size, in_place=True)
 
 

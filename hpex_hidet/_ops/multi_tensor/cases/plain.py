@@ -20,18 +20,25 @@ class _Plain(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def stepped(self) -> Iterator[tuple[dict[str, Any], Tensor, Tensor, Tensor]]:
-        """The group, each parameter with a gradient, and wide copies of both. It counts the group's step."""
+        """The group, each parameter with a gradient, and wide copies of both. It counts the parameter's step."""
         for group in self.param_groups:
             pairs = [(param, param.grad) for param in group["params"] if param.grad is not None]
-            group["step"] = group.get("step", 0) + bool(pairs)
             for param, grad in pairs:
-                yield group, param, widened(param), widened(grad)
+                state = self.state[param]
+                state["step"] = state.get("step", 0) + 1
+                yield group, param, state["exact"] if "exact" in state else widened(param), widened(grad)
+
+    def store(self, param: Tensor, value: Tensor) -> None:
+        """A 16-bit parameter is the rounded copy of a float32 one."""
+        param.copy_(value)
+        if value.dtype is not param.dtype:
+            self.state[param]["exact"] = value
 
     def blend(self, param: Tensor, name: str, keep: float, added: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """`state = keep * state + added`, which is returned before it is rounded for storage."""
         state = self.state[param]
         value = added.add(state[name], alpha=keep) if name in state else added.clone()
-        state[name] = value.to(dtype or param.dtype)
+        state[name] = value.to(dtype or value.dtype)
         return value
 
 
@@ -44,12 +51,14 @@ class AdamW(_Plain):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group, param, w, g in self.stepped():
-            (beta1, beta2), t, lr = group["betas"], group["step"], group["lr"]
+            (beta1, beta2), t, lr = group["betas"], self.state[param]["step"], group["lr"]
             dtypes = (None, None) if param.dtype is torch.float64 else self.dtypes
             m = self.blend(param, "exp_avg", beta1, (1 - beta1) * g, dtypes[0])
             v = self.blend(param, "exp_avg_sq", beta2, (1 - beta2) * g * g, dtypes[1])
             rate = lr * math.sqrt(1 - beta2**t) / (1 - beta1**t) if group["bias_correction"] else lr
-            param.copy_((w * (1 - lr * group["weight_decay"])).addcdiv_(m, v.sqrt().add_(group["eps"]), value=-rate))
+            self.store(
+                param, (w * (1 - lr * group["weight_decay"])).addcdiv_(m, v.sqrt().add_(group["eps"]), value=-rate)
+            )
 
 
 class SGD(_Plain):
@@ -63,7 +72,7 @@ class SGD(_Plain):
             if momentum := group["momentum"]:
                 b = self.blend(param, "momentum_buffer", momentum, (1 - group["dampening"]) * d, w.dtype)
                 d = d + momentum * b if group["nesterov"] else b
-            param.copy_(w - group["lr"] * d)
+            self.store(param, w - group["lr"] * d)
 
 
 class Adagrad(_Plain):
@@ -74,9 +83,12 @@ class Adagrad(_Plain):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group, param, w, g in self.stepped():
-            self.state[param].setdefault("sum", torch.full_like(param, self.initial_sum))
-            d, rate = g + group["weight_decay"] * w, group["lr"] / (1 + (group["step"] - 1) * group["lr_decay"])
-            param.copy_(w - rate * d / (self.blend(param, "sum", 1, d * d).sqrt() + group["eps"]))
+            self.state[param].setdefault("sum", torch.full_like(w, self.initial_sum))
+            d, rate = (
+                g + group["weight_decay"] * w,
+                group["lr"] / (1 + (self.state[param]["step"] - 1) * group["lr_decay"]),
+            )
+            self.store(param, w - rate * d / (self.blend(param, "sum", 1, d * d).sqrt() + group["eps"]))
 
 
 class Lamb(_Plain):
@@ -91,14 +103,14 @@ class Lamb(_Plain):
         grads = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
         excess = (_norm(grads) / (self.defaults["max_grad_norm"] or math.inf)).clamp(min=1)
         for group, param, w, unclipped in self.stepped():
-            (beta1, beta2), t, g = group["betas"], group["step"], unclipped / excess
+            (beta1, beta2), t, g = group["betas"], self.state[param]["step"], unclipped / excess
             m = self.blend(param, "exp_avg", beta1, (1 - beta1 if group["grad_averaging"] else 1) * g)
             v = self.blend(param, "exp_avg_sq", beta2, (1 - beta2) * g * g)
             first, second = (1 - beta1**t, 1 - beta2**t) if group["bias_correction"] else (1, 1)
             u = m / first / ((v / second).sqrt() + group["eps"]) + group["weight_decay"] * w
             w_norm, u_norm = _norm([w]), _norm([u])
             adapts = (group["weight_decay"] or group["use_lamb"]) and w_norm > 0 and u_norm > 0
-            param.copy_(w - group["lr"] * (w_norm / u_norm if adapts else 1) * u)
+            self.store(param, w - group["lr"] * (w_norm / u_norm if adapts else 1) * u)
 
 
 class ResourceApplyMomentum(_Plain):
@@ -109,8 +121,8 @@ class ResourceApplyMomentum(_Plain):
     def step(self, closure: Any = None) -> Any:
         for group, param, w, g in self.stepped():
             momentum = group["momentum"]
-            added = g if group["step"] == 1 or not momentum else -g
-            param.copy_(w + (self.blend(param, "momentum_buffer", momentum, added) if momentum else added))
+            added = g if self.state[param]["step"] == 1 or not momentum else -g
+            self.store(param, w + (self.blend(param, "momentum_buffer", momentum, added) if momentum else added))
 
 
 class Lars:
@@ -145,11 +157,12 @@ class ClipNorm:
 class EMA:
     def __init__(self, model: torch.nn.Module, decay: float = 0.9999, updates: int = 0) -> None:
         self.updated_ema = [tensor.clone() for tensor in model.state_dict().values()]
+        self.exact = [widened(tensor).clone() if tensor.is_floating_point() else tensor for tensor in self.updated_ema]
         self.decay, self.updates = decay, updates
 
     def update(self, model: torch.nn.Module) -> None:
         self.updates += 1
         decay = self.decay * (1 - math.exp(-self.updates / 2000))
-        for average, x in zip(self.updated_ema, model.state_dict().values(), strict=True):
+        for average, exact, x in zip(self.updated_ema, self.exact, model.state_dict().values(), strict=True):
             if average.is_floating_point():
-                average.copy_(decay * widened(average) + (1 - decay) * widened(x))
+                average.copy_(exact.copy_(decay * exact + (1 - decay) * widened(x)))
