@@ -3,7 +3,6 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -131,7 +130,7 @@ class FusedLamb(FusedOptimizer):
         if (done := _counts.furthest(saved, states)) or "step" in group:
             group["step"] = done
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+    def _finish_loading(self) -> None:
+        super()._finish_loading()
         if len(limits := {group["max_grad_norm"] for group in self.param_groups}) == 1:
             self.defaults["max_grad_norm"] = limits.pop()  # which is the one that a step reads

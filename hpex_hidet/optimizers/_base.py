@@ -141,6 +141,10 @@ class FusedOptimizer(Optimizer):
             self.state[param]["step"] = cell.fill_(_counts.of_parameter(self.state[param], group))
         self._counters[index], counter.has_counted = counter, False
 
+    def _finish_loading(self) -> None:
+        for index, group in enumerate(self.param_groups if self._has_counters else ()):
+            self._install_counts(index, group)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes ours, Gaudi's or that of torch's namesake. The state is copied."""
         if not isinstance(state_dict, Mapping):
@@ -160,8 +164,7 @@ class FusedOptimizer(Optimizer):
                     for old, new in zip(olds, news, strict=True):
                         _checkpoint.copy_in_place(old, new)
             self.state.update(state)
-            for index, group in enumerate(self.param_groups if self._has_counters else ()):
-                self._install_counts(index, group)
+            self._finish_loading()
 
         with (
             torch.inference_mode(False),

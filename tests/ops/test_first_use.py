@@ -16,6 +16,7 @@ from hpex_hidet._ops._core import catalog, first_use, hopper_trial, layout
 from hpex_hidet._ops._core.family import Maker
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.multi_tensor.cases import samples as optimizer_samples
 from hpex_hidet._runtime import cache, compiler, events, nvrtc, plans, verdicts
 from hpex_hidet._runtime.device import DriverError
 from hpex_hidet._runtime.program import CompileError
@@ -304,6 +305,18 @@ def test_no_right_program_is_refused(op, start_process, monkeypatch):
     start_process(Card())
     with recorded(events.Checked) as checked:
         for sample in samples[:: max(len(samples) // 3, 1)]:
+            assert_accurate(sample, Inputs("cpu"))
+    assert checked
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_no_right_program_with_remainders_is_refused(dtype, start_process, monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "1")
+    start_process(Card())
+    samples = [optimizer_samples.sample(name, dtype) for name in optimizer_samples.NAMES]
+    with recorded(events.Checked) as checked:
+        for sample in [*samples, optimizer_samples.fp8_sample(dtype)]:
             assert_accurate(sample, Inputs("cpu"))
     assert checked
 
