@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from helpers import recorded
+from hpex_hidet import hpu
+from hpex_hidet._cases.accuracy import deterministic_mode
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.functional import scaled_dot_product_attention as attention
@@ -124,3 +126,31 @@ def test_fp8_attention_and_its_amaxes(make):
         q[:, :, CUT:] = k[:, :, CUT:] = v[:, :, CUT:] = junk
         outputs.append(measured(*(tensor.to(torch.float8_e4m3fn) for tensor in (q, k, v))))
     assert torch.equal(*outputs)
+
+
+@pytest.mark.slow
+def test_a_replay_meets_a_nan_that_its_capture_did_not(make):
+    attend, hidden, _ = padded("right")
+    q, k, v = (make.normal(1, heads, TOKENS, 64, dtype=bf16) for heads in (2, 1, 1))
+    graphed = hpu.wrap_in_hpu_graph_func(attend)
+    with torch.no_grad():
+        expected = [graphed(q, k, v).clone() for _ in range(3)][-1]
+        v[:, :, hidden] = math.nan
+        torch.testing.assert_close(graphed(q, k, v), expected, rtol=0, atol=2**-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "deterministic"), [("sm_90a", False), ("sm_90", True)])
+def test_across_many_tiles(arch, deterministic):
+    tensors = [Inputs("cpu", seed).normal(2, heads, 300, 64, dtype=bf16) for seed, heads in enumerate((2, 1, 1, 2))]
+    attend = partial(attention, enable_gqa=True, is_causal=True, cu_seqlens=torch.tensor([30, 150, 280]))
+    others = torch.ones(300, dtype=torch.bool)
+    others[30:150] = False
+    expected = both_passes(attend, *tensors)
+    for tensor in tensors:
+        tensor[1, 0, 30:150] = math.nan
+    with plans.override(host=plans.emulator(arch)), deterministic_mode(deterministic):
+        results = both_passes(attend, *tensors)
+    for found, exact in zip(results, expected, strict=True):
+        torch.testing.assert_close(found[:, :, others], exact[:, :, others], rtol=2**-6, atol=2**-5)
+        assert found[1, 0, 30:150].isnan().all() and found[0].isfinite().all()
