@@ -88,6 +88,13 @@ def test_with_dropout_and_a_learned_mask(layout, make):
 
 
 @pytest.mark.slow
+def test_mending_with_dropout_needs_no_stack():
+    with plans.override(host=plans.emulator("sm_86")), recorded(events.Launched) as launches:
+        check(Inputs("cpu"), packed(dropout_p=0.3), has_mask=True)
+    assert_no_spills({launch.build for launch in launches}, "sm_86", "sm_120")
+
+
+@pytest.mark.slow
 def test_the_widest_heads_spill_nothing():
     with plans.override(host=plans.emulator("sm_80")), recorded(events.Launched) as launches:
         check(Inputs("cpu"), padded("right"), torch.float16, 512)

@@ -144,7 +144,7 @@ class _Pairs:
                 words[1], words[2], words[3] = query, head, sequence
                 philox(words, seed[0])
                 for word in unrolled(4):
-                    bits = words[word] if word == key % RUN_KEYS // 8 else bits
+                    bits += words[word] * cast(word == key % RUN_KEYS // 8, u32)  # an index would need a stack
                 factor = boost if cast(bits >> 16 * (key % 2) & 0xFFFF, i32) >= threshold else 0.0
             return factor
 
