@@ -10,6 +10,7 @@ import torch
 from helpers import run_python
 from hpex_hidet import functional, script
 from hpex_hidet._runtime import cache
+from hpex_hidet.optimizers import FusedSGD
 
 SOFTMAX = """
 import torch
@@ -66,6 +67,15 @@ def test_a_weight_that_is_freed_before_backward_is_refused(make):
     weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="weight must have memory"):
         y.sum().backward()
+
+
+def test_an_optimizer_refuses_a_view_of_freed_storage(make):
+    weight = make.normal(64)[32:].requires_grad_()
+    weight.grad, optimizer = make.normal(32), FusedSGD([weight], lr=0.1)
+    optimizer.step()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="must have memory"):
+        optimizer.step()
 
 
 def test_a_users_kernel_refuses_it_too():

@@ -19,6 +19,7 @@ from hpex_hidet._cases.case import Inputs, differentiable_part
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._ops._core import capture
 from hpex_hidet._ops._core.geometry import Geometry, Noise
+from hpex_hidet._ops._core.trial import Trial
 from hpex_hidet._runtime import events, plans, results
 from hpex_hidet.optimizers import FusedAdamW, FusedLamb
 from hpex_hidet.tuning import _recordings, _search, _store, _tuner
@@ -110,14 +111,16 @@ def test_the_report_has_torchs_time_for_the_op():
 
 
 @pytest.mark.slow
-def test_a_large_call_is_checked_on_a_small_part(tmp_path):
+def test_a_large_call_is_checked_on_a_small_part(monkeypatch):
     make = Inputs(CPU)
     q, k, mask = make.normal(2, 4, 3000, 64).requires_grad_(), make.normal(2, 2, 3000, 64), make.booleans(2, 1, 1, 3000)
-    attend = functional.scaled_dot_product_attention
+    attend, complaint, sizes = functional.scaled_dot_product_attention, Trial.complaint, []
+    monkeypatch.setattr(
+        Trial, "complaint", lambda trial, found: sizes.append(found[0].numel()) or complaint(trial, found)
+    )
     for job in jobs_of(lambda: attend(q, k, k, mask, dropout_p=0.1, enable_gqa=True).sum().backward()):
-        workbench = job.subject.workbench()
-        assert workbench._expected[0].exact.numel() < q.numel() / 4
-        assert workbench.check(1) is None
+        assert job.subject.workbench().check(1) is None
+    assert sizes and max(sizes) < q.numel() / 4
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def time_models(place: torch.device) -> Finding:
 
 def rehearse(name: str, place: torch.device) -> Finding:
     """The same steps on a tiny sample, whose times mean nothing."""
-    sample = suites.host_benchmarks()[0].sample if name == "host" else ALL_CASES[name].simplest
+    of_host = (benchmark.sample for benchmark in suites.host_benchmarks() if not benchmark.in_place)
+    sample = next(of_host) if name == "host" else ALL_CASES[name].simplest
     tiny = Benchmark(f"{name} (rehearsal, no measurement)", sample, lambda _: {"reference": sample.reference}, 4096)
     return _finding([case.run(tiny, place, Rules(clocks.wall_time, seconds=0))])

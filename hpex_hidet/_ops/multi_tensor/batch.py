@@ -1,7 +1,7 @@
 """A rule with its operands, and the flat lists in which torch's dispatcher carries several of them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -76,9 +76,10 @@ def _take(items: Iterator[Any], count: int) -> list[Any]:
     return taken
 
 
-def unflatten(written: Iterable[Tensor], read: Iterable[Tensor], *lists: Sequence[Any]) -> list[Batch]:
-    written, read, numbers, batches = iter(written), iter(read), iter(lists[-1]), []
-    for steps_done, rate, given, name, rows in zip(*lists[:-1], strict=True):
+def unflatten(*arguments: Sequence[Any]) -> list[Batch]:
+    all_written, all_read, all_steps_done, rates, all_given, rules, all_rows, all_settings = arguments
+    written, read, numbers, batches = iter(all_written), iter(all_read), iter(all_settings), []
+    for steps_done, rate, given, name, rows in zip(all_steps_done, rates, all_given, rules, all_rows, strict=True):
         rule = RULES[name]
         columns = [_take(written if column in rule.written else read, rows) for column in rule.columns]
         lr, *values = _take(numbers, 1 + len(rule.settings))

@@ -22,6 +22,7 @@ from hpex_hidet._runtime import events, plans, recording
 from hpex_hidet._runtime.admission import ExaminedBy, Unserved
 from hpex_hidet._runtime.device import CudaDevice, Device, Table
 
+_LOW_ADDRESS = 1 << 40
 _UNRECORDED = nullcontext()
 
 
@@ -92,6 +93,11 @@ def _pieces(batch: Batch, rows: _Rows, device: Device, is_recorded: bool) -> Ite
         yield _Piece(plan, Table([*first_chunks, *sizes, *rows.numbers[part]], tensors), len(sizes), chunks)
 
 
+def _lacks_memory(address: int, tensor: Tensor) -> bool:
+    """Freed storage is null, so a view of it has only its offset for an address."""
+    return address in (0, tensor.storage_offset() * tensor.itemsize)
+
+
 def _has_doubtful_address(works: Sequence[_Work]) -> bool:
     written: list[int] = []
     for work in works:
@@ -99,7 +105,7 @@ def _has_doubtful_address(works: Sequence[_Work]) -> bool:
         for piece in work.pieces:
             addresses = piece.table.words[len(piece.table.integers) :].tolist()
             written += addresses[: piece.rows * len(RULES[work.batch.rule].written)]
-            if not all(addresses):
+            if min(addresses) < _LOW_ADDRESS and any(map(_lacks_memory, addresses, piece.table.tensors)):
                 return True
     return len(set(written)) < len(written)
 
