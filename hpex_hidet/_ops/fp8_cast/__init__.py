@@ -8,9 +8,10 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import checks, seeds
 from hpex_hidet._ops._core.scales import Scale, constant, tensor_and_factor
+from hpex_hidet._ops.fp8_cast.fitted import fitted_cast_op
 from hpex_hidet._ops.fp8_cast.ops import cast_back_op, cast_op
 
-__all__ = ["Casts", "Copy", "Scale", "cast", "cast_back"]
+__all__ = ["Casts", "Copy", "Fitted", "Scale", "cast", "cast_back", "fitted_cast"]
 
 _NO_COPY = None, 1.0, False, False, False
 
@@ -34,6 +35,12 @@ class Casts(NamedTuple):
     amax: Any
 
 
+class Fitted(NamedTuple):
+    copy: Tensor
+    inverse: Tensor
+    """Of the scale that it was cast with."""
+
+
 def _arguments(copy: Copy | None) -> tuple[Tensor | None, tuple[Any, ...]]:
     if copy is None:
         return None, _NO_COPY
@@ -52,6 +59,24 @@ def cast(input: Tensor, first: Copy | None, second: Copy | None = None, amax: bo
         results.append(next(made) if plain else None)
         results.append(next(made)[:, : math.prod(input.shape[:-1])] if transposed else None)
     return Casts(results[0], results[1], results[2], results[3], next(made) if amax else None)
+
+
+def fitted_cast(
+    input: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor,
+    margin: int,
+    e5m2_scale: Tensor | None = None,
+    stochastic: bool = False,
+) -> tuple[list[Fitted], Tensor]:
+    """A copy for each scale, and the largest finite magnitude. Infinities become NaN.
+
+    A scale that would saturate the input, or waste the format's range, gives way to one that fits. That costs a
+    second pass, which the device decides on.
+    """
+    seed = seeds.draw(input.device) if stochastic else None
+    *copies, inverses, amax = fitted_cast_op(constant(input), scale, e5m2_scale, seed, dtype, margin)
+    return list(map(Fitted, copies, inverses.unbind())), amax
 
 
 def cast_back(input: Tensor, scale: Scale, out_dtype: torch.dtype) -> Tensor:

@@ -47,3 +47,19 @@ class CastBack(Arguments):
     scale: Tensor | None
     factor: float
     dtype: torch.dtype
+
+
+class FittedCast(Arguments):
+    """With a `seed`, the first copy rounds stochastically. With a `second_scale`, there is a second in e5m2."""
+
+    input: Tensor
+    scale: Tensor
+    second_scale: Tensor | None
+    seed: Tensor | None
+    dtype: torch.dtype
+    margin: int
+
+    @property
+    def copies(self) -> list[Wanted]:
+        first = Wanted(self.scale, self.dtype, 1.0, self.seed is not None)
+        return [first] if self.second_scale is None else [first, Wanted(self.second_scale, torch.float8_e5m2, 1.0)]

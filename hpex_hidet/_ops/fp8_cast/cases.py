@@ -12,6 +12,7 @@ from torch import Tensor
 from hpex_hidet._cases.case import DTYPES, BadCall, Benchmark, Cases, Inputs, Sample
 from hpex_hidet._cases.peers import compiled
 from hpex_hidet._ops.fp8_cast import Copy, cast, reference
+from hpex_hidet._ops.fp8_cast.fitted import fitted_cast_op
 from hpex_hidet._ops.softmax import fp8_reference as fp8_softmax
 from hpex_hidet.gaudi._operators.fp8_cast import cast_from_fp8, cast_to_fp8, cast_to_fp8_v2, softmax_fp8, sum_fp8
 
@@ -68,6 +69,17 @@ def hybrid(shape: Shape, source: torch.dtype) -> Sample:
     )
 
 
+def fitted(shape: Shape, source: torch.dtype) -> Sample:
+    """The first scale saturates, and the second fits."""
+    return Sample(
+        f"{list(shape)} {_NAMES[source]} to e4m3 and e5m2 with scales that fit",
+        lambda x, one, other: tuple(fitted_cast_op(x, one, other, None, e4m3, 0)),
+        lambda x, one, other: tuple(reference.fitted_cast(x, one, other, None, e4m3, 0)),
+        lambda make: (make.normal(*shape, dtype=source), _scales(make) * 4, _scales(make)),
+        is_exact=True,
+    )
+
+
 def from_fp8(shape: Shape, source: torch.dtype, dtype: torch.dtype, scale_shape: Shape = ()) -> Sample:
     return Sample(
         f"{list(shape)} {_NAMES[source]} to {_NAMES[dtype]}" + (f", scales {list(scale_shape)}" if scale_shape else ""),
@@ -105,6 +117,7 @@ SAMPLES = [
     to_fp8((5, 9, 1000), bf16, e4m3),
     to_fp8((2, 7, 61), fp32, e5m2, (7, 61)),
     hybrid((150, 584), bf16),
+    fitted((41, 584), fp32),
     from_fp8((9, 144), e4m3, bf16, (9, 1)),
     softmax((2, 5, 208), e4m3),
     total((3, 50, 48), 1, fp32),

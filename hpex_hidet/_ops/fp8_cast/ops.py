@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def _allocate(call: Cast) -> list[Tensor]:
         checks.is_dtype("dtype", copy.dtype, checks.FP8)
         _check_scale(copy.scale, input)
         if copy.stochastic:
-            _check_seed(call.seed, input)
+            check_seed(call.seed, input)
         if copy.plain:
             outputs.append(input.new_empty(input.shape, dtype=copy.dtype))
         if copy.transposed:
@@ -48,7 +48,7 @@ def _allocate(call: Cast) -> list[Tensor]:
     return [*outputs, input.new_empty((), dtype=torch.float32)] if call.amax else outputs
 
 
-def _check_seed(seed: Any, input: Tensor) -> None:
+def check_seed(seed: Any, input: Tensor) -> None:
     checks.is_tensor("seed", seed)
     checks.has_dtype("seed", seed, (torch.int64,))
     checks.has_shape("seed", seed, (1,))
@@ -61,6 +61,27 @@ def _scale_rows(scale: Tensor | None, input: Tensor) -> tuple[ScaleKind, Tensor 
     width = scale.shape[-1]
     readable, strides = layout.broadcast_rows(scale, (*input.shape[:-1], width), _matrix_shape(input)[0])
     return "rows" if width == 1 else "columns", readable, strides
+
+
+class Matrix(NamedTuple):
+    """An input, by the names of the kernels' parameters."""
+
+    x: Tensor
+    x_rows: tuple[int, ...]
+    rows: int
+    width: int
+
+
+def input_rows(device: Device, input: Tensor, needs_rows: bool, vectors: Sequence[Any] = ()) -> tuple[Matrix, bool]:
+    """And whether its groups, and those of the `vectors` of scales, are aligned."""
+    if needs_rows or not input.is_contiguous() or input.numel() > checks.MAX_EXTENT:
+        rows, width = _matrix_shape(input)
+        x, x_rows = layout.as_rows(input, rows, width)
+        aligned = layout.aligned(device, x, *vectors)
+    else:  # one row, however narrow the last axis is
+        x, rows, width, x_rows = input, 1, input.numel(), layout.NO_ROWS
+        aligned = x.data_ptr() % 16 == 0
+    return Matrix(x, x_rows, rows, width), device.target.is_cpu or (aligned and width % GROUP == 0)
 
 
 def _launch(
@@ -82,14 +103,7 @@ def _launch(
         vectors += [scale] if kind == "columns" else []
 
     needs_rows = any(copy.transposed or copy.stochastic or copy.scale != "one" for copy in copies)
-    if needs_rows or not input.is_contiguous() or input.numel() > checks.MAX_EXTENT:
-        rows, width = _matrix_shape(input)
-        x, x_rows = layout.as_rows(input, rows, width)
-        aligned = layout.aligned(device, x, *vectors)
-    else:  # one row, however narrow the last axis is
-        x, rows, width, x_rows = input, 1, input.numel(), layout.NO_ROWS
-        aligned = x.data_ptr() % 16 == 0
-    aligned = device.target.is_cpu or (aligned and width % GROUP == 0)
+    (x, x_rows, rows, width), aligned = input_rows(device, input, needs_rows, vectors)
     problem = Problem(NAMES[input.dtype], tuple(copies), amax is not None, aligned)
     launch = plan(CAST, problem, device, (rows, width)).launch(
         **dict(x=x, x_rows=x_rows, amax=amax, seed=seed, tensors=tensors, scalars=scalars, rows=rows, width=width),
@@ -117,10 +131,13 @@ def _run_back(device: Device, y: Tensor, call: CastBack) -> Repeat | None:
     return _launch(device, [y], call.input, [Wanted(call.scale, call.dtype, call.factor)]) if y.numel() else None
 
 
+def small_input(real: Tensor, make: Maker) -> Tensor:
+    return make.tensor(real, [*make.rows(real.shape[:-1], 272), *(make.width(width, 272) for width in real.shape[-1:])])
+
+
 def _small_call(call: Named, make: Maker) -> Named:
-    real = call["input"].shape
-    shape = [*make.rows(real[:-1], 272), *(make.width(width, 272) for width in real[-1:])]
-    small = {"input": make.tensor(call["input"], shape), "factor": 1.5}
+    small: Named = {"input": small_input(call["input"], make), "factor": 1.5}
+    shape = small["input"].shape
     small |= {name: make.broadcast(call[name], shape, make.between(0.5, 4)) for name in call if name.endswith("scale")}
     if "seed" in call:
         small |= {"seed": make.tensor(call["seed"], [1], make.integers(0, 2**62)), "second_factor": 0.75}

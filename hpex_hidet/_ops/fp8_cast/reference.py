@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from _hpex_kernels.fp8_cast.schedule import LARGEST_EXPONENT, RANGES, UNMEASURED
+from hpex_hidet._ops._core.checks import NAMES
 from hpex_hidet._ops._core.reference import philox, widened
-from hpex_hidet._ops.fp8_cast.arguments import Cast, Wanted
+from hpex_hidet._ops.fp8_cast.arguments import Cast, FittedCast, Wanted
 
 LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0}
 ROW_ALIGNMENT = 16
@@ -84,6 +86,25 @@ def cast(*arguments: Any) -> list[Tensor]:
     call = Cast(*arguments)
     copies = [copy for wanted in call.copies for copy in _copies(call.input, call.seed, wanted)]
     return [*copies, largest_size(call.input)] if call.amax else copies
+
+
+def _fitted(wanted: Wanted, amax: Tensor, margin: int, in_bfloat16: bool) -> Tensor:
+    target, most, slack = RANGES[NAMES[wanted.dtype]]
+    scale = product(torch.ones_like(amax), wanted.scale, wanted.factor, in_bfloat16).float()
+    exponent = (target / amax.clamp(min=torch.finfo(amax.dtype).tiny).double()).log2().floor() - margin
+    best = exponent.clamp(-LARGEST_EXPONENT, LARGEST_EXPONENT).exp2().float()
+    fits = (scale != UNMEASURED) & (amax * scale <= most) & (scale * slack >= best)
+    return torch.where(fits | (amax == 0), scale, best)
+
+
+def fitted_cast(*arguments: Any) -> list[Tensor]:
+    call = FittedCast(*arguments)
+    is_finite, in_bfloat16 = call.input.isfinite(), call.input.dtype is torch.bfloat16
+    input, amax = call.input.where(is_finite, math.nan), largest_size(call.input.where(is_finite, 0))
+    scales = [_fitted(wanted, amax, call.margin, in_bfloat16) for wanted in call.copies]
+    pairs = zip(call.copies, scales, strict=True)
+    copies = [_copies(input, call.seed, wanted._replace(scale=scale))[0] for wanted, scale in pairs]
+    return [*copies, 1 / torch.stack(scales), amax]
 
 
 def total(input: Tensor, axes: int, dtype: torch.dtype) -> Tensor:

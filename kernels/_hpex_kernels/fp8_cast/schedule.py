@@ -11,6 +11,24 @@ ScaleKind = Literal["one", "rows", "columns"]
 """One scale for the tensor, one for each row, or a row of scales for each row."""
 
 
+class Range(NamedTuple):
+    """Where a fitted cast wants an amax, once it is scaled."""
+
+    target: float
+    """The best scale is the largest power of two that keeps it within this, less the margin."""
+    most: float
+    """Up to here, saturating errs no more than rounding does."""
+    slack: float
+    """How many times smaller than the best a scale may be, before too many values are subnormal."""
+
+
+RANGES = {"float8_e4m3fn": Range(240.0, 448 * (1 + 2**-4), 8.0), "float8_e5m2": Range(57344.0, 57344 * 1.125, 1024.0)}
+UNMEASURED = 1.0
+"""The scale that a layer starts with. It never fits, unless it is the best."""
+LARGEST_EXPONENT = 126
+"""Of a fitted scale, so that it and its inverse are both normal numbers."""
+
+
 class Copy(NamedTuple):
     """`input * scale` in one dtype. Only an 8-bit copy can be stochastic or transposed."""
 
@@ -77,3 +95,5 @@ def _space(problem: Problem, target: Target) -> list[Schedule]:
 
 
 CAST = Kernel("fp8_cast", _space, "fp8_cast.cpu.cast:cast_kernel", "fp8_cast.cuda.cast:cast_kernel")
+FITTED_CAST = Kernel("fp8_fitted_cast", _space, "fp8_cast.cpu.fitted:cast_kernel", "fp8_cast.cuda.fitted:cast_kernel")
+"""For plain 8-bit copies with one scale each. It measures as it casts, and casts again if a scale did not fit."""
