@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +17,9 @@ from fp8_layers import (
     assert_identical,
     assert_near,
     batch,
+    fitted,
     fresh_state,  # noqa: F401
     layer,
-    rounded,
     scale_for,
     scales,
     scaling_state,
@@ -31,9 +32,10 @@ from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling, Fo
 slow = pytest.mark.slow
 
 
-def expected_step(linear, x, grad, format, kept=(False, False, False)):
+def expected_step(linear, x, grad, format, kept=(False, False, False), margin=0):
     """In float64, with the scales that the layer has now."""
     forward, backward = {Format.HYBRID: (E4M3, E5M2), Format.E5M2: (E5M2, E5M2), Format.E4M3: (E4M3, E4M3)}[format]
+    rounded = partial(fitted, margin=margin)
     originals = x.detach().double(), linear.weight.detach().double()
     x8, w8 = originals if kept[0] else map(rounded, originals, scales(linear), [forward] * 2)
     y = x8 @ w8.T + linear.bias.detach()
@@ -49,7 +51,7 @@ def check_three_steps(format, device="cpu", **options):
     for number in range(3):
         x = batch(number, device=device)
         results = step(linear, x, DelayedScaling(fp8_format=format, margin=1))
-        assert_near(results, expected_step(linear, x, results[0], format))
+        assert_near(results, expected_step(linear, x, results[0], format, margin=1))
         amaxes = [amax_of(x), amax_of(linear.weight), amax_of(results[0])]
         wanted = {"fwd": (slice(2), limits.max_fwd), "bwd": (slice(2, 3), limits.max_bwd)}
         wanted |= {"hybrid": (slice(2), limits.max_bwd)} if format is Format.HYBRID else {}
@@ -257,12 +259,14 @@ def test_a_compiled_model_runs_its_layers_as_they_are():
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("measures", [True, False])
-def test_a_gradient_that_is_not_finite_shows_in_every_result(make, value, measures):
+def test_a_gradient_that_is_not_finite_shows_where_it_does_without_fp8(make, value, measures):
     linear, x = layer(device=make.device), batch(0, device=make.device)
     with te.fp8_autocast(force_measurement=measures):
         y = linear(x)
     (grad := torch.ones_like(y))[3, 5] = value
-    assert all(result.isnan().all() for result in torch.autograd.grad(y, [x, linear.weight], grad))
+    exact = torch.autograd.grad(functional.linear(x, linear.weight), [x, linear.weight], grad)
+    for ours, stock in zip(torch.autograd.grad(y, [x, linear.weight], grad), exact, strict=True):
+        assert torch.equal(ours.isnan(), ~stock.isfinite())
 
 
 def test_a_loss_scaler_skips_an_overflow_and_the_scales_move_on():

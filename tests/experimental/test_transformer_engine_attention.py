@@ -13,8 +13,8 @@ from fp8_layers import (
     assert_identical,
     assert_near,
     batch,
+    fitted,
     fresh_state,  # noqa: F401
-    rounded,
     scale_for,
     scales,
 )
@@ -48,9 +48,9 @@ def test_attention_runs_on_operands_cast_with_their_own_scales():
         actual = [out, *torch.autograd.grad(out, inputs, grad)]
         assert out.dtype is torch.float32
         assert scales(attention) == ([scale_for(amax, 240) for amax in last] if last else [1] * 4)
-        copies = [rounded(x, scale, E4M3).requires_grad_() for x, scale in zip(inputs, scales(attention), strict=False)]
+        copies = [fitted(x, scale, E4M3).requires_grad_() for x, scale in zip(inputs, scales(attention), strict=False)]
         exact = functional.scaled_dot_product_attention(*copies, is_causal=True, enable_gqa=True)
-        gradients = torch.autograd.grad(exact, copies, rounded(grad, scales(attention, "bwd")[0], E5M2))
+        gradients = torch.autograd.grad(exact, copies, fitted(grad, scales(attention, "bwd")[0], E5M2))
         assert_near(actual, [exact.detach(), *gradients], 2 * torch.finfo(torch.bfloat16).eps)
         last = attention.fp8_meta["scaling_fwd"].amax_history[0].tolist()
         assert last == pytest.approx([*map(amax_of, inputs), 1.0])

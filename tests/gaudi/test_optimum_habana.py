@@ -93,7 +93,7 @@ def test_the_trainer_converts_a_model_and_trains_it_in_fp8(stock, in_gaudi_mode)
         assert way["losses"] == pytest.approx(stock["fp8 losses"], rel=0.02), name
         steps = 2 if name == "resumed" else 4  # the trainer loads its checkpoint before it converts the layers
         assert way["steps"] == [steps] * (17 if name == "attention" else 15), name
-        assert {"fp8_cast", "fp8_gemm", "update_scales"} <= way["launches"].keys(), name
+        assert {"fp8_fitted_cast", "fp8_gemm", "update_scales"} <= way["launches"].keys(), name
     for name in ("checkpointing", "resumed"):
         assert (ways[name]["losses"], ways[name]["scales"]) == (ways["plain"]["losses"], ways["plain"]["scales"]), name
 

@@ -48,6 +48,13 @@ def rounded(tensor, scale, dtype):
     return to_fp8(tensor.detach().float() * scale, dtype).double() / scale
 
 
+def fitted(tensor, scale, dtype, margin=0):
+    """Rounded with the layer's scale if that is measured and fits, and otherwise with the tensor's own."""
+    limit, most, slack = (240, 476, 8) if dtype is E4M3 else (57344, 64512, 1024)
+    best = scale_for(amax_of(tensor), limit, margin)
+    return rounded(tensor, scale if scale != 1 and best / slack <= scale <= most / amax_of(tensor) else best, dtype)
+
+
 def step(module, x, recipe=None, **options):
     """The output and every gradient. The output is its own gradient."""
     module.zero_grad()

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fp8_layers import assert_identical, batch, layer, scaling_state, step
+from fp8_layers import amax_of, assert_identical, batch, layer, scale_for, scaling_state, step
 from hpex_hidet import hpu
 from hpex_hidet.experimental import transformer_engine as te
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling
@@ -61,12 +61,12 @@ def ranks_agree_in_one_long_region_with_checkpointing():
         assert of_every_rank(scaling_state(model)) == [scaling_state(plain)] * 2
 
 
-def one_ranks_nan_keeps_both_ranks_scales():
+def one_ranks_nan_leaves_both_the_others_scale():
     for bad_rank in (0, 1):
         linear = layer()
         step(linear, batch(0).detach() * (math.nan if bad_rank == RANK else 1))
         step(linear, batch(0))
-        assert linear.fp8_meta["scaling_fwd"].scale[0] == 1
+        assert linear.fp8_meta["scaling_fwd"].scale[0] == scale_for(amax_of(batch(0)), 240)
 
 
 def one_rank_may_evaluate_or_be_its_own_group():
@@ -101,7 +101,7 @@ def columns_and_then_rows_make_the_whole_layers():
     for enabled, splits in itertools.product((False, True), repeat=2):
         whole = two_layers()
         column = shard(whole[0], "column", tp_group=dist.group.WORLD, sequence_parallel=splits)
-        row = copy.deepcopy(shard(whole[2], "row", tp_size=2, sequence_parallel=splits))  # its bias loses its mark
+        row = copy.deepcopy(shard(whole[2], "row", tp_size=2, sequence_parallel=splits))
         row.set_tensor_parallel_group(dist.group.WORLD)
         own = (lambda tensor: tensor.chunk(2)[RANK]) if splits else (lambda tensor: tensor)
         for number in range(2):
@@ -112,10 +112,30 @@ def columns_and_then_rows_make_the_whole_layers():
                 part = row(column(x_part := own(x).detach().requires_grad_()).tanh())
             dx, dw1, db1, dw2, db2 = torch.autograd.grad(y, [x, *whole.parameters()], grad)
             *actual, db = torch.autograd.grad(part, [x_part, *column.parameters(), *row.parameters()], own(grad))
-            if getattr(row.bias, "sequence_parallel", False):
-                dist.all_reduce(db)
             expected = [own(y), own(dx), dw1.chunk(2)[RANK], db1.chunk(2)[RANK], dw2.chunk(2, 1)[RANK], db2]
             assert_close([part, *actual, db], expected, rtol=1e-4, atol=1e-4)
+
+
+def a_row_layer_sums_its_bias_gradient_unless_megatron_will():
+    for is_marked, return_bias in itertools.product((False, True), repeat=2):
+        row = shard(layer(), "row", tp_group=dist.group.WORLD, sequence_parallel=True, return_bias=return_bias)
+        row.bias.sequence_parallel = is_marked
+        out = row(batch(RANK, 6, 12))
+        (sum(out) if return_bias else out).sum().backward()
+        assert row.bias.grad.tolist() == [3 if is_marked else 6] * 20
+
+
+def another_ranks_scales_from_a_distributed_checkpoint_do_no_harm():
+    original, resumed, folder = layer(), layer(), of_every_rank(None if RANK else tempfile.mkdtemp())[0]
+    x = batch(12 * RANK).detach()
+    for _ in range(2):
+        step(original, x, ALONE)
+    dcp.save({"model": original}, checkpoint_id=folder)
+    dcp.load({"model": resumed}, checkpoint_id=folder)
+    assert_identical(step(resumed, x, ALONE), step(original, x, ALONE))
+    dist.barrier()
+    if RANK == 0:
+        shutil.rmtree(folder)
 
 
 def sharded_from_the_meta_device():
@@ -151,10 +171,12 @@ def a_sharded_model_resumes_from_a_distributed_checkpoint():
 SCENARIOS = [
     ranks_have_the_scales_of_the_whole_batch,
     ranks_agree_in_one_long_region_with_checkpointing,
-    one_ranks_nan_keeps_both_ranks_scales,
+    one_ranks_nan_leaves_both_the_others_scale,
     one_rank_may_evaluate_or_be_its_own_group,
     a_graph_gives_way_to_the_reduction,
     columns_and_then_rows_make_the_whole_layers,
+    a_row_layer_sums_its_bias_gradient_unless_megatron_will,
+    another_ranks_scales_from_a_distributed_checkpoint_do_no_harm,
     a_sharded_model_resumes_from_a_distributed_checkpoint,
 ]
 

@@ -7,7 +7,7 @@ from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops._core.autograd import Function
 from hpex_hidet._ops.attention import call
 from hpex_hidet._ops.fp8_attention import call as fp8_call
-from hpex_hidet._ops.fp8_cast import Copy, cast
+from hpex_hidet._ops.fp8_cast import fitted_cast
 from hpex_hidet.experimental.transformer_engine._context import dtypes_of
 from hpex_hidet.experimental.transformer_engine._gradients import cast_gradient
 from hpex_hidet.experimental.transformer_engine._module import Fp8Module
@@ -25,9 +25,9 @@ class _Attention(Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scaler: Scaler, step: Step, *options: Any) -> Tensor:
-        dtype, (scales, inverses) = dtypes_of(step.recipe.fp8_format)[0], step.scales
-        casts = [cast(x, Copy(dtype, scales[slot]), amax=step.measures_forward) for slot, x in enumerate((q, k, v))]
-        copies = casts[0].first, casts[1].first, casts[2].first
+        dtype = dtypes_of(step.recipe.fp8_format)[0]
+        casts = [fitted_cast(x, dtype, step.scales[slot], step.margin) for slot, x in enumerate((q, k, v))]
+        copies, inverses = zip(*(fitted for (fitted,), _ in casts), strict=True)
         given = fp8_call.Scales(d_scale_q=inverses[0], d_scale_k=inverses[1], d_scale_v=inverses[2])
         prepared = fp8_call.prepare(*copies, *options)
         out, amax_s, _ = fp8_call.forward(
@@ -39,13 +39,13 @@ class _Attention(Function):
             step.measures_forward,
         )
         if step.measures_forward:
-            scaler.record(step, "FWD", [*(each.amax for each in casts), amax_s])
+            scaler.record(step, "FWD", [*(amax for _, amax in casts), amax_s])
         ctx.scaler, ctx.step = scaler, step
         return out.to(autocast_dtype(q) or q.dtype)  # in here, so that the gradient is not rounded to bfloat16 first
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad8, inverse, amax = cast_gradient(grad, step := ctx.step, _GRADIENT)
+        (grad8, inverse), amax = cast_gradient(grad, step := ctx.step, _GRADIENT)
         *gradients, amax_ds = fp8_call.backward(ctx, grad8, d_scale_do=inverse)
         if step.measuring.is_on:
             ctx.scaler.record(step, "BWD", [amax, amax_ds])

@@ -1,10 +1,11 @@
-"""What `fp8_autocast` sets. It is one for all threads, since autograd recomputes on threads of its own."""
+"""What `fp8_autocast` sets. Each thread has its own regions, as it has for torch's autocast."""
 
 import copy
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling, Format
 
-_fields_of = attrgetter(*(field.name for field in fields(DelayedScaling)))
+_fields_of = attrgetter(*(each.name for each in fields(DelayedScaling)))
 _checked_recipes: list[tuple[tuple[Any, ...], DelayedScaling]] = []
 _MOST_CHECKED_RECIPES = 32
 
@@ -29,40 +30,65 @@ def checked(recipe: DelayedScaling) -> DelayedScaling:
     return known
 
 
-class Settings:
-    """Each module holds this object, so its HPU graphs are recorded again when one of these attributes differs."""
+@dataclass(eq=False)
+class Region:
+    enabled: bool = False
+    recipe: DelayedScaling = field(default_factory=DelayedScaling)
+    """The user's own, which may be a new object at every step."""
+    manual_mode: bool | None = None
+    group: dist.ProcessGroup | None = None
+    """The ranks that share their amaxes, if there are several."""
+
+    def as_settings(self) -> dict[str, Any]:
+        return vars(self) | {"recipe": checked(self.recipe)}
+
+
+class Settings(threading.local):
+    """The innermost region's. Each module holds this object, so its HPU graphs are recorded again when they differ."""
+
+    enabled: bool
 
     def __init__(self) -> None:
-        self.enabled = False
-        self.recipe = checked(given_recipe)
-        self.manual_mode: bool | None = None
-        self.group: dist.ProcessGroup | None = None
-        """The ranks that share their amaxes, if there are several."""
+        vars(self).update(Region().as_settings())
 
     def __reduce__(self) -> str:
         return "settings"  # a copy of a module holds the same one
 
 
-given_recipe = DelayedScaling()
-"""The user's own, which may be a new object at every step."""
-settings = Settings()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.regions = [Region()]
+        """The first stands for being outside them all."""
+        self.checkpointing = 0
+        """How many `activation_checkpointing()` are open."""
 
 
-def current() -> dict[str, Any]:
-    return vars(settings) | {"recipe": given_recipe}
+settings, thread = Settings(), _Thread()
+
+
+def current() -> Region:
+    return thread.regions[-1]
+
+
+def is_in_a_region() -> bool:
+    return len(thread.regions) > 1
+
+
+def set_manual_mode(mode: bool | None) -> None:
+    current().manual_mode = vars(settings)["manual_mode"] = mode
 
 
 @contextmanager
-def using(*, recipe: DelayedScaling, **others: Any) -> Iterator[None]:
-    global given_recipe
-    outer, outer_recipe = dict(vars(settings)), given_recipe
-    vars(settings).update(others, recipe=checked(recipe))
-    given_recipe = recipe
+def inside(region: Region) -> Iterator[None]:
+    """Generators and tasks may leave their regions in any order, and on another thread."""
+    regions, shown = thread.regions, vars(settings)
+    shown.update(region.as_settings())
+    regions.append(region)
     try:
         yield
     finally:
-        vars(settings).update(outer)
-        given_recipe = outer_recipe
+        regions.remove(region)
+        shown.update(regions[-1].as_settings())
 
 
 def dtypes_of(format: Format) -> tuple[torch.dtype, torch.dtype]:

@@ -110,12 +110,6 @@ class Linear(Fp8Module):
             self._initializer.fill(self.weight)
         if self.bias is not None:
             self.bias.zero_()
-        self._mark_bias()
-
-    def _mark_bias(self) -> None:
-        """Each pass does this again, since `to_empty` and `deepcopy` make parameters without their attributes."""
-        if self.parallel_mode == "row" and self.sequence_parallel and isinstance(self.bias, nn.Parameter):
-            self.bias.sequence_parallel = True  # type: ignore[attr-defined]  # Megatron sums such gradients over ranks
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """For a layer that was made with `tp_size` alone."""
@@ -159,8 +153,7 @@ class Linear(Fp8Module):
         else:
             out = self._product(inp, weight, early_bias, is_first_microbatch)
         if ranks and is_row:
-            if not torch.compiler.is_compiling():
-                self._mark_bias()
+            bias = None if bias is None else ranks.shared(bias)
             out = ranks.out_of_rows(out)
             out = out if bias is None or self.return_bias else out + bias.to(out.dtype)
         if self.return_bias:
@@ -197,9 +190,9 @@ class Linear(Fp8Module):
         with self._step(inp.device) as step:
             if step is None:
                 return linear(inp, weight, bias)
-            x, format = inp.reshape(math.prod(inp.shape[:-1]), inp.shape[-1]), step.recipe.fp8_format
+            x = inp.reshape(math.prod(inp.shape[:-1]), inp.shape[-1])
             needs_dx, needs_dw = (torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight))
-            x8 = Operand.of(x, INPUT, step.scales, format, needs_dw, step.measures_forward)
+            x8 = Operand.of(x, INPUT, step.scales, step, needs_dw)
             weight8 = self._cast_weight(weight, step, needs_dx, is_first)
             dtype = inp.dtype if inp.dtype is torch.float64 else autocast_dtype(inp) or inp.dtype
             out = Product.apply(x, weight, bias, Call(self._scaler, step, x8, weight8, dtype))
@@ -209,7 +202,7 @@ class Linear(Fp8Module):
 
     def _cast_weight(self, weight: Tensor, step: Step, needs_dx: bool, is_first: bool | None) -> Operand:
         format, cached, caches = step.recipe.fp8_format, self._cached_weight, is_first is not None
-        if cached and (cached.forward.shape, cached.forward.device) != (weight.shape, weight.device):
+        if cached and (cached.forward.copy.shape, cached.forward.copy.device) != (weight.shape, weight.device):
             cached = None
         if cached and caches and not is_first and not step.is_repeat and cached.format is format:
             step.weight_scales = cached.scales
@@ -218,7 +211,7 @@ class Linear(Fp8Module):
             return cached
         may_train = self.training and not torch.is_inference_mode_enabled()  # autograd cannot save that mode's tensors
         for_backward = (needs_dx or (caches and may_train)) and not self.minimize_memory
-        operand = Operand.of(weight, WEIGHT, scales, format, for_backward, caches or step.measures_forward)
+        operand = Operand.of(weight, WEIGHT, scales, step, for_backward)
         if caches and not step.is_repeat:
             self._cached_weight = operand
         return operand

@@ -35,7 +35,7 @@ class Fp8Module(nn.Module):
 
     def get_amax_measure_state(self) -> dict[str, bool]:
         """Whether a step that ran now would measure its amaxes, and whether the manual mode decides that."""
-        return Measuring.now(self.training).as_dict()
+        return Measuring.of(_context.current(), self.training).as_dict()
 
     def save_fp8_meta(self) -> object:
         """A copy of the scaling state, for `load_fp8_meta`."""
@@ -59,6 +59,11 @@ class Fp8Module(nn.Module):
             state_dict = {**state_dict, key: _saved_state.decode(state_dict[key], self._scaler.slots, key)}
         super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
 
+    def _replicate_for_data_parallel(self) -> Any:
+        if self._settings.enabled:
+            raise RuntimeError("nn.DataParallel's threads are outside fp8_autocast: use DistributedDataParallel")
+        return super()._replicate_for_data_parallel()
+
     def _is_plain_to_compile(self) -> bool:
         """With FP8 off, a module that has run in it may still be repeating such a pass."""
         return torch.compiler.is_compiling() and not self._settings.enabled and self._scaler.format is None
@@ -73,7 +78,7 @@ class Fp8Module(nn.Module):
         elif is_in_backward():
             step = self._scaler.guess_step(self.training)
         else:
-            step = self._scaler.begin(device, self.training) if self._settings.enabled else None
+            step = self._scaler.begin(device, self.training)
         self._first_passes.remember(step)
         try:
             yield step

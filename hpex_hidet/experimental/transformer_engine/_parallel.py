@@ -64,3 +64,9 @@ class Ranks(NamedTuple):
     def out_of_rows(self, output: Tensor) -> Tensor:
         pair = (_sum_and_scatter, _gather) if self.splits_sequence else (_sum, _keep)
         return _Exchange.apply(output, self.group, *pair)
+
+    def shared(self, bias: Tensor) -> Tensor:
+        """A row layer's, whose gradient covers only this rank's tokens. Megatron sums those that it has marked."""
+        if not self.splits_sequence or getattr(bias, "sequence_parallel", False):
+            return bias
+        return _Exchange.apply(bias, self.group, _keep, _sum)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hpex_hidet._ops._core.autograd import Function
-from hpex_hidet._ops.fp8_cast import Copy, cast
+from hpex_hidet._ops.fp8_cast import Fitted, fitted_cast
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
 from hpex_hidet.experimental.transformer_engine._context import dtypes_of
 from hpex_hidet.experimental.transformer_engine._gradients import cast_gradient
@@ -17,7 +17,6 @@ from hpex_hidet.experimental.transformer_engine.recipe import Format
 
 SLOTS = Slots(forward=2, backward=1)
 INPUT, WEIGHT, _GRADIENT = 0, 1, SLOTS.of("bwd").start
-_SCALE, _INVERSE = 0, 1
 
 
 def _backward_slot(slot: int, format: Format) -> int:
@@ -27,22 +26,23 @@ def _backward_slot(slot: int, format: Format) -> int:
 class Operand(NamedTuple):
     """The input or the weight in FP8."""
 
-    forward: Tensor
-    backward: Tensor | None
+    forward: Fitted
+    backward: Fitted | None
     amax: Tensor
     scales: Tensor
     """All those of the step that cast it."""
     format: Format
 
     @staticmethod
-    def of(tensor: Tensor, slot: int, scales: Tensor, format: Format, for_backward: bool, amax: bool) -> "Operand":
-        forward_dtype, backward_dtype = dtypes_of(format)
-        twin = None
-        if for_backward and format is Format.HYBRID:
-            twin = Copy(backward_dtype, scales[_SCALE, _backward_slot(slot, format)])
-        casts = cast(tensor, Copy(forward_dtype, scales[_SCALE, slot]), twin, amax)
-        backward = casts.second if twin else casts.first if for_backward else None
-        return Operand(casts.first, backward, casts.amax, scales, format)
+    def of(tensor: Tensor, slot: int, scales: Tensor, step: Step, for_backward: bool) -> "Operand":
+        format = step.recipe.fp8_format
+        twin = scales[_backward_slot(slot, format)] if for_backward and format is Format.HYBRID else None
+        copies, amax = fitted_cast(tensor, dtypes_of(format)[0], scales[slot], step.margin, twin)
+        return Operand(copies[0], copies[-1] if for_backward else None, amax, scales, format)
+
+    def to_save(self, original: Tensor, keeps_precision: bool) -> tuple[Tensor, Tensor | None]:
+        """Backward's copy and the inverse of its scale, or else the original."""
+        return (original, None) if keeps_precision or self.backward is None else self.backward
 
 
 class Call(NamedTuple):
@@ -53,11 +53,12 @@ class Call(NamedTuple):
     dtype: torch.dtype
 
 
-def _for_backward(saved: Tensor, slot: int, scales: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """The copy in backward's format, which is made now if the original was saved, and the inverse of its scale."""
-    slot, dtype = _backward_slot(slot, format), dtypes_of(format)[1]
-    copy = saved if saved.dtype is dtype else cast(saved, Copy(dtype, scales[_SCALE, slot])).first
-    return copy, scales[_INVERSE, slot]
+def _for_backward(saved: Tensor, inverse: Tensor | None, slot: int, scales: Tensor, step: Step) -> Fitted:
+    """The copy is made now if the original was saved."""
+    if inverse is not None:
+        return Fitted(saved, inverse)
+    format = step.recipe.fp8_format
+    return fitted_cast(saved, dtypes_of(format)[1], scales[_backward_slot(slot, format)], step.margin)[0][0]
 
 
 class Product(Function):
@@ -68,21 +69,22 @@ class Product(Function):
         scaler, step, x8, weight8, dtype = call
         keeps_output, keeps_dx, keeps_dw = step.recipe.override_linear_precision
         if any(needs := ctx.needs_input_grad):
-            saved_x = x if keeps_dw or x8.backward is None else x8.backward
-            saved_weight = weight if keeps_dx or weight8.backward is None else weight8.backward
-            ctx.save_for_backward(saved_x if needs[1] else None, saved_weight if needs[0] else None)
+            saved_x = x8.to_save(x, keeps_dw) if needs[1] else (None, None)
+            saved_weight = weight8.to_save(weight, keeps_dx) if needs[0] else (None, None)
+            ctx.save_for_backward(*saved_x, *saved_weight)
             ctx.scaler, ctx.step, ctx.weight_scales = scaler, step, weight8.scales
             ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         if keeps_output:
             return linear(x, weight, bias)
-        inverses = x8.scales[_INVERSE, INPUT], weight8.scales[_INVERSE, WEIGHT]
-        return fp8_gemm(x8.forward, weight8.forward.T, *inverses, bias, out_dtype=dtype)
+        left, right = x8.forward, weight8.forward
+        return fp8_gemm(left.copy, right.copy.T, left.inverse, right.inverse, bias, out_dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), step, (x_dtype, weight_dtype, bias_dtype) = ctx.saved_tensors, ctx.step, ctx.dtypes
-        format, (_, keeps_dx, keeps_dw) = step.recipe.fp8_format, step.recipe.override_linear_precision
-        grad8, grad_inverse, amax = cast_gradient(grad, step, _GRADIENT)
+        x, x_inverse, weight, weight_inverse = ctx.saved_tensors
+        step, (x_dtype, weight_dtype, bias_dtype) = ctx.step, ctx.dtypes
+        _, keeps_dx, keeps_dw = step.recipe.override_linear_precision
+        (grad8, grad_inverse), amax = cast_gradient(grad, step, _GRADIENT)
         if step.measuring.is_on:
             ctx.scaler.record(step, "BWD", [amax])
 
@@ -90,11 +92,11 @@ class Product(Function):
         if weight is not None and keeps_dx:
             dx = grad @ weight.to(grad.dtype)
         elif weight is not None:
-            weight8, inverse = _for_backward(weight, WEIGHT, ctx.weight_scales, format)
+            weight8, inverse = _for_backward(weight, weight_inverse, WEIGHT, ctx.weight_scales, step)
             dx = fp8_gemm(grad8, weight8, grad_inverse, inverse, out_dtype=x_dtype)
         if x is not None and keeps_dw:
             dw = grad.T @ x.to(grad.dtype)
         elif x is not None:
-            x8, inverse = _for_backward(x, INPUT, step.scales, format)
+            x8, inverse = _for_backward(x, x_inverse, INPUT, step.scales, step)
             dw = fp8_gemm(grad8.T, x8, grad_inverse, inverse, out_dtype=weight_dtype)
         return dx, dw, grad.sum(0, dtype=bias_dtype) if ctx.needs_input_grad[2] else None, None

@@ -16,11 +16,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.autograd.function import FunctionCtx
 
+from hpex_hidet.experimental.transformer_engine._context import thread
 from hpex_hidet.experimental.transformer_engine._scaler import Step
 from hpex_hidet.hpu.graphs._state import Unwatched
-
-regions = 0
-"""How many `activation_checkpointing()` are open."""
 
 _MOST_BY_HAND = 256  # nothing tells that one of these will never be repeated
 _TORCHS_MODULE = "torch.utils.checkpoint"
@@ -126,14 +124,14 @@ class FirstPasses(Unwatched):
 
     def remember_by_hand(self, step: Step) -> None:
         """If the pass, which has ended, is one that its caller will repeat."""
-        if regions and not step.is_repeat and not torch.is_grad_enabled() and not _is_in_a_checkpoint():
+        if thread.checkpointing and not step.is_repeat and not torch.is_grad_enabled() and not _is_in_a_checkpoint():
             self._by_hand.append(step)
 
     def find(self) -> list[Step | None]:
         """The first pass of which this one is a repeat, or nothing."""
         if is_in_backward() and (passes := self._of_current_node()):
             first = passes.take()
-        elif regions and self._by_hand and torch.is_grad_enabled() and not _non_reentrant_checkpoints()[0]:
+        elif thread.checkpointing and self._by_hand and torch.is_grad_enabled() and not _non_reentrant_checkpoints()[0]:
             first = self._by_hand.popleft()
         else:
             return []

@@ -1,7 +1,9 @@
 """The amaxes of the current step. With several ranks they wait here, so that one collective serves every module."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -18,15 +20,35 @@ class _Waiting(NamedTuple):
     record: Callable[[Tensor], None]
 
 
+_Queues = dict[tuple[dist.ProcessGroup, torch.device], list[_Waiting]]
+
+
+class _Thread(threading.local):
+    """Threads interleave differently on each rank, so none reduces another's amaxes."""
+
+    def __init__(self) -> None:
+        self.queues: _Queues = defaultdict(list)
+
+
+def _reduce(queues: _Queues) -> None:
+    while queues:
+        (group, _), waiting = queues.popitem()
+        joined = torch.cat([each.amaxes for each in waiting])
+        # As integers they keep their order, and a NaN wins whichever rank has it.
+        dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)
+        for each, amaxes in zip(waiting, joined.split([len(each.amaxes) for each in waiting]), strict=True):
+            each.record(amaxes)
+
+
 class AmaxBuffer:
     """Modules are known by their `id`, so that none is kept alive."""
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[dist.ProcessGroup, torch.device], list[_Waiting]] = defaultdict(list)
+        self._thread = _Thread()
         self.reset()
 
     def reset(self) -> None:
-        self._waiting.clear()
+        self._thread.queues.clear()
         self._step, self._is_step_over = 0, True
         self._modules: set[int] = set()
         self._listed: dict[str, dict[int, Tensor]] = defaultdict(dict)
@@ -51,23 +73,17 @@ class AmaxBuffer:
             self._listed[f"{direction}_AMAX_{self._step}"][module] = amaxes
 
     def record_later(self, group: dist.ProcessGroup, amaxes: Tensor, record: Callable[[Tensor], None]) -> None:
-        self._waiting[group, amaxes.device].append(_Waiting(amaxes, record))
+        self._thread.queues[group, amaxes.device].append(_Waiting(amaxes, record))
         if torch._C._current_graph_task_id() >= 0:
-            torch.autograd.Variable._execution_engine.queue_callback(self.reduce)
+            torch.autograd.Variable._execution_engine.queue_callback(partial(_reduce, self._thread.queues))
 
     def reduce(self) -> None:
         """Every rank must get here, having run the same modules in the same order."""
-        while self._waiting:
-            (group, _), waiting = self._waiting.popitem()
-            joined = torch.cat([each.amaxes for each in waiting])
-            # As integers they keep their order, and a NaN wins whichever rank has it.
-            dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)
-            for each, amaxes in zip(waiting, joined.split([len(each.amaxes) for each in waiting]), strict=True):
-                each.record(amaxes)
+        _reduce(self._thread.queues)
 
     def discard(self) -> None:
         """After an error, when the other ranks may not be at the same place."""
-        self._waiting.clear()
+        self._thread.queues.clear()
 
 
 buffer = AmaxBuffer()

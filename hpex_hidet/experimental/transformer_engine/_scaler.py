@@ -14,7 +14,7 @@ from _hpex_kernels.delayed_scaling.schedule import AT_ONCE, AT_THE_INTERVAL, DUE
 from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.delayed_scaling import record_op, update_op
 from hpex_hidet.experimental.transformer_engine import _context
-from hpex_hidet.experimental.transformer_engine._context import settings
+from hpex_hidet.experimental.transformer_engine._context import Region
 from hpex_hidet.experimental.transformer_engine._reduction import Direction, buffer
 from hpex_hidet.experimental.transformer_engine._state import Slots, State, entries_of, lasting
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling, Format
@@ -33,8 +33,8 @@ class Measuring(NamedTuple):
     is_on: bool = False
 
     @staticmethod
-    def now(is_training: bool) -> "Measuring":
-        mode = settings.manual_mode
+    def of(region: Region, is_training: bool) -> "Measuring":
+        mode = region.manual_mode
         return Measuring(mode is not None, is_training if mode is None else mode)
 
     def as_dict(self) -> dict[str, bool]:
@@ -54,6 +54,7 @@ class Step:
     """All that backward and a recomputation need in order to do as the forward pass did."""
 
     scales: Tensor
+    """The recipe's, for each slot. A cast replaces one that does not fit its tensor."""
     recipe: DelayedScaling
     measuring: Measuring
     group: dist.ProcessGroup | None
@@ -62,18 +63,25 @@ class Step:
     is_repeat: bool = False
 
     @property
+    def margin(self) -> int:
+        return int(self.recipe.margin)
+
+    @property
     def measures_forward(self) -> bool:
         return self.measuring.is_on and not self.is_repeat
 
 
 class _LastStep(Unwatched):
-    """Only reported, so a change here does not spoil a graph."""
+    """No step reads it, so a change here does not spoil a graph."""
+
+    region = Region()
+    """That of the latest pass, in FP8 or not."""
 
     def __init__(self) -> None:
         self.recipe, self.measuring = DelayedScaling(), Measuring()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"recipe": DelayedScaling()}  # its functions may not pickle
+        return vars(self) | {"recipe": DelayedScaling(), "region": Region()}  # functions and groups may not pickle
 
 
 class Scaler:
@@ -83,24 +91,32 @@ class Scaler:
         with lasting():
             self.state = State.initial(slots.total, 1)
 
-    def begin(self, device: torch.device, is_training: bool) -> Step:
-        recipe, measuring = _context.checked(_context.given_recipe), Measuring.now(is_training)
-        group = settings.group if recipe.reduce_amax else None
+    def begin(self, device: torch.device, is_training: bool) -> Step | None:
+        """None with FP8 off."""
+        region = self.last.region = _context.current()
+        if not region.enabled:
+            return None
+        recipe, measuring = _context.checked(region.recipe), Measuring.of(region, is_training)
+        group = region.group if recipe.reduce_amax else None
         if group is not None and measuring.is_on:
             capture.refuse("Reducing amaxes over ranks", "it is a collective; use a recipe with reduce_amax=False")
         buffer.enter_module(id(self))
         self._adapt(recipe, device)
-        step = Step(self._update(recipe), recipe, measuring, group)
-        self.last.recipe, self.last.measuring = _context.given_recipe, measuring
+        step = Step(self._update(recipe)[0], recipe, measuring, group)
+        self.last.recipe, self.last.measuring = region.recipe, measuring
         return step
 
     def guess_step(self, is_training: bool) -> Step | None:
-        """For a recomputation whose first pass is unknown: the scales are those of the latest step."""
-        recipe = _context.checked(_context.given_recipe)
-        if not settings.enabled or recipe.fp8_format is not self.format:
+        """For a recomputation whose first pass is unknown: the scales are those of the latest step.
+
+        So is the region, unless one is open. On a GPU, autograd's threads do not see the caller's.
+        """
+        region = _context.current() if _context.is_in_a_region() else self.last.region
+        recipe = _context.checked(region.recipe)
+        if not region.enabled or recipe.fp8_format is not self.format:
             return None
-        group = settings.group if recipe.reduce_amax else None
-        return Step(self.state.scales.clone(), recipe, Measuring.now(is_training), group, is_repeat=True)
+        group = region.group if recipe.reduce_amax else None
+        return Step(self.state.scales[0].clone(), recipe, Measuring.of(region, is_training), group, is_repeat=True)
 
     def _adapt(self, recipe: DelayedScaling, device: torch.device) -> None:
         state, length = self.state, int(recipe.amax_history_len)
@@ -140,7 +156,7 @@ class Scaler:
                 result = history.amax(0) if choose == "max" else history[0]
             if compute := recipe.scaling_factor_compute_algo:
                 limit = limits.max_fwd if entry == "fwd" else limits.max_bwd
-                result = compute(result, scales[slots].clone(), limit, _context.given_recipe)
+                result = compute(result, scales[slots].clone(), limit, _context.current().recipe)
                 result = _vector("scaling_factor_compute_algo's result", result, history.shape[1])
             results[slots] = result
         return results
@@ -158,8 +174,6 @@ class Scaler:
     def _append(self, direction: Direction, due: int, amaxes: Tensor) -> None:
         state, twins = self.state, 2 * self.slots.forward
         first, count = (0, twins) if direction == "FWD" else (twins, self.slots.backward)
-        if direction == "BWD":  # a loss scaler overflows on purpose, and with "max" that would freeze the scale
-            amaxes = amaxes.nan_to_num(nan=0.0, posinf=0.0)
         record_op(state.history, state.newest, state.progress, amaxes, first, count, due)
 
     def snapshot(self) -> Snapshot:

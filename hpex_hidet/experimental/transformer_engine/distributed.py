@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch.utils.checkpoint
 from torch.distributed import ProcessGroup
 
-from hpex_hidet.experimental.transformer_engine import _context, _recomputation
+from hpex_hidet.experimental.transformer_engine import _context
 from hpex_hidet.experimental.transformer_engine._arguments import check_callable
 
 __all__ = ["activation_checkpointing", "checkpoint", "is_fp8_activation_recompute_enabled"]
@@ -19,16 +20,16 @@ def activation_checkpointing() -> Iterator[None]:
 
     Checkpoints that recompute during backward, as torch's do, are recognised without it too.
     """
-    _recomputation.regions += 1
+    _context.thread.checkpointing += 1
     try:
         yield
     finally:
-        _recomputation.regions -= 1
+        _context.thread.checkpointing -= 1
 
 
 def is_fp8_activation_recompute_enabled() -> bool:
     """Whether the caller is inside `activation_checkpointing` or `checkpoint`."""
-    return _recomputation.regions > 0
+    return _context.thread.checkpointing > 0
 
 
 def _may_be_a_group(value: object) -> bool:
@@ -54,7 +55,7 @@ def checkpoint(
     if not callable(function):
         raise TypeError(f"function must be callable, got {type(function).__name__}")
     check_callable("get_rng_state_tracker", get_rng_state_tracker)
-    fp8_settings, count, names = _context.current(), len(args), tuple(kwargs)
+    region, count, names = replace(_context.current()), len(args), tuple(kwargs)
     tracker = get_rng_state_tracker() if get_rng_state_tracker else None
     random_states = None if tracker is None else tracker.get_states()
     has_run = False
@@ -63,7 +64,7 @@ def checkpoint(
         nonlocal has_run
         with activation_checkpointing(), ExitStack() as as_at_first:
             if has_run:
-                as_at_first.enter_context(_context.using(**fp8_settings))
+                as_at_first.enter_context(_context.inside(replace(region)))
             if has_run and tracker is not None:
                 as_at_first.callback(tracker.set_states, tracker.get_states())
                 tracker.set_states(dict(random_states or {}))

@@ -1,4 +1,4 @@
-"""Turning FP8 on, and the state that all modules share."""
+"""Turning FP8 on, and the state that a thread's modules share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +11,11 @@ from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.delayed_scaling import MOST_MARGIN
 from hpex_hidet.experimental.transformer_engine import _context, _scaler
 from hpex_hidet.experimental.transformer_engine._arguments import check_flag
-from hpex_hidet.experimental.transformer_engine._context import settings
 from hpex_hidet.experimental.transformer_engine._reduction import buffer
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling
 from hpex_hidet.hpu._arguments import check_int
 
 __all__ = ["FP8GlobalStateManager", "fp8_autocast", "get_fp8_te_sr", "set_measurement_mode"]
-
-_depth = 0
 
 
 def _check_recipe(name: str, recipe: object) -> None:
@@ -42,29 +39,27 @@ def fp8_autocast(
     fp8_group: dist.ProcessGroup | None = None,
     force_measurement: bool | None = None,
 ) -> Iterator[None]:
-    """Runs `Linear` and `FusedAttention` in FP8. It nests, is a decorator too, and backward may come after it.
+    """Runs `Linear` and `FusedAttention` in FP8 on this thread. It nests and decorates, and backward may follow it.
 
     Amaxes are reduced over `fp8_group`, by default all ranks. `force_measurement` sets the manual measurement mode.
     """
-    global _depth
     check_flag("enabled", enabled)
     check_flag("force_measurement", force_measurement, optional=True)
     _check_recipe("fp8_recipe", recipe := DelayedScaling() if fp8_recipe is None else fp8_recipe)
-    mode = settings.manual_mode if force_measurement is None else bool(force_measurement)
-    with _context.using(enabled=bool(enabled), recipe=recipe, manual_mode=mode, group=_sharing_ranks(fp8_group)):
-        _depth += 1
-        try:
-            yield
-        except Exception:
-            # Checkpointing ends a recomputation early with an exception, which is no error.
-            if torch._C._current_graph_task_id() < 0:
-                buffer.discard()
-            raise
-        finally:
-            _depth -= 1
-            if not _depth:
-                buffer.end_step()
-    if not _depth:
+    mode = _context.current().manual_mode if force_measurement is None else bool(force_measurement)
+    try:
+        with _context.inside(_context.Region(bool(enabled), recipe, mode, _sharing_ranks(fp8_group))):
+            try:
+                yield
+            except Exception:
+                # Checkpointing ends a recomputation early with an exception, which is no error.
+                if torch._C._current_graph_task_id() < 0:
+                    buffer.discard()
+                raise
+    finally:
+        if is_outermost := not _context.is_in_a_region():
+            buffer.end_step()
+    if is_outermost:
         buffer.reduce()
 
 
@@ -72,7 +67,7 @@ def set_measurement_mode(manual: bool, manual_value: bool = True) -> None:
     """With `manual`, steps measure their amaxes only if `manual_value`, and the step after one that did updates."""
     check_flag("manual", manual)
     check_flag("manual_value", manual_value, optional=not manual)
-    settings.manual_mode = bool(manual_value) if manual else None
+    _context.set_manual_mode(bool(manual_value) if manual else None)
 
 
 def get_fp8_te_sr(fp8_recipe: DelayedScaling, fprop_tensor: bool = True) -> bool:
@@ -99,15 +94,15 @@ class FP8GlobalStateManager:
 
     @classmethod
     def get_manual_measurement_mode(cls) -> bool | None:
-        return settings.manual_mode
+        return _context.current().manual_mode
 
     @classmethod
     def is_fp8_enabled(cls) -> bool:
-        return settings.enabled
+        return _context.current().enabled
 
     @classmethod
     def get_fp8_recipe(cls) -> DelayedScaling:
-        return _context.given_recipe
+        return _context.current().recipe
 
     @classmethod
     def get_global_fp8_buffer_checkpoint(cls) -> dict[str, list[Tensor]]:
@@ -118,4 +113,4 @@ class FP8GlobalStateManager:
     def reset_global_state(cls) -> None:
         """Empties the buffer of amaxes, numbers the next step 1, and ends the manual measurement mode."""
         buffer.reset()
-        settings.manual_mode = None
+        _context.set_manual_mode(None)

@@ -26,16 +26,14 @@ def cast_kernel(problem: Problem, schedule: CpuTiles, target: Target):
     ) -> vec:
         """Of one row, from `x` on, into the copies from `start` on. Returns the new maximum."""
         values, no_band = register_tensor(vec, [STEP_VECTORS]), register_tensor(words, [1])
-        own = register_tensor(f32, [len(copies)])  # which no store of a code can overwrite
-        for n in meta.range(len(copies)):
-            own[n] = factors[n]
         for at, count in chunks(length, STEP_VECTORS * lanes):
             for i in in_registers(STEP_VECTORS):
                 values[i] = inputs.load(x + at + i * lanes, count - i * lanes)
                 values[i] = finite_or_nan(values[i])
                 top = larger_finite_size(top, values[i])
             for n in meta.range(len(copies)):
-                casters[n].cast_step(values, at, count, scales.copy(n, tensors) + start, no_band, noise, own, own[n])
+                plain = scales.copy(n, tensors) + start
+                casters[n].cast_step(values, at, count, plain, no_band, noise, factors, factors[n])
         return top
 
     @script
@@ -58,13 +56,17 @@ def cast_kernel(problem: Problem, schedule: CpuTiles, target: Target):
         while is_due:
             for worker in parallel(workers):
                 noise, sizes = register_tensor(u16, [columns]), splat(0.0)
+                own = register_tensor(f32, [len(copies)])  # a worker's copy of `factors` is const
+                for n in meta.range(len(copies)):
+                    own[n] = factors[n]
                 for task in share_of(rows * across, workers).on(worker):
                     row, left = cast(task // across, i32), cast(task % across * columns, i32)
                     length = smaller(cast(width, i32) - left, i32(columns))
-                    if problem.is_stochastic:
-                        make_noise(noise, seed[0], row, left, length)
-                    source = x + row_offset(row, *x_rows) + left
-                    sizes = cast_piece(sizes, source, noise, row * width + left, length, factors, *tensors)
+                    if row < rows:
+                        if problem.is_stochastic:
+                            make_noise(noise, seed[0], row, left, length)
+                        source = x + row_offset(row, *x_rows) + left
+                        sizes = cast_piece(sizes, source, noise, row * width + left, length, own, *tensors)
                 raise_to(amax, to_bits(largest(~sizes)))
             turns += 1
             is_due = turns == 1 and scales.fit(factors, from_bits(amax[0]), margin)
