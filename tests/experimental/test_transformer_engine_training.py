@@ -111,4 +111,4 @@ def test_resuming_from_a_checkpoint_is_bit_identical():
 @pytest.mark.slow
 def test_two_ranks():
     output = launchers.torchrun(SUPPORT / "fp8_ranks.py")
-    assert all(f"9 scenarios passed on rank {rank}" in output for rank in (0, 1))
+    assert all(f"10 scenarios passed on rank {rank}" in output for rank in (0, 1))

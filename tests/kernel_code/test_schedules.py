@@ -16,6 +16,7 @@ from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.attention.cases import training as attention_training
+from hpex_hidet._ops.fp8_cast import cases as fp8_cast
 from hpex_hidet._ops.multi_tensor.cases import samples as optimizer_samples
 from hpex_hidet._ops.rms_norm import cases as rms_norm
 from hpex_hidet._ops.rope import cases as rope
@@ -35,6 +36,8 @@ QUICK = [
 ]
 WIDTHS = (3, 8, 100, 128, 576, 2048, 4097, 8192, 16384, 32768, 32776)
 THOROUGH = [
+    fp8_cast.fitted((41, 584), bf16),
+    fp8_cast.fitted((41, 77), fp16),
     *(sample for name in ("rms_norm", "rope", "softmax") for sample in ALL_CASES[name].samples),
     *(
         module.sample((19, width), dtype)

@@ -108,7 +108,10 @@ EXCEPTIONS = [
     # neighbouring threads' accesses to the widest would not be neighbours.
     (fp8_cast.to_fp8(ROWS, bf16, e4m3), {"fp8_cast.tensors": {8}}),
     (fp8_cast.hybrid((256, 256), bf16), {"fp8_cast.tensors": {8}}),
-    (fp8_cast.fitted(ROWS, fp32), {"fp8_fitted_cast.tensors": {8}}),
+    (
+        fp8_cast.fitted(ROWS, fp32),
+        {f"{stage}.tensors{copy}": {8} for stage in ("cast_and_measure", "cast_again") for copy in ("", "_2")},
+    ),
     (fp8_cast.from_fp8(ROWS, e4m3, bf16), {"fp8_cast.x": {8}}),
     (fp8_cast.softmax(ROWS, e4m3), {"softmax.x": {8}, "softmax.y": {8}}),
     (labelled(softmax.SAMPLES, "functional, bf16 to fp32"), {"softmax.x": {8}, "softmax_backward.dx": {8}}),

@@ -132,7 +132,7 @@ def test_every_op_passes_opcheck(make):
         (ops.moe, (c[0, 0], make.integers(5, 2, below=4), c[0, 1, :, :2], *experts, [*x[1].mT], True, "gelu", 0)),
         (ops.moe_peaks, (c[0, 0], *experts, True, "gelu")),
         (ops.fp8_cast, (transposed, c[0, 0, 0], None, attention[-1], True, *fp8_copies)),
-        (ops.fp8_fitted_cast, (transposed, c[0, 0, 0, :1], None, None, fp8_copies[0], 0)),
+        (ops.fp8_fitted_cast, (transposed, c[0, 0, 0, :1], None, None, False, 0)),
         (ops.fp8_cast_back, (x.to(fp8_copies[0]), None, 0.5, torch.float32)),
         (ops.softmax_fp8, (x.bfloat16(), None, c[0, 0, 0, :1], None, None, 0.5, 2.0, fp8_copies[0])),
         (ops.fp8_sum, (x.to(fp8_copies[0]), 2, torch.float32)),

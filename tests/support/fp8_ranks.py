@@ -138,6 +138,17 @@ def another_ranks_scales_from_a_distributed_checkpoint_do_no_harm():
         shutil.rmtree(folder)
 
 
+def another_ranks_share_is_refused():
+    column = shard(layer(), "column", tp_group=dist.group.WORLD)
+    for _ in range(2):  # before its first step in FP8, and after
+        saved = of_every_rank(column.state_dict())
+        with pytest.raises(ValueError, match=f"rank {RANK}, got rank {1 - RANK}'s"):
+            column.load_state_dict(saved[1 - RANK])
+        column.load_state_dict(saved[RANK])
+        assert_identical(column.state_dict(), saved[RANK])
+        step(column, batch(0))
+
+
 def sharded_from_the_meta_device():
     with torch.device("meta"):
         model = nn.Sequential(te.Linear(24, 20), nn.Tanh(), te.Linear(20, 24, bias=False))
@@ -177,6 +188,7 @@ SCENARIOS = [
     columns_and_then_rows_make_the_whole_layers,
     a_row_layer_sums_its_bias_gradient_unless_megatron_will,
     another_ranks_scales_from_a_distributed_checkpoint_do_no_harm,
+    another_ranks_share_is_refused,
     a_sharded_model_resumes_from_a_distributed_checkpoint,
 ]
 

@@ -75,7 +75,9 @@ def fitted_cast(
     second pass, which the device decides on.
     """
     seed = seeds.draw(input.device) if stochastic else None
-    *copies, inverses, amax = fitted_cast_op(constant(input), scale, e5m2_scale, seed, dtype, margin)
+    *copies, inverses, amax = fitted_cast_op(
+        constant(input), scale, e5m2_scale, seed, dtype is torch.float8_e5m2, margin
+    )
     return list(map(Fitted, copies, inverses.unbind())), amax
 
 

@@ -56,10 +56,11 @@ class FittedCast(Arguments):
     scale: Tensor
     second_scale: Tensor | None
     seed: Tensor | None
-    dtype: torch.dtype
+    is_e5m2: bool
     margin: int
 
     @property
     def copies(self) -> list[Wanted]:
-        first = Wanted(self.scale, self.dtype, 1.0, self.seed is not None)
+        dtype = torch.float8_e5m2 if self.is_e5m2 else torch.float8_e4m3fn
+        first = Wanted(self.scale, dtype, 1.0, self.seed is not None)
         return [first] if self.second_scale is None else [first, Wanted(self.second_scale, torch.float8_e5m2, 1.0)]

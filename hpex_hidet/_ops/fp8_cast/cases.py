@@ -73,8 +73,8 @@ def fitted(shape: Shape, source: torch.dtype) -> Sample:
     """The first scale saturates, and the second fits."""
     return Sample(
         f"{list(shape)} {_NAMES[source]} to e4m3 and e5m2 with scales that fit",
-        lambda x, one, other: tuple(fitted_cast_op(x, one, other, None, e4m3, 0)),
-        lambda x, one, other: tuple(reference.fitted_cast(x, one, other, None, e4m3, 0)),
+        lambda x, one, other: tuple(fitted_cast_op(x, one, other, None, False, 0)),
+        lambda x, one, other: tuple(reference.fitted_cast(x, one, other, None, False, 0)),
         lambda make: (make.normal(*shape, dtype=source), _scales(make) * 4, _scales(make)),
         is_exact=True,
     )

@@ -20,7 +20,6 @@ from hpex_hidet._runtime.plans import plan
 def _allocate(call: FittedCast) -> list[Tensor]:
     input, copies = call.input, call.copies
     checks.has_dtype("input", input)
-    checks.is_dtype("dtype", call.dtype, checks.FP8)
     for copy in copies:
         check_single("scale", copy.scale, input)
     if call.seed is not None:
@@ -53,7 +52,7 @@ def _small_call(call: Named, make: Maker) -> Named:
     return {
         "input": small_input(call["input"], make),
         "scale": make.broadcast(call["scale"], [], make.between(1e5, 2e5)),
-        "second_scale": make.broadcast(call["second_scale"], [], make.between(500, 4000)),
+        "second_scale": make.broadcast(call["second_scale"], [], lambda shape: torch.full(shape, 2048.0)),
         "seed": make.tensor(call["seed"], [1], make.integers(0, 2**62)),
     }
 

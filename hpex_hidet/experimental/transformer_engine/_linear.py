@@ -19,7 +19,7 @@ from hpex_hidet.experimental.transformer_engine._scaler import Step
 from hpex_hidet.hpu._arguments import check_int
 
 
-def _share(name: str, features: int, ranks: int) -> int:
+def _divided(name: str, features: int, ranks: int) -> int:
     if features % ranks:
         raise ValueError(f"{name} must be a multiple of the {ranks} ranks that share it, got {features}")
     return features // ranks
@@ -82,8 +82,8 @@ class Linear(Fp8Module):
         self.tp_size = tp_group.size() if isinstance(tp_group, dist.ProcessGroup) else tp_size
         self.set_tensor_parallel_group(tp_group)
         self.parallel_mode, self.sequence_parallel = parallel_mode, bool(sequence_parallel) and self.tp_size > 1
-        self.in_features = _share("in_features", in_features, self.tp_size if parallel_mode == "row" else 1)
-        self.out_features = _share("out_features", out_features, self.tp_size if parallel_mode == "column" else 1)
+        self.in_features = _divided("in_features", in_features, self.tp_size if parallel_mode == "row" else 1)
+        self.out_features = _divided("out_features", out_features, self.tp_size if parallel_mode == "column" else 1)
         self.use_bias, self.return_bias, self.minimize_memory = bool(bias), bool(return_bias), bool(minimize_memory)
         self._cached_weight: Operand | None = None
         self._initializer = Initializer(init_method, get_rng_state_tracker)
@@ -118,6 +118,9 @@ class Linear(Fp8Module):
         if tp_group is not None and tp_group.size() != self.tp_size:
             raise ValueError(f"tp_group must have tp_size = {self.tp_size} ranks, got {tp_group.size()}")
         self.tp_group = tp_group
+
+    def _share(self) -> tuple[int, int] | None:
+        return (self.tp_group.rank(), self.tp_size) if self.parallel_mode and self.tp_group is not None else None
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -182,7 +185,7 @@ class Linear(Fp8Module):
         if self.sequence_parallel and inp.dim() < 2:
             raise ValueError(f"with sequence_parallel, inp must have an axis of tokens, got shape {list(inp.shape)}")
         if self.sequence_parallel and self.parallel_mode == "row":
-            _share("the first axis of inp", len(inp), self.tp_size)
+            _divided("the first axis of inp", len(inp), self.tp_size)
         return Ranks(self.tp_group, self.sequence_parallel)
 
     @capture.never_traced

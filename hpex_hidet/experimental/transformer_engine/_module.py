@@ -47,8 +47,12 @@ class Fp8Module(nn.Module):
             raise TypeError(f"fp8_meta must come from the save_fp8_meta() of a {type(self).__name__}")
         self._scaler.restore(fp8_meta)
 
+    def _share(self) -> tuple[int, int] | None:
+        """Which part of the parameters this rank has, and of how many."""
+        return None
+
     def get_extra_state(self) -> Tensor:
-        return _saved_state.encode(self._scaler.snapshot(), type(self).__name__)
+        return _saved_state.encode(self._scaler.snapshot()._replace(share=self._share()), type(self).__name__)
 
     def set_extra_state(self, state: object) -> None:
         self.load_fp8_meta(state if isinstance(state, Snapshot) else _saved_state.decode(state, self._scaler.slots))
@@ -56,7 +60,13 @@ class Fp8Module(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
         # Torch copies the parameters first, so a damaged state must be found before it starts.
         if (key := f"{prefix}_extra_state") in state_dict:
-            state_dict = {**state_dict, key: _saved_state.decode(state_dict[key], self._scaler.slots, key)}
+            saved, own = _saved_state.decode(state_dict[key], self._scaler.slots, key), self._share()
+            if saved.share and own and saved.share[1] == own[1] and saved.share[0] != own[0]:
+                raise ValueError(
+                    f"{key} must come with the weight of tp_group's rank {own[0]}, got rank {saved.share[0]}'s. "
+                    "torch.distributed.checkpoint keeps one tensor a key, so each rank's share needs its own key"
+                )
+            state_dict = {**state_dict, key: saved}
         super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
 
     def _replicate_for_data_parallel(self) -> Any:

@@ -36,6 +36,7 @@ def _as_dict(snapshot: Snapshot, format: Format, name: str) -> dict[str, Any]:
     }
     # No module's state depends on the process's, so Gaudi's keys for that have the values of a module on its own.
     return tensors | {
+        **({"share": snapshot.share} if snapshot.share else {}),
         "update_amax_fwd": measuring.as_dict(),
         "update_amax_bwd": measuring.as_dict(),
         "global_fp8_buffer": {},
@@ -74,6 +75,7 @@ def _pickle_size(snapshot: Snapshot) -> int:
 
 def encode(snapshot: Snapshot, name: str) -> Tensor:
     format = snapshot.format if snapshot.format and snapshot.state.progress[STEPS] else None
+    format = format or (Format.HYBRID if snapshot.share else None)
     data = _pickles.padded(_pickles.dumps(format and _as_dict(snapshot, format, name)), _pickle_size(snapshot))
     data += _TRAILER.pack(_MARK, VERSION, zlib.crc32(data))
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
@@ -143,7 +145,10 @@ def _from_dict(contents: dict[str, Any], slots: Slots) -> Snapshot:
     check_int("run_cnt", variables["run_cnt"], 0, 2**62)
     state.progress[STEPS] = variables["run_cnt"]
     state.progress[DUE] = NOT_DUE if not is_required else AT_ONCE if is_immediate else AT_THE_INTERVAL
-    return Snapshot(state, slots, format, measuring)
+    if (share := contents.get("share")) is None:
+        return Snapshot(state, slots, format, measuring)
+    rank, ranks = map(int, share)
+    return Snapshot(state, slots, format if variables["run_cnt"] else None, measuring, (rank, ranks))
 
 
 def decode(saved: object, slots: Slots, key: str = "_extra_state") -> Snapshot:

@@ -47,6 +47,8 @@ class Snapshot(NamedTuple):
     format: Format | None
     """None if the module has never run in FP8."""
     measuring: Measuring
+    share: tuple[int, int] | None = None
+    """In a saved state of a layer that ranks share: whose part it is, and of how many."""
 
 
 @dataclass
