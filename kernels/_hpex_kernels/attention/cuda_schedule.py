@@ -149,7 +149,8 @@ def _forward_shapes(problem: Problem, long_steps: bool) -> list[tuple[int, int, 
     """
     width = max(padded(problem.head), _slice_width(problem))
     if problem.dtype == "float32":
-        has_room = _slice_width(problem) < 128 or is_plain(problem)
+        is_sliced = problem.value_head > _slice_width(problem)  # which takes registers for the first channel
+        has_room = _slice_width(problem) < (96 if is_sliced else 128) or is_plain(problem)
         return [(64, 32 if has_room else 16, 4, False), (64, 16, 4, False)]
     if width <= 64:
         return [(128, 128 if long_steps else 64, 4, False), (128, 64, 4, True), (64, 64, 4, True)]
