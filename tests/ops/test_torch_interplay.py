@@ -107,6 +107,9 @@ def test_every_op_passes_opcheck(make):
         (ops.attention_fp8, fp8_attention),
         (ops.attention_fp8_measured, (*fp8_attention, True)),
         (ops.attention_fp8_backward, (*attention, out, statistics, x, *scaled)),
+        (ops.attention_fp8_backward_with_scores, (*attention, out, statistics, x, *scaled)),
+        (ops.seed, (c,)),
+        (ops.lasting_seed, (c,)),
         (ops.ctc_loss, (*ctc, 0, "mean", False, torch.float32)),
         (ops.ctc_loss_backward, (*ctc, c[0, 0, :3, 0], 0, "none", True)),
         (ops.permute_segments, (*jagged, None)),
@@ -144,6 +147,8 @@ def test_every_op_passes_opcheck(make):
         # The check of a schema looks for changed inputs with `allclose`, which torch lacks for FP8.
         has_fp8 = any(torch.is_tensor(x) and x.is_floating_point() and x.itemsize == 1 for x in arguments)
         tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        if op in (ops.seed, ops.lasting_seed):  # a traced call draws another
+            tests.remove("test_aot_dispatch_dynamic")
         results = torch.library.opcheck(op.default, arguments, test_utils=tests if has_fp8 else ["test_schema", *tests])
         assert set(results.values()) == {"SUCCESS"}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("hpex_hidet::")}
