@@ -164,6 +164,16 @@ def test_a_patched_models_config_builds_other_models(llama):
     assert kernels_run_by(llama) == ALL_KERNELS
 
 
+def test_a_custom_config_is_saved_with_its_own_code(tmp_path):
+    class CustomConfig(transformers.LlamaConfig):
+        _auto_class = "AutoConfig"
+
+    patch(transformers.LlamaForCausalLM(CustomConfig(**SIZES))).config.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["auto_map"] == {"AutoConfig": "test_transformers.CustomConfig"}
+    assert [file.name for file in tmp_path.glob("*.py")] == ["test_transformers.py"]
+
+
 def test_unpatch_keeps_a_change_of_attention(llama):
     config = llama.config
     patch(llama).set_attn_implementation("eager")

@@ -49,7 +49,8 @@ class View:
 
 @functools.cache
 def _view_class(stock: type) -> type:
-    return type(stock.__name__, (View, stock), {})  # the Auto classes find a config's models by this name
+    """The Auto classes find a config's models by its name, and `save_pretrained` a custom one's code by its module."""
+    return type(stock.__name__, (View, stock), {"__module__": stock.__module__})
 
 
 def view_of(config: Any, replaced: tuple[str | None, ...]) -> Any:
