@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture, checks
-from hpex_hidet._ops.multi_tensor import Batch
+from hpex_hidet._ops.multi_tensor import Batch, shards
 
 __all__ = ["FusedClipNorm"]
 
@@ -52,7 +52,9 @@ class FusedClipNorm:
     @torch.no_grad()
     def clip_norm(self, parameters: Tensor | Iterable[Tensor]) -> Tensor:
         """Returns the norm before clipping, with shape `[1]`. That of sharded gradients is taken over all ranks."""
-        grads = list({id(grad): grad for p in _listed(parameters) if (grad := p.grad) is not None}.values())
+        params = _listed(parameters)
+        shards.refuse_flat_parts("FusedClipNorm", params, instead=", or call its own clip_grad_norm_")
+        grads = list({id(grad): grad for p in params if (grad := p.grad) is not None}.values())
         if not grads:
             return torch.tensor(0.0, device="cpu")
         squares = multi_tensor.sum_of_squares(grads)

@@ -70,6 +70,9 @@ class FusedAdagrad(FusedOptimizer):
             step.advanced.append(group["step_t"])
         multi_tensor.apply(batches)
 
+    def _saved_count(self, count: float, group: Group, state: State) -> object:
+        return _counts.for_a_template(count, group, at_start=0)
+
     def _loaded_state(self, param: Tensor, saved: State) -> State:
         return _checkpoint.wide_tensors(param, saved, "sum")
 

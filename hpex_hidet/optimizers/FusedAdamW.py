@@ -1,10 +1,10 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hpex_hidet.optimizers import _adamw, _arguments, _checkpoint, _counts
+from hpex_hidet.optimizers import _adamw, _arguments, _callers, _checkpoint, _counts
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
 from hpex_hidet.optimizers._step import Group, State, Step, with_gradients
 
@@ -20,6 +20,7 @@ class FusedAdamW(FusedOptimizer):
 
     _attributes = ("moments_dtype",)
     _has_counters = True
+    _saved_options: ClassVar[Group] = {"decoupled_weight_decay": True}
 
     def __init__(
         self,
@@ -55,9 +56,10 @@ class FusedAdamW(FusedOptimizer):
         _adamw.apply(updates)
 
     def _saved_count(self, count: float, group: Group, state: State) -> object:
-        if "exp_avg_scale" in state:
-            return _counts.unreadable_by_torch(count, "an FP8 moments_dtype")
-        return count if _corrects_bias(group) else _counts.unreadable_by_torch(count, "bias_correction=False")
+        is_scaled = "exp_avg_scale" in state
+        if (_corrects_bias(group) and not is_scaled) or _callers.wants_flat_state():
+            return count
+        return _counts.unreadable_by_torch(count, "an FP8 moments_dtype" if is_scaled else "bias_correction=False")
 
     def _loaded_state(self, param: Tensor, saved: State) -> State:
         return _adamw.loaded_moments(param, saved, self.moments_dtype)

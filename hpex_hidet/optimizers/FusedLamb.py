@@ -1,6 +1,4 @@
 import math
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -10,8 +8,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import checks
-from hpex_hidet._ops.multi_tensor import Batch
-from hpex_hidet.optimizers import _arguments, _checkpoint, _counts
+from hpex_hidet._ops.multi_tensor import Batch, shards
+from hpex_hidet.optimizers import _arguments, _callers, _checkpoint, _counts
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
 from hpex_hidet.optimizers._step import Group, Rows, State, Step, wide_zeros, with_gradients
 
@@ -27,15 +25,6 @@ def _new_state(param: Tensor) -> State:
 def _descent(rows: Rows, moments: Batch, squares: Tensor) -> Batch:
     m, v, params, _ = moments.columns
     return rows.without_loss(moments._replace(rule="lamb", columns=[params, m, v], given=squares))
-
-
-def _sharding_optimizer() -> Optimizer | None:
-    """The `ZeroRedundancyOptimizer` that is constructing its local optimizer, to which it hands nothing of itself."""
-    if zero := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_globals is vars(zero) and isinstance(frame.f_locals.get("self"), zero.ZeroRedundancyOptimizer):
-                return frame.f_locals["self"]
-    return None
 
 
 class FusedLamb(FusedOptimizer):
@@ -75,7 +64,7 @@ class FusedLamb(FusedOptimizer):
         defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
         super().__init__(params, defaults)
-        if whole := _sharding_optimizer():
+        if whole := _callers.sharding_optimizer():
             self._whole = weakref.ref(whole)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -105,6 +94,9 @@ class FusedLamb(FusedOptimizer):
         return multi_tensor.sum_of_squares(grads)
 
     def _update(self, step: Step) -> None:
+        adapts = self.use_lamb or any(group["weight_decay"] for group in self.param_groups)
+        if adapts or self.defaults["max_grad_norm"] is not None:
+            shards.refuse_flat_parts("FusedLamb", (param for group in self.param_groups for param in group["params"]))
         whole = (self._whole and self._whole()) or self
         squares = self._gradient_squares([grad for group in whole.param_groups for grad in with_gradients(group)[1]])
         parts, batches = [], []
@@ -121,6 +113,9 @@ class FusedLamb(FusedOptimizer):
             with multi_tensor.rehearsal():
                 multi_tensor.apply(list(map(_descent, parts, batches, [squares.new_empty(1, 2)] * len(parts))))
         multi_tensor.apply(list(map(_descent, parts, batches, multi_tensor.measure(batches))))
+
+    def _saved_count(self, count: float, group: Group, state: State) -> object:
+        return _counts.for_a_template(count, group, at_start=1)  # torch takes a step to make the state
 
     def _loaded_state(self, param: Tensor, saved: State) -> State:
         return _checkpoint.wide_tensors(param, saved, *_MOMENTS)

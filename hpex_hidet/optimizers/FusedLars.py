@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture, checks
-from hpex_hidet._ops.multi_tensor import Batch
+from hpex_hidet._ops.multi_tensor import Batch, shards
 from hpex_hidet.optimizers import _arguments
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer, check_rates_for_capture
 from hpex_hidet.optimizers._step import Group, with_gradients
@@ -120,6 +120,7 @@ class FusedLars(Optimizer):
             with torch.enable_grad():
                 closure()
         check_rates_for_capture(self.param_groups)
+        shards.refuse_flat_parts("FusedLars", (param for group in self.param_groups for param in group["params"]))
         grads = [grad for group in self.param_groups for grad in with_gradients(group)[1]]
         if isinstance(self.optim, FusedOptimizer):
             with _in_float32([grad for grad in grads if grad.dtype is torch.float16 and type(grad) is Tensor]):

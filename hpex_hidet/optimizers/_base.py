@@ -31,6 +31,8 @@ class FusedOptimizer(Optimizer):
     """Those that a pickle must keep, besides torch's."""
     _has_counters: ClassVar[bool] = False
     """Whether `Step.counts` keeps each parameter's `step`."""
+    _saved_options: ClassVar[Group] = {}
+    """What torch's optimizers need in a saved group to carry on as this one would."""
     _was_captured = False
 
     def _check_group(self, group: Group) -> None:
@@ -95,6 +97,7 @@ class FusedOptimizer(Optimizer):
         def with_plain_counts(_: Optimizer, saved: dict[str, Any]) -> None:
             """Floats, as torch's optimizers cannot count in our integers."""
             for group in saved["param_groups"] if self._has_counters else ():
+                group |= self._saved_options
                 for key in group["params"]:
                     if state := saved["state"].get(key):
                         count = float(_counts.of_parameter(state, group))

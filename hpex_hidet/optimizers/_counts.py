@@ -31,9 +31,17 @@ def of_group(group: Group) -> int:
 
 
 def of_parameter(state: State, group: Group) -> int:
-    """Gaudi and format 1 count only in the group, and leave here nothing, or the integer 0. Ours is never an int."""
+    """Gaudi and format 1 count only in the group, and leave here nothing, or the integer 0. Ours is a float."""
     own = state.get("step", 0)
     return of_group(group) if isinstance(own, int) and own == 0 else step_count("step", own)
+
+
+def for_a_template(count: float, group: Group, at_start: int) -> float:
+    """A distributed checkpoint is loaded over a new optimizer's state dict, and what it lacks stays as it was there.
+
+    So a new optimizer's counts, which are `at_start`, defer to the group's.
+    """
+    return 0 if count == at_start and count == of_group(group) else count
 
 
 def furthest(group: Group, states: Sequence[State]) -> int:

@@ -78,11 +78,54 @@ def test_every_format_still_opens(version, name):
     assert_close(params, saved["later"])
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [("partial load", name) for name in MAKERS]
+    + [("full state dict", name) for name in ("FusedAdamW", "FusedLamb", "FusedAdagrad")],
+)
+def test_a_distributed_checkpoint_of_format_1_resumes_at_its_groups_step(way, name, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as states
+
+    stored = torch.load(FORMATS[1], weights_only=True)[name]
+    model = torch.nn.ParameterList(params := twins(stored["params"]))
+    saved = {
+        "state": {str(key): state for key, state in stored["state_dict"]["state"].items()},
+        "param_groups": [g | {"params": list(map(str, g["params"]))} for g in stored["state_dict"]["param_groups"]],
+    }
+    optimizer, options = MAKERS[name](params), states.StateDictOptions(full_state_dict=way == "full state dict")
+    if way == "partial load":
+        dcp.save(saved, checkpoint_id=tmp_path)
+        saved = states.get_optimizer_state_dict(model, optimizer)
+        dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    states.set_optimizer_state_dict(model, optimizer, saved, options=options)
+    assert all(int(optimizer.state[param].get("step", 2)) == 2 for param in params)
+    for param, grad in zip(params, stored["grads"], strict=True):
+        param.grad = grad
+    optimizer.step()
+    assert_close(params, stored["later"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", [{"bias_correction": False}, {"moments_dtype": FP8}], ids=str)
+def test_a_flattened_state_dict_resumes_with_an_option_that_torch_lacks(option):
+    from torch.distributed.checkpoint import state_dict as states
+
+    flat = states.StateDictOptions(flatten_optimizer_state_dict=True)
+    optimizer, params = trained(lambda params: FusedAdamW(params, **option))
+    saved = states.get_optimizer_state_dict(torch.nn.ParameterList(params), optimizer, options=flat)
+    resumed = FusedAdamW(copies := twins(params), **option)
+    states.set_optimizer_state_dict(torch.nn.ParameterList(copies), resumed, saved, options=flat)
+    assert_identical(snapshot(resumed, copies), snapshot(optimizer, params))
+
+
 LAYOUTS = {
-    "FusedAdamW": ("step exp_avg exp_avg_sq", "lr betas eps weight_decay bias_correction step"),
+    "FusedAdamW": ("step exp_avg exp_avg_sq", "lr betas eps weight_decay bias_correction step decoupled_weight_decay"),
     "FusedAdamW, fp8 moments": (
         "step exp_avg exp_avg_sq exp_avg_scale exp_avg_sq_scale",
-        "lr betas eps weight_decay bias_correction step",
+        "lr betas eps weight_decay bias_correction step decoupled_weight_decay",
     ),
     "FusedSGD, momentum": ("momentum_buffer", "lr momentum weight_decay dampening nesterov"),
     "FusedAdagrad": ("step sum", "lr lr_decay eps weight_decay initial_accumulator_value lr_t step_t"),
@@ -147,6 +190,7 @@ def test_gaudis_checkpoint_resumes_at_its_groups_step(saved, moments_dtype):
         (torch.optim.AdamW, optimizers.AdamW, {"amsgrad": True}),
         (torch.optim.AdamW, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
         (optimizers.AdamW, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
+        (torch.optim.Adam, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
         (optimizers.Adam, FusedAdamW, {"eps": 0.0, "weight_decay": 0.1}),
         (torch.optim.Adagrad, FusedAdagrad, {"lr_decay": 0.5}),
         (torch.optim.SGD, FusedSGD, {"momentum": 0.9}),

@@ -1,14 +1,17 @@
 """Runs under torchrun, on gloo. Each rank also trains the whole model alone in plain PyTorch, to compare with."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
@@ -18,7 +21,7 @@ from hpex_hidet._ops.multi_tensor.cases import plain
 from hpex_hidet.integrations.transformers import patch
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
-from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedLamb
+from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedLamb, FusedLars
 from training import FP8, MAKERS, assert_identical, give_gradients, loss_curve, parameters, train, twins
 
 
@@ -148,7 +151,22 @@ def zero_redundancy_steps_and_resumes_as_one_rank_does():
         assert_identical(params, whole)
 
 
+def norms_of_flat_shards_are_refused():
+    for strategy, use_orig_params in product((ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD), (False, True)):
+        options = {"sharding_strategy": strategy, "use_orig_params": use_orig_params}
+        model = FullyShardedDataParallel(torch.nn.Linear(5, 3), device_id=torch.device("cpu"), **options)
+        model(torch.ones(2, 5)).sum().backward()
+        params = list(model.parameters())
+        FusedAdamW(params).step()
+        lars = FusedLars(torch.optim.SGD(params), [True, True])
+        for call in (FusedLamb(params).step, lars.step, partial(FusedClipNorm(params, 1.0).clip_norm, params)):
+            is_whole = strategy is ShardingStrategy.NO_SHARD
+            with nullcontext() if is_whole else pytest.raises(ValueError, match="only this rank's parts"):
+                call()
+
+
 SCENARIOS = [
+    norms_of_flat_shards_are_refused,
     zero_redundancy_steps_and_resumes_as_one_rank_does,
     every_optimizer_on_shards,
     averages_of_shards,

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,19 @@ def check_alike(name: str, tensor: Tensor, first: Tensor) -> None:
         raise ValueError(f"{name} must be distributed as its parameter, {expected_text}, got {found_text}")
     if found and any(placement.is_partial() for placement in found[0]):
         raise ValueError(f"{name} must be sharded or replicated, got {found[0]}; redistribute it first")
+
+
+def refuse_flat_parts(kind: str, params: Iterable[Tensor], instead: str = "") -> None:
+    """The older FSDP leaves each rank plain, flat slices, which do not say who has the rest."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return
+    flattened = [param for param in params if getattr(param, "_fsdp_flattened", False)]
+    are_parts = (p.dim() == 1 and p.shape != getattr(p, "_unpadded_unsharded_size", None) for p in flattened)
+    if flattened and all(are_parts) and torch.distributed.get_world_size() > 1:
+        raise ValueError(
+            f"{kind} needs the norms of whole tensors, and FullyShardedDataParallel gives it only this rank's parts: "
+            f"shard the model with fully_shard{instead}"
+        )
 
 
 def local(batch: Batch) -> Batch:
