@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture
-from hpex_hidet.optimizers import _arguments, _checkpoint, _counts
+from hpex_hidet._ops.multi_tensor import shards
+from hpex_hidet.optimizers import _arguments, _callers, _checkpoint, _counts
 from hpex_hidet.optimizers._counts import Counter
 from hpex_hidet.optimizers._step import Group, State, Step
 
@@ -103,8 +104,20 @@ class FusedOptimizer(Optimizer):
                         count = float(_counts.of_parameter(state, group))
                         saved["state"][key] = state | {"step": self._saved_count(count, group, state)}
 
+        def with_sendable_remainders(_: Optimizer, saved: dict[str, Any]) -> None:
+            """Gloo and NCCL take no int16, and the older FSDP gathers all of a state in one dtype."""
+            may_be_sent = _callers.wants_distributed_state()
+            for own, group in zip(self.param_groups, saved["param_groups"], strict=True):
+                for param, key in zip(own["params"], group["params"], strict=True):
+                    state = saved["state"].get(key) or {}
+                    if "remainder" in state and (may_be_sent or shards.is_spread(param)):
+                        saved["state"][key] = state | {"remainder": state["remainder"].float()}
+
         self._read_counters()
-        with self.register_state_dict_post_hook(with_plain_counts, prepend=True):
+        with (
+            self.register_state_dict_post_hook(with_plain_counts, prepend=True),
+            self.register_state_dict_post_hook(with_sendable_remainders, prepend=True),
+        ):
             return super().state_dict() | {_checkpoint.FORMAT_KEY: _checkpoint.FORMAT}
 
     def _fit(self, saved: dict[str, Any], state: dict[Any, Any]) -> list[Group]:

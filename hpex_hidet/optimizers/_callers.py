@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+_STATE_DICTS = "torch.distributed.checkpoint.state_dict"
+
 
 def _variables(module: str, name: str) -> Iterator[Any]:
     """Of that name, in each function of the module that is calling us."""
@@ -22,7 +24,11 @@ def sharding_optimizer() -> Optimizer | None:
     return next((owner for owner in owners if isinstance(owner, Optimizer)), None)
 
 
+def wants_distributed_state() -> bool:
+    return any(_variables(_STATE_DICTS, "info"))
+
+
 def wants_flat_state() -> bool:
     """Such a state dict holds only numbers and tensors. Torch's optimizers refuse ours, which lacks their keys."""
-    options = _variables("torch.distributed.checkpoint.state_dict", "info")
+    options = _variables(_STATE_DICTS, "info")
     return any(getattr(each, "flatten_optimizer_state_dict", False) for each in options)

@@ -60,10 +60,10 @@ def wide_tensors(param: Tensor, saved: State, *keys: str) -> State:
 
 
 def remainder(param: Tensor, saved: State) -> State:
-    """One that has been through torch's optimizer was cast to a float there, and is out of date."""
-    state = new_remainder(param)
-    if state and getattr(saved.get("remainder"), "dtype", None) is torch.int16:
-        return {"remainder": tensor_like(param, saved, "remainder", (torch.int16,))}
+    """One that has been through torch's optimizer was rounded to the parameter's dtype there, and is out of date."""
+    state, exact = new_remainder(param), (torch.int16, torch.float32)
+    if state and getattr(saved.get("remainder"), "dtype", None) in exact:
+        return {"remainder": tensor_like(param, saved, "remainder", exact).to(torch.int16)}
     return state
 
 

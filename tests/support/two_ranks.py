@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -21,7 +21,7 @@ from hpex_hidet._ops.multi_tensor.cases import plain
 from hpex_hidet.integrations.transformers import patch
 from hpex_hidet.movingavrg import FusedEMA
 from hpex_hidet.normalization import FusedClipNorm
-from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedLamb, FusedLars
+from hpex_hidet.optimizers import FusedAdagrad, FusedAdamW, FusedLamb, FusedLars, FusedSGD
 from training import FP8, MAKERS, assert_identical, give_gradients, loss_curve, parameters, train, twins
 
 
@@ -165,7 +165,28 @@ def norms_of_flat_shards_are_refused():
                 call()
 
 
+def a_gathered_state_of_16_bit_parameters_resumes():
+    older = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    wrappers = older, partial(older, use_orig_params=True), partial(fully_shard, mesh=MESH), lambda model: model
+    for wrap, kind in product(wrappers, (FusedAdamW, partial(FusedSGD, lr=0.01, momentum=0.9))):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Linear(5, 4, dtype=torch.bfloat16))
+        optimizer, resumed = kind(model.parameters()), kind(model.parameters())
+        for _ in range(2):
+            model(torch.ones(2, 5, dtype=torch.bfloat16)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        saved = get_optimizer_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
+        is_older = isinstance(model, FullyShardedDataParallel)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=not is_older)
+        set_optimizer_state_dict(model, resumed, saved, options=options)
+        assert any(state["remainder"].any() for state in optimizer.state.values())
+        for param, state in optimizer.state.items():
+            assert_close(resumed.state[param], state, rtol=0, atol=0)
+
+
 SCENARIOS = [
+    a_gathered_state_of_16_bit_parameters_resumes,
     norms_of_flat_shards_are_refused,
     zero_redundancy_steps_and_resumes_as_one_rank_does,
     every_optimizer_on_shards,

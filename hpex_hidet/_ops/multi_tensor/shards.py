@@ -21,6 +21,15 @@ def _is_sharded(tensor: Tensor) -> bool:
     return (dtensor := _dtensor_type()) is not None and isinstance(tensor, dtensor)
 
 
+def _is_flattened(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def is_spread(param: Tensor) -> bool:
+    """Whether it is a DTensor, or belongs to the older FSDP."""
+    return _is_sharded(param) or _is_flattened(param)
+
+
 def any_in(batches: Sequence[Batch]) -> bool:
     if (dtensor := _dtensor_type()) is None:
         return False
@@ -45,7 +54,7 @@ def refuse_flat_parts(kind: str, params: Iterable[Tensor], instead: str = "") ->
     """The older FSDP leaves each rank plain, flat slices, which do not say who has the rest."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return
-    flattened = [param for param in params if getattr(param, "_fsdp_flattened", False)]
+    flattened = list(filter(_is_flattened, params))
     are_parts = (p.dim() == 1 and p.shape != getattr(p, "_unpadded_unsharded_size", None) for p in flattened)
     if flattened and all(are_parts) and torch.distributed.get_world_size() > 1:
         raise ValueError(
