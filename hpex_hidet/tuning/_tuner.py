@@ -45,9 +45,9 @@ def _tune(job: Job, case: Case, contest: Contest, search: _search.Search) -> Cas
     except Abandoned as reason:
         return replace(case, status="failed", note=str(reason), candidates=contest.candidates())
     result = Result(job.key, job.space[number], job.label, seconds, default_seconds, _store.stamp_for(job.key))
-    _store.save(result)
-    case = replace(_with_result(case, result), status="tuned" if number else "default")
-    return replace(case, candidates=contest.candidates(), torch_seconds=contest.torch_seconds())
+    case = replace(case, candidates=contest.candidates(), torch_seconds=contest.torch_seconds())
+    _store.save(result)  # last, so that an interrupted run reports what it has stored
+    return replace(_with_result(case, result), status="tuned" if number else "default")
 
 
 class _Progress:

@@ -93,7 +93,7 @@ def test_the_emulator_and_an_unwritable_cache_are_refused_before_the_program_run
             "attention_training --shape 1,2,8,64 --causal",
             "attention_backward  [1, 2, 8, 64] on [1, 2, 8, 64] bfloat16, c",
         ),
-        ("optimizers --shape 30,40", "adamw, 1,200 bfloat16"),
+        ("optimizers --shape 30,40", "adamw_with_remainder, 1,200 bfloat16"),
     ],
 )
 def test_shape_flags_make_the_cases(command, line, wanted):

@@ -145,9 +145,10 @@ def test_half_precision_results_are_rounded_once(grids):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "arch"), [((13, 8300, 16), "sm_90"), ((24, 4200, 24), "sm_90a")], ids=str)
-def test_every_schedule(sizes, arch, grids):
-    case = sample(sizes, scales="row and column", has_bias=True)
-    assert_no_spills(run_every_schedule(case, emulated(arch)), arch)
+def test_every_schedule(sizes, arch):
+    builds = run_every_schedule(sample(sizes, scales="row and column", has_bias=True), emulated(arch))
+    assert all(build.problem.split for build in builds)
+    assert_no_spills(builds, arch)
 
 
 @pytest.mark.slow
