@@ -67,7 +67,7 @@ def test_smollm2_generates_what_stock_transformers_does(stock, in_gaudi_mode):
         assert way["texts"] == stock["texts"] + stock["texts"][::-1], name
         assert {"rms_norm", "rope"} <= way["launches"].keys(), name
         assert any(kernel.startswith("attention") for kernel in way["launches"]) == ("flash" in name), name
-        assert (way["passes in Python"] <= 4) == ("graphs" in name), name
+        assert (1 <= way["recordings"] <= 4) == ("graphs" in name), name  # a call with no graph would raise
 
 
 def assert_same_losses(ways, stock):

@@ -1,10 +1,12 @@
 """Greedy text from SmolLM2, in each of optimum-habana's ways."""
 
-import itertools
+from unittest import mock
 
 import cases
 from common import adapt_transformers, counted_launches, report
 from habana_frameworks.torch.hpu import wrap_in_hpu_graph
+
+from hpex_hidet.hpu.graphs import _cache
 
 FLASH = {"use_flash_attention": True}
 WAYS = {
@@ -30,21 +32,16 @@ WAYS = {
 
 def generate(options):
     model, tokenizer = cases.smollm2()
-    model, texts, passes = model.to("hpu"), [], itertools.count()
-
-    @model.lm_head.register_forward_hook
-    def count(*_):  # a replay runs no Python
-        next(passes)
-
+    model, texts = model.to("hpu"), []
     if options.get("hpu_graphs"):
         model = wrap_in_hpu_graph(model)
-    with counted_launches() as launches:
+    with counted_launches() as launches, mock.patch.object(_cache, "RecordedCall", wraps=_cache.RecordedCall) as record:
         for prompts in (cases.PROMPTS, cases.PROMPTS[::-1]):  # the second batch replays the graphs of the first
             batch = tokenizer(prompts, return_tensors="pt", padding=True).to("hpu")
             if options.get("flash_attention_causal_mask"):
                 options = {**options, "valid_sequence_lengths": batch["attention_mask"].sum(-1)}
             texts += cases.continuations(model, tokenizer, batch, lazy_mode=True, **options)
-    return {"texts": texts, "launches": launches, "passes in Python": next(passes)}
+    return {"texts": texts, "launches": launches, "recordings": record.call_count}
 
 
 adapt_transformers()
