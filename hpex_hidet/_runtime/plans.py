@@ -1,7 +1,7 @@
 """The runtime's way in: find a tensor's device, choose a schedule, and launch."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, cast
 
@@ -71,6 +71,11 @@ class Plan(Generic[Schedule]):
         binding = self.binding
         self.start(tensors := binding.tensors(named), scalars := binding.scalars(named))
         return Launch(self, tensors, scalars)
+
+    def with_scalars(self, **named: Any) -> Callable[[Mapping[str, Memory]], None]:
+        """For a launch that an op's own shortcut makes at every call, and so binds only its tensors again."""
+        pick, scalars = self.binding.tensors, self.binding.scalars(named)
+        return lambda tensors: self.start(pick(tensors), scalars)
 
     def start(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
         if events.listeners:

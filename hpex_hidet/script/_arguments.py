@@ -110,7 +110,7 @@ def sort_out(arguments: Mapping[str, Any], constants: frozenset[str]) -> Call:
             sizes += shape
             if address := (storage := value.untyped_storage()).data_ptr():
                 storages.append((address, address + storage.nbytes()))
-            if not (value.is_meta or memory.holds(value, memory.span(value))):
+            if not (value.is_meta or memory.is_whole(value)):
                 memory.check({name: value})
         else:
             scalars.append(number := _number(name, value))

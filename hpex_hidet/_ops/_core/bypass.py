@@ -11,7 +11,7 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad, profiler
 
 from hpex_hidet._ops._core.autograd import tracks_gradient
-from hpex_hidet._ops._core.memory import holds, span
+from hpex_hidet._ops._core.memory import is_whole
 from hpex_hidet._ops._core.shortcuts import DECLINED, Shortcut, Shortcuts
 from hpex_hidet._runtime import plans
 
@@ -25,6 +25,7 @@ _has_function_mode, _count_dispatch_modes = _C._is_torch_function_mode_enabled, 
 _is_thread_profiled, _is_grad_enabled = _C._autograd._profiler_enabled, torch.is_grad_enabled
 _get_threads, _is_deterministic = torch.get_num_threads, _C._get_deterministic_algorithms
 _MOST_GUARDS = 4
+_NOWHERE = -16  # in place of an empty tensor's null, which freed storage has too
 
 
 def is_watched() -> bool:
@@ -77,8 +78,8 @@ class Guard:
         self._check = _C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         ).check
-        self._skews = [tensor.data_ptr() % 16 for tensor in tensors]
-        self._spans = [None if at in free_axes else span(tensor) for at, tensor in zip(positions, tensors, strict=True)]
+        self._addresses = [tensor.data_ptr() or _NOWHERE for tensor in tensors]
+        """Where each tensor was last found whole. Freeing or cutting a storage moves it."""
 
     @staticmethod
     def can_accept(arguments: Sequence[Any]) -> bool:
@@ -90,9 +91,11 @@ class Guard:
         tensors = self._pick(arguments)
         if not self._check(*tensors):
             return False
-        for tensor, skew, known in zip(tensors, self._skews, self._spans):  # noqa: B905  a keyword takes time
-            if tensor.data_ptr() % 16 != skew or not holds(tensor, span(tensor) if known is None else known):
-                return False
+        if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._addresses:
+            for tensor, address, last in zip(tensors, addresses, self._addresses):  # noqa: B905  a keyword takes time
+                if address != last and ((address - last) % 16 or not is_whole(tensor)):
+                    return False
+            self._addresses = [address or _NOWHERE for address in addresses] if 0 in addresses else addresses
         return True
 
 

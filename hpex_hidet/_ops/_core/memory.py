@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 
 
-def span(tensor: Tensor) -> int:
-    """In elements, from its first to just past its last."""
-    strides = tensor.stride()
-    return sum(map(mul, tensor.shape, strides)) - sum(strides) + 1 if tensor.numel() else 0
-
-
-def holds(tensor: Tensor, span: int) -> bool:
+def is_whole(tensor: Tensor) -> bool:
+    if (span := tensor.numel()) and not tensor.is_contiguous():
+        strides = tensor.stride()
+        span = sum(map(mul, tensor.shape, strides)) - sum(strides) + 1
     return not span or (tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
@@ -22,7 +19,7 @@ def check(arguments: Mapping[str, Any]) -> None:
     """Of every tensor among them, in lists too."""
     for name, value in arguments.items():
         for tensor in value if isinstance(value, list) else [value]:
-            if isinstance(tensor, Tensor) and torch._C._has_storage(tensor) and not holds(tensor, span(tensor)):
+            if isinstance(tensor, Tensor) and torch._C._has_storage(tensor) and not is_whole(tensor):
                 raise ValueError(
                     f"{name} must have memory for its shape {list(tensor.shape)}, but its storage has been freed or "
                     f"cut to {tensor.untyped_storage().nbytes()} bytes"

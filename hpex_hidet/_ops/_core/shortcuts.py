@@ -69,7 +69,7 @@ class Shortcuts:
         if not (self.has_had_any and (shortcut := plans.shortcuts.get(self._key(arguments)))):
             return None
         tensors = (argument for argument in arguments if isinstance(argument, Tensor))
-        return shortcut if all(memory.holds(tensor, memory.span(tensor)) for tensor in tensors) else None
+        return shortcut if all(map(memory.is_whole, tensors)) else None
 
     def keep(self, again: Repeat | Shortcut, arguments: tuple[Any, ...], outputs: Any) -> None:
         assert not (isinstance(again, Repeat) and self._growing) or again.regrow, "nothing would check the lengths"
@@ -124,7 +124,7 @@ def _picker(launch: Launch, available: Sequence[Any]) -> Callable[[Sequence[Any]
 
 def _repeating(again: Repeat, arguments: Sequence[Any], result: Any) -> Shortcut | None:
     (launch, scratch, recheck, zeroed, regrow, mend), is_single = again, isinstance(result, Tensor)
-    if not (pick := _picker(launch, (None, scratch, *([result] if is_single else result), *arguments))):
+    if not (pick := _picker(launch, (None, scratch, *([result] if is_single else result or ()), *arguments))):
         return None
     plan, new_result = launch.plan, _result_maker(result, zeroed, arguments[0])
     first_scalars, first_size = launch.scalars, 0 if scratch is None else scratch.numel()
@@ -139,7 +139,7 @@ def _repeating(again: Repeat, arguments: Sequence[Any], result: Any) -> Shortcut
         if recheck:
             recheck(*arguments)
         result, scratch = new_result(arguments[0]), new_scratch(size) if new_scratch and size else None
-        available = (None, scratch, result, *arguments) if is_single else (None, scratch, *result, *arguments)
+        available = (None, scratch, result, *arguments) if is_single else (None, scratch, *(result or ()), *arguments)
         plan.start(pick(available), scalars)
         if mend:
             mend(result, *arguments)
@@ -154,6 +154,8 @@ def _flat_allocator(tensor: Tensor) -> Callable[[int], Tensor]:
 
 def _result_maker(result: Any, zeroed: Tensor | None, first: Tensor) -> Callable[[Tensor], Any]:
     """From an op's first argument to a new result."""
+    if result is None:
+        return lambda first: None
     if not isinstance(result, Tensor):
         kind, makers = type(result), [_result_maker(output, zeroed, first) for output in result]
         return lambda first: kind([make(first) for make in makers])

@@ -87,9 +87,9 @@ def _check_record(call: Record) -> None:
         raise ValueError(f"count must be a multiple of the {measured} amaxes, got {count}")
 
 
-def _record(device: Device, nothing: None, call: Record) -> None:
+def _record(device: Device, nothing: None, call: Record) -> Repeat:
     chosen = plan(RECORD, Problem(), device, call.history.shape)
-    chosen.launch(**vars(call), length=call.history.shape[1], measured=call.amaxes.numel())
+    return Repeat(chosen.launch(**vars(call), length=call.history.shape[1], measured=call.amaxes.numel()))
 
 
 def _small_call(call: Named, make: Maker) -> Named:

@@ -1,7 +1,5 @@
 """Picking features of equal width from each sample: `[batch, features, width]` to `[batch, picks, width]`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.sparse import reference, small_calls
 from hpex_hidet._ops.sparse.common import INDEX_NAMES, INDICES, fits, is_vector, links_in_order, scratch
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import Launch, plan
+from hpex_hidet._runtime.plans import Plan, plan
 
 _FEW_PICKS = 128  # Python checks so many sooner than torch can start
 
@@ -56,16 +54,13 @@ def _moves_vectors(device: Device, *tensors: Tensor) -> bool:
     return not device.target.is_cpu and layout.aligned(device, *tensors)
 
 
-def gatherer(device: Device, y: Tensor, x: Tensor, indices: Tensor) -> Callable[..., Launch]:
-    """Its launch takes such tensors as `y`, `x` and a dense `permute`, which on the CPU must be in range.
-
-    `x` has dense samples, or is just one.
-    """
+def gathering(device: Device, y: Tensor, x: Tensor, indices: Tensor) -> tuple[Plan[Any], dict[str, int]]:
+    """The plan and its scalars. `x` has dense samples, or is just one. On the CPU, the indices must be in range."""
     batch, picks, width = (1, *y.shape)[-3:]
     unit = 16 // x.itemsize if _moves_vectors(device, x, y) else 1
     chosen = plan(FEATURES, Features(INDEX_NAMES[indices.dtype], unit * x.itemsize), device, (batch * picks, width))
     sizes = dict(batch=batch, rows=x.shape[-2], picks=picks, width=width // unit, stride=x.stride(0) // unit)
-    return functools.partial(chosen.launch, **sizes)
+    return chosen, sizes
 
 
 def _check_picks(indices: Tensor, features: int) -> None:
@@ -85,7 +80,8 @@ def _run(device: Device, y: Tensor, call: Forward) -> Repeat | None:
     if not y.numel():
         return None
     x = _with_dense_samples(call.input)
-    return Repeat(gatherer(device, y, x, call.indices)(permute=call.indices.contiguous(), x=x, y=y), recheck=check)
+    chosen, sizes = gathering(device, y, x, call.indices)
+    return Repeat(chosen.launch(permute=call.indices.contiguous(), x=x, y=y, **sizes), recheck=check)
 
 
 def _allocate_backward(call: Backward) -> Tensor:

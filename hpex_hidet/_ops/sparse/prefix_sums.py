@@ -38,7 +38,8 @@ class Scan:
         problem = Offsets(INDEX_NAMES[permute.dtype], INDEX_NAMES[lengths.dtype])
         self._plan = plan(OFFSETS, problem, device, (rows * width, picks))
         workers = scan_workers(self._plan, rows * width), scan_workers(self._plan, picks)
-        self._sizes = dict(rows=rows, width=width, picks=picks, input_workers=workers[0], output_workers=workers[1])
+        sizes = dict(rows=rows, width=width, picks=picks, input_workers=workers[0], output_workers=workers[1])
+        self._launches = [self._plan.with_scalars(**sizes, keeps_lengths=keeps) for keeps in (False, True)]
         self._counts = rows + 1, picks + 1, picks, max(workers), 2
         is_worth_keeping = device.target.is_cpu and sum(self._counts) <= _MOST_SPARE_WORDS
         self.spares = deque[Sums](maxlen=is_worth_keeping)
@@ -52,14 +53,8 @@ class Scan:
             sums = Sums(*scratches(lengths, *self._counts))
         if self._is_empty:
             lengths = lengths.new_zeros(lengths.shape[0])
-        self._plan.launch(
-            permute=permute,
-            lengths=lengths,
-            picked_lengths=picked_lengths,
-            keeps_lengths=picked_lengths is not None,
-            **vars(sums),
-            **self._sizes,
-        )
+        launch = self._launches[picked_lengths is not None]
+        launch({**vars(sums), "permute": permute, "lengths": lengths, "picked_lengths": picked_lengths})
         return sums
 
 

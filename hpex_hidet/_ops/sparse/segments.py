@@ -82,7 +82,8 @@ def _run(device: Device, results: Results, call: Forward) -> Shortcut | None:
     picks, shape, length_words = permute.numel(), tuple(results[0].shape), results[0].nbytes // 4
     is_cpu, is_flat, gather = device.target.is_cpu, lengths.dim() == 1, None
     if not is_flat and results[0].numel():
-        gather = features.gatherer(device, results[0], lengths, permute)
+        gathering, sizes = features.gathering(device, results[0], lengths, permute)
+        gather = gathering.with_scalars(**sizes)
 
     def shortcut(
         permute: Tensor,
@@ -106,7 +107,7 @@ def _run(device: Device, results: Results, call: Forward) -> Shortcut | None:
         if is_cpu or size is None:
             size = checked_size(sums, permute, lengths, count, size)
         if gather:
-            gather(permute=permute, x=lengths, y=new_lengths)
+            gather({"permute": permute, "x": lengths, "y": new_lengths})
         new_indices, new_weights = _resized(results, weights, size) if results else _new_values(indices, weights, size)
         plan(SEGMENTS, problem, device, (picks, size)).launch(
             indices=indices,
@@ -118,7 +119,9 @@ def _run(device: Device, results: Results, call: Forward) -> Shortcut | None:
             count=count,
             size=size,
             length_words=length_words,
-            **vars(sums),
+            offsets=sums.offsets,
+            shifts=sums.shifts,
+            totals=sums.totals,
         )
         scan.spares.append(sums)
         return new_lengths, new_indices, new_weights
