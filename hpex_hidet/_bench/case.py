@@ -18,6 +18,7 @@ from hpex_hidet._runtime import events
 from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet._runtime.program import CompileError
 
+_TOLERANCE = PEER_TOLERANCE | {torch.float32: 1e-3}  # tighter than for a user's contenders, which may use TF32
 _CHECKED_EVERY = 101
 
 
@@ -64,7 +65,7 @@ class _Workload:
         # The largest error shows a few wrong elements, and the mean shows many wrong small ones.
         for size in (torch.max, torch.mean):
             error = (size(difference.abs()) / size(values.abs())).item()
-            if not error <= PEER_TOLERANCE[expected.dtype] + self._sample.slack:
+            if not error <= _TOLERANCE[expected.dtype] + self._sample.slack:
                 raise ArithmeticError(f"the result is off by {error:.1e} of its size")
 
     def checked_calls(self, function: Callable[..., Any]) -> Sequence[Call]:

@@ -129,7 +129,7 @@ class _Workbench:
         if number:  # this catches what goes wrong only at full size
             self._defaults_results = self._defaults_results or [result.clone() for result in self._results(0)]
             for position, pair in enumerate(zip(self._results(number), self._defaults_results, strict=True)):
-                if not comparison.agree(*pair, comparison.schedule_tolerance(pair[0].dtype)):
+                if not comparison.agree(*pair, comparison.SCHEDULE_TOLERANCE.get(pair[0].dtype, 0.0)):
                     return f"result {position} differs from the default schedule's at full size"
         return None
 

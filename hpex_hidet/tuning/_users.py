@@ -13,6 +13,7 @@ from _hpex_kernels.kernel import Target
 from hpex_hidet._bench import clocks
 from hpex_hidet._bench.clocks import copies_past_l2
 from hpex_hidet._ops._core import comparison
+from hpex_hidet._ops._core.geometry import dtype_name
 from hpex_hidet._runtime import compiler, plans
 from hpex_hidet._runtime.device import Runner
 from hpex_hidet._runtime.program import CompileError, Program
@@ -94,7 +95,7 @@ class UserSubject:
     @property
     def label(self) -> str:
         inputs = [tensor for position, tensor in enumerate(self.tensors) if position not in self.outputs]
-        dtypes = dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in inputs or self.tensors)
+        dtypes = dict.fromkeys(dtype_name(tensor.dtype) for tensor in inputs or self.tensors)
         return f"{', '.join(str(list(tensor.shape)) for tensor in inputs or self.tensors)} {', '.join(dtypes)}"
 
     @property

@@ -60,7 +60,8 @@ class Arguments:
     @classmethod
     def taken_from(cls, other: "Arguments", **rest: Any) -> Self:
         """With the fields that the other record has too."""
-        return cls(**{name: value for name, value in vars(other).items() if name in cls.types()} | rest)
+        own = cls.types()
+        return cls(**{name: value for name, value in vars(other).items() if name in own} | rest)
 
     @classmethod
     def types(cls) -> dict[str, Any]:

@@ -13,7 +13,8 @@ _FLOOR = {torch.float32: 4.0, torch.float16: 1.0, torch.bfloat16: 1.0}
 
 PEER_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """As a share of the largest value. It is loose enough for a peer that rounds at every step, or uses TF32."""
-_ORDER_OF_SUMS = 1e-4  # of the largest value, in sums of millions of terms
+SCHEDULE_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+"""The same between two schedules of one kernel. Integers and FP8 must be equal."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,6 @@ def compare(
     scale = max(_largest(exact[finite]), limits.smallest_normal)
     allowed = 2 * _largest((plain - exact)[finite]) + (floor * limits.eps + slack) * scale
     return Comparison(name, error, margin * allowed)
-
-
-def schedule_tolerance(dtype: torch.dtype) -> float:
-    """Between two schedules of one kernel: a few roundings. Integers and FP8 must be equal."""
-    return max(4 * torch.finfo(dtype).eps, _ORDER_OF_SUMS) if dtype in _FLOOR else 0.0
 
 
 def agree(result: Tensor, other: Tensor, tolerance: float) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.multi_tensor.rules import RULES, Rule
-from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core import checks, memory
 from hpex_hidet._ops._core.checks import FP8
 from hpex_hidet._ops.multi_tensor.batch import Batch
 from hpex_hidet._ops.multi_tensor.remainders import NARROW
@@ -96,7 +96,6 @@ def check_memory(batches: Sequence[Batch]) -> None:
                 if tensor.is_meta:  # whose index is the CPU's
                     check_row(batch, row, batches[0].device)
                 name, address = f"the {column} of tensor {row}", tensor.data_ptr()
-                if tensor.numel() and not tensor.untyped_storage().nbytes():
-                    raise ValueError(f"{name} must have memory, but its storage has been freed")
+                memory.check({name: tensor})
                 if tensor.numel() and column in rule.written and written.setdefault(address, name) is not name:
                     raise ValueError(f"{name} must have memory of its own, but shares that of {written[address]}")
