@@ -3,6 +3,7 @@
 from typing import Any
 
 from hpex_hidet.hpu import graphs, memory, metrics, random
+from hpex_hidet.hpu._arguments import _get_device_index as _get_device_index
 from hpex_hidet.hpu._attention import enable_recompute_sdp, recompute_sdp_enabled, sdp_kernel
 from hpex_hidet.hpu._autocast import (
     get_amp_supported_dtype,
@@ -32,12 +33,14 @@ from hpex_hidet.hpu._device import (
     synchronize,
     utilization,
 )
+from hpex_hidet.hpu._packer import TensorPacker
 from hpex_hidet.hpu._streams import (
     Event,
     Stream,
     StreamContext,
     current_stream,
     default_stream,
+    get_stream_info,
     record_stream,
     set_stream,
     stream,
@@ -98,6 +101,7 @@ from hpex_hidet.hpu.memory import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
+from hpex_hidet.hpu.metrics import metric_global
 from hpex_hidet.hpu.random import (
     get_rng_state,
     get_rng_state_all,
@@ -127,6 +131,7 @@ __all__ = [
     "ShortTensor",
     "Stream",
     "StreamContext",
+    "TensorPacker",
     "can_device_access_peer",
     "copy_to",
     "current_device",
@@ -160,6 +165,7 @@ __all__ = [
     "get_gencode_flags",
     "get_rng_state",
     "get_rng_state_all",
+    "get_stream_info",
     "get_sync_debug_mode",
     "graph",
     "graphs",
@@ -185,6 +191,7 @@ __all__ = [
     "memory_stats",
     "memory_summary",
     "memory_usage",
+    "metric_global",
     "metrics",
     "random",
     "recompute_sdp_enabled",

@@ -48,6 +48,13 @@ def device_index(device: DeviceLike, error: type[Exception] = AssertionError) ->
     return index
 
 
+def _get_device_index(device: DeviceLike, optional: bool = False) -> int:
+    """The number in a device or its name, even beyond the count of cards. With `optional`, None means the card."""
+    if device is None and not optional:
+        raise ValueError("device must be an hpu device or an index unless optional is set, got None")
+    return _unchecked_index(device)
+
+
 def check_int(name: str, value: object, least: int, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")

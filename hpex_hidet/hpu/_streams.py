@@ -33,6 +33,11 @@ class Stream:
         return self._native.device
 
     @property
+    def device_index(self) -> int:
+        """A process knows its card as number 0."""
+        return 0
+
+    @property
     def stream_id(self) -> int:
         """0 for the default stream."""
         return self._native.stream_id
@@ -68,6 +73,15 @@ class Stream:
     def wait_stream(self, stream: "AnyStream") -> None:
         """Makes the stream's later work wait for all that `stream` has been given so far."""
         self._native.wait_stream(_native_stream(stream))
+
+    def __enter__(self) -> Self:
+        context = StreamContext(self)
+        context.__enter__()
+        vars(self).setdefault("_entered", []).append(context)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        vars(self)["_entered"].pop().__exit__()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and self.stream_id == other.stream_id
@@ -109,6 +123,13 @@ def current_stream(device: DeviceLike = None) -> Stream:
 def default_stream(device: DeviceLike = None) -> Stream:
     device_index(device)
     return Stream._around(_backends.current().default_stream())
+
+
+@untraced
+def get_stream_info(stream: AnyStream) -> tuple[int, int]:
+    """The card's number, and the stream's id."""
+    stream = Stream._around(_native_stream(stream))
+    return stream.device_index, stream.stream_id
 
 
 @untraced
