@@ -168,4 +168,4 @@ def test_on_a_gpu_gaudi_mode_passes_torch_the_ranks_own_card(second_gpu, monkeyp
 
 def test_two_ranks_in_gaudi_mode():
     output = launchers.torchrun(SUPPORT / "hccl_ranks.py")
-    assert sorted(output.splitlines())[:2] == [f"8 scenarios passed on rank {rank}" for rank in (0, 1)]
+    assert sorted(output.splitlines())[:2] == [f"16 scenarios passed on rank {rank}" for rank in (0, 1)]

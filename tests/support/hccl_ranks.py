@@ -2,7 +2,6 @@
 
 import copy
 import os
-import time
 import warnings
 
 import habana_frameworks.torch as ht
@@ -12,6 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+
+import collective_order
 
 HPU = torch.device("hpu")
 _, RANK, LOCAL_RANK = ht.distributed.hccl.initialize_distributed_hpu()
@@ -46,12 +47,6 @@ def collectives():
     results = [tensor.tolist() for tensor in (mean, second, gathered, share, exchanged)]
     assert results == [[1.5, 1.5], [2, 2], [1, 1, 2, 2], [[3], [30]][RANK], [1, 2]]
     assert names == ["rank 0", "rank 1"]
-
-
-def a_dropped_handle_counts_as_a_wait():
-    time.sleep(0.2 * RANK)
-    dist.all_reduce(tensor := own(), async_op=True)
-    assert tensor.tolist() == [3, 3]
 
 
 def a_kept_handle_does_not_block():
@@ -110,7 +105,7 @@ def all_reduce_compiles_into_the_graph():
 
 SCENARIOS = (
     collectives,
-    a_dropped_handle_counts_as_a_wait,
+    *collective_order.SCENARIOS,
     a_kept_handle_does_not_block,
     barriers,
     subgroups,

@@ -4,8 +4,10 @@ import warnings
 from types import ModuleType
 
 from hpex_hidet.gaudi._patches import (
+    accelerator,
     autocast,
     checkpoints,
+    collective_order,
     cuda_module,
     default_device,
     device_arguments,
@@ -14,11 +16,14 @@ from hpex_hidet.gaudi._patches import (
     distributed,
     generator,
     host_operands,
+    library,
     pinning,
     profiler,
     recomputation,
     replacing,
+    storages,
     streams,
+    torchscript,
 )
 
 PATCHES = (
@@ -34,8 +39,13 @@ PATCHES = (
     streams,
     host_operands,
     distributed,
+    collective_order,
     device_type,
     cuda_module,
+    accelerator,
+    storages,
+    torchscript,
+    library,  # after `dispatch_key`, whose kernels are for the real HPU key
 )
 
 

@@ -1,8 +1,6 @@
 """Process groups, barriers, DDP and device meshes take "hpu", and the card's number as a Gaudi script knows it."""
 
 import inspect
-import sys
-import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -10,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hpex_hidet.distributed  # noqa: F401  # registers the backend
 from hpex_hidet._runtime import card
-from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import names, real, real_type
 from hpex_hidet.gaudi._patches.replacing import Function, assign, check, translate, wrap
 
@@ -73,29 +70,12 @@ def _barrier(original: Function) -> Function:
     return wrapper
 
 
-def _all_reduce(original: Function) -> Function:
-    """Gaudi orders later work after a collective by itself, so programs drop the handle. That then counts as a wait."""
-
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        work = original(*arguments, **keywords)
-        if work is not None and _callers.sees_a_gaudi(sys._getframe(1).f_globals):
-            weakref.finalize(work, work.get_future().wait).atexit = False
-        return work
-
-    return wrapper
-
-
 def _wrap_everywhere(name: str, make_wrapper: Function) -> None:
-    original = getattr(dist.distributed_c10d, name)
     wrap(dist.distributed_c10d, name, make_wrapper)
     wrapper = getattr(dist.distributed_c10d, name)
     for module in (dist, dist.device_mesh):
         if hasattr(module, name):
             assign(module, name, wrapper)
-    # Dynamo's table of collectives. If it is made later, it finds the wrapper by name.
-    functional = sys.modules.get("torch.distributed._functional_collectives")
-    if functional and original in (traceable := functional.traceable_collective_remaps):
-        traceable[wrapper] = traceable[original]
 
 
 def install() -> None:
@@ -106,7 +86,6 @@ def install() -> None:
     _wrap_everywhere("init_process_group", _creating_a_group(default_backend="hccl"))
     _wrap_everywhere("new_group", _creating_a_group(default_backend=None))
     _wrap_everywhere("barrier", _barrier)
-    _wrap_everywhere("all_reduce", _all_reduce)
     translate(DistributedDataParallel, "__init__", "device_ids", _real_ids)
     translate(DistributedDataParallel, "__init__", "output_device", _real_id)
     translate(dist.device_mesh.DeviceMesh, "__init__", "device_type", real_type)

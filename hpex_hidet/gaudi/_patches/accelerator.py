@@ -1,0 +1,103 @@
+"""To the program, the card is torch's accelerator: in `torch.accelerator`, `torch.Stream` and `torch.Event`."""
+
+import sys
+from typing import Any
+
+import torch
+
+from hpex_hidet import hpu
+from hpex_hidet._runtime import card
+from hpex_hidet.gaudi import _callers
+from hpex_hidet.gaudi._alias import real
+from hpex_hidet.gaudi._patches.replacing import Function, assign, wrap
+from hpex_hidet.hpu._untraced import never_compiled, untraced
+
+_TorchStream = torch.Stream
+_TorchEvent = torch.Event
+
+_SHARED_NAMES = (
+    "current_stream device_count empty_cache is_available max_memory_allocated max_memory_reserved memory_allocated "
+    "memory_reserved reset_accumulated_memory_stats reset_peak_memory_stats set_stream synchronize"
+)
+_ANSWERS: dict[str, Function] = {name: getattr(hpu, name) for name in _SHARED_NAMES.split()} | {
+    "current_accelerator": lambda check_available=False: torch.device("hpu"),
+    "current_device_idx": hpu.current_device,
+    "current_device_index": hpu.current_device,
+    "get_memory_info": hpu.mem_get_info,
+    "set_device_idx": hpu.set_device,
+    "set_device_index": hpu.set_device,
+}
+
+
+@untraced
+class _CardStream(hpu.Stream, _TorchStream):  # type: ignore[misc, override]
+    """Both kinds of stream at once, for a card that is the host, where torch's own has no events."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return _TorchStream.__new__(cls, "cpu")
+
+
+@untraced
+class _CardEvent(hpu.Event, _TorchEvent):  # type: ignore[misc]
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return _TorchEvent.__new__(cls, "cpu")
+
+    def __init__(
+        self, device: Any = None, *, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        if interprocess:
+            raise ValueError("interprocess must be False where the card is the CPU, got True")
+        super().__init__(enable_timing)
+
+
+class _SameInstances(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type.__instancecheck__(vars(cls).get("_stands_for", cls), instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(vars(cls).get("_stands_for", cls), subclass)
+
+
+def _taking_the_card(kind: Any, on_the_host: type) -> type:
+    """A class that makes torch's own `kind`, whose constructor is in C and cannot be wrapped."""
+
+    @never_compiled
+    def new(cls: type, *arguments: Any, **keywords: Any) -> Any:
+        if cls is not stand_in or "stream_id" in keywords or len(arguments) > 2:
+            return kind.__new__(kind if cls is stand_in else cls, *arguments, **keywords)
+        given = arguments[0] if arguments else keywords.pop("device", None)
+        is_default = given is None and _callers.sees_a_gaudi(sys._getframe(1).f_globals)
+        device = card.device() if is_default else real(given)
+        return (on_the_host if card.is_open and device is card.device() and not card.is_gpu() else kind)(
+            device, *arguments[1:], **keywords
+        )
+
+    stand_in = _SameInstances(kind.__name__, (kind,), {"__new__": new, "__module__": "torch", "_stands_for": kind})
+    return stand_in
+
+
+def _answering(name: str) -> Function:
+    def answering(original: Function) -> Function:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            asker = sys._getframe().f_back
+            return (_ANSWERS[name] if asker and _callers.question(asker, name) else original)(*arguments, **keywords)
+
+        return wrapper
+
+    return answering
+
+
+def _device_index(original: Function) -> Function:
+    def wrapper(self: Any, device: int | None, /) -> None:
+        original(self, card.device().index if real(device) is not device else device)
+
+    return wrapper
+
+
+def install() -> None:
+    assign(torch, "Stream", _taking_the_card(_TorchStream, _CardStream))
+    assign(torch, "Event", _taking_the_card(_TorchEvent, _CardEvent))
+    for name in _ANSWERS:
+        if hasattr(torch.accelerator, name):
+            wrap(torch.accelerator, name, _answering(name))
+    wrap(torch.accelerator.device_index, "__init__", _device_index)

@@ -1,0 +1,156 @@
+"""Gaudi's lesser names, and the parts of torch that take the card other than as a tensor's device."""
+
+from collections import OrderedDict, namedtuple
+
+import habana_frameworks.torch as ht
+import pytest
+import torch
+from habana_frameworks.torch.utils import experimental
+from torch import nn
+
+from helpers import run_python
+from hpex_hidet._runtime import card
+
+NAMES = "hpu", "hpu:0", torch.device("hpu"), 0
+
+
+def ones():
+    return torch.ones(2, device="hpu")
+
+
+def test_metric_global_is_in_hpu_too():
+    assert ht.hpu.metric_global("graph_compilation") is ht.hpu.metrics.metric_global("graph_compilation")
+
+
+def test_a_stream_knows_its_card_and_its_id():
+    stream = ht.hpu.Stream()
+    assert stream.device_index == 0 and ht.hpu.get_stream_info(stream) == (0, stream.id()) != (0, 0)
+    assert ht.hpu.get_stream_info(ht.hpu.default_stream()) == (0, 0)
+
+
+def test_the_index_of_a_device_may_lie_beyond_the_cards():
+    devices = "hpu", "hpu:0", "hpu:9", torch.device("hpu:3"), 7, ones().device
+    assert [ht.hpu._get_device_index(device) for device in devices] == [0, 0, 9, 3, 7, 0]
+    assert ht.hpu._get_device_index(None, optional=True) == 0
+    for device in (None, "meta"):
+        with pytest.raises(ValueError, match="device must be an hpu device"):
+            ht.hpu._get_device_index(device)
+
+
+def test_tensors_are_packed_and_unpacked():
+    packer, (a, b, c), Pair = ht.hpu.TensorPacker(), torch.arange(3, device="hpu"), namedtuple("Pair", "x y")
+    tensors, skeleton = packer.pack((a, [1, {"b": b}], Pair(c, "text"), None))
+    assert tensors == (a, b, c) and str(skeleton) == "(#0, [1, {'b': #1}], Pair(x=#2, y='text'), None)"
+    assert packer.unpack([c, a, b], skeleton) == (c, [1, {"b": a}], Pair(b, "text"), None)
+    assert type(packer.unpack(*packer.pack(OrderedDict(a=a)))) is OrderedDict
+    assert packer.unpack(*packer.pack(a)) is a
+    with pytest.raises(ValueError, match="skeleton's #2, got 2"):
+        packer.unpack([a, b], skeleton)
+
+
+def test_the_recompilation_tools_have_a_module_and_a_tensor_an_address():
+    from habana_frameworks.torch.utils.experimental.detect_recompilation import data_dynamicity
+
+    assert data_dynamicity([x := ones()]) == {(2,): 1}
+    assert experimental._data_ptr(x[1:]) == x.data_ptr() + 4
+
+
+@pytest.mark.parametrize("arguments", [(), *zip(NAMES)], ids=str)
+def test_torchs_streams_and_events(arguments):
+    stream, (start, end) = torch.Stream(*arguments), (torch.Event(*arguments, enable_timing=True) for _ in "12")
+    assert isinstance(stream, torch.Stream) and isinstance(start, torch.Event) and stream.device == card.device()
+    with stream:
+        assert torch.accelerator.current_stream().stream_id == stream.stream_id != 0
+        start.record()
+    stream.wait_event(start)
+    stream.record_event(end).synchronize()
+    assert start.elapsed_time(end) >= 0 and torch.hpu.current_stream().stream_id == 0
+    assert type(torch.Stream("cpu")) is torch._C.Stream
+
+
+def test_the_card_is_the_programs_accelerator():
+    accelerator = torch.accelerator
+    assert accelerator.is_available() and accelerator.current_accelerator().type == "hpu"
+    assert (accelerator.device_count(), accelerator.current_device_index()) == (torch.hpu.device_count(), 0)
+    accelerator.set_device_index(0)
+    with accelerator.device_index(0):
+        x = torch.ones(2).to(accelerator.current_accelerator(check_available=True))
+    accelerator.synchronize("hpu")
+    assert x.device.type == "hpu" and accelerator.memory_allocated() > 0
+    library = {"__name__": "torch.library_code", "torch": torch}
+    assert eval("torch.accelerator.is_available()", library) == card.is_gpu()
+    compiled = torch.compile(lambda x: x + 1 if accelerator.is_available() else x, backend="eager", fullgraph=True)
+    assert compiled(x).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("name", NAMES, ids=str)
+def test_storages(name):
+    host = torch.UntypedStorage([1, 2])
+    for storage in (torch.UntypedStorage([1, 2], device=name), host.to(device=name), host.hpu()):
+        assert storage.tolist() == [1, 2] and storage.device == card.device()
+    assert torch.UntypedStorage(3, device=name).nbytes() == 3
+
+
+@pytest.mark.parametrize("constructor", [torch.Tensor, torch.FloatTensor, torch.LongTensor])
+def test_the_legacy_constructors_refuse_the_card_as_they_do_any_device(constructor):
+    with pytest.raises(RuntimeError, match="legacy constructor expects device type: cpu"):
+        constructor([1, 2], device="hpu")
+
+
+def test_a_custom_op_for_hpu():
+    @torch.library.custom_op("surface::double", mutates_args=(), device_types="hpu")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    double.register_fake(torch.empty_like)
+    double.register_autograd(lambda context, gradient: gradient * 2)
+    double(x := ones().requires_grad_()).sum().backward()
+    assert x.grad.tolist() == torch.compile(double, backend="aot_eager")(ones()).tolist() == [2, 2]
+
+
+def branches(x: torch.Tensor, device: torch.device, name: str):
+    kind = x.device.type
+    moved = torch.ones(1).to("hpu") + torch.ones(1).to(device) + torch.ones(1).to(name) + torch.ones(1, device="hpu:0")
+    return [
+        x.device.type == "hpu",
+        x.device.type != "hpu",
+        kind in ["hpu", "xla"],
+        kind == name,
+        device.type == kind,
+        x.device == torch.device("hpu:0"),
+        x.device == device and x.device != torch.device("meta"),
+        x.device != device,
+        x.type(torch.int32).to(device=torch.device("hpu")).device.type == "hpu",
+        moved.item() == 4 and x.dtype == moved.dtype and x.shape != moved.shape,
+    ]
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.device = torch.device("hpu")
+
+    def forward(self, x):
+        return x.to(self.device) + 1 if x.device.type == self.device.type else x - 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_follows_eager_code():
+    expected = [True, False, True, True, True, True, True, False, True, True]
+    assert torch.jit.script(branches)(ones(), torch.device("hpu:0"), "hpu") == expected
+    assert torch.jit.script(Scripted())(ones()).tolist() == [2, 2]
+
+
+@pytest.mark.slow
+def test_what_transformers_puts_in_torchs_place_is_right_or_raises():
+    run_python("""
+        import pytest, torch
+        from transformers.utils import is_torch_hpu_available
+        assert is_torch_hpu_available()
+        x, first = torch.tensor([2**40 + 1, 5], device="hpu"), torch.tensor([0], device="hpu")
+        assert x.gather(0, first).item() == torch.take_along_dim(x, first).item() == 2**40 + 1
+        assert x.scatter(0, first + 1, x).tolist() == [2**40 + 1] * 2
+        for narrowed in (lambda: torch.gather(x, 0, first, out=first), lambda: x.scatter(0, first, value=1)):
+            with pytest.raises(TypeError):
+                narrowed()
+    """)
