@@ -2,13 +2,17 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 
-from hpex_hidet._runtime import settings
+from hpex_hidet._runtime import settings, sides
 
 poses_as_gaudi = False
 """Set by Gaudi mode."""
+
+when_it_is_the_cpu: Callable[[], None] | None = None
+"""Gaudi mode's, if it started with a GPU in sight that has since been hidden."""
 
 is_open = False
 """Whether the process has taken its card, which is for good."""
@@ -19,7 +23,7 @@ _cuda_current_device, _cuda_set_device = torch.cuda.current_device, torch.cuda.s
 
 
 def is_gpu() -> bool:
-    return _cuda_is_available() and not settings.emulated_arch()
+    return not sides.are_apart and _cuda_is_available() and not settings.emulated_arch()
 
 
 def _number(variable: str, text: str) -> int:
@@ -75,8 +79,10 @@ def _take_gpu() -> torch.device:
 def device() -> torch.device:
     """The card: a GPU, which the first call makes current, or else the host."""
     global is_open
-    card = _take_gpu() if is_gpu() else torch.device("cpu")
+    card = _take_gpu() if is_gpu() else sides.CARD
     is_open = True
+    if card is sides.CARD and when_it_is_the_cpu:
+        when_it_is_the_cpu()
     return card
 
 

@@ -6,12 +6,17 @@ from typing import Any
 import torch
 
 from hpex_hidet._runtime import card
+from hpex_hidet._runtime.sides import CARD, CARD_NAME, HOST
+from hpex_hidet.gaudi import _cpython
 
 names = {"hpu"}
 """The device types that mean the card. `gpu_migration` adds "cuda" where there is no GPU."""
 
+# Gaudi mode replaces these.
+true_type, true_index = _cpython.getter_of(torch.device.type), _cpython.getter_of(torch.device.index)
 
-def _is_own_index(index: int | None) -> bool:
+
+def is_own_index(index: int | None) -> bool:
     """Gaudi numbers each process's card 0, but scripts give their local rank too, or `x.device.index`."""
     return not index or str(index) == os.environ.get("LOCAL_RANK") or (card.is_open and index == card.device().index)
 
@@ -20,20 +25,34 @@ def real(device: Any) -> Any:
     """The card if `device` is one of its names. Anything else comes back as it is, for torch to judge."""
     kind = type(device)
     if kind is int:
-        return card.device() if _is_own_index(device) else device
-    if kind is not torch.device and not issubclass(kind, str):
+        return card.device() if is_own_index(device) else device
+    if kind is torch.device:
+        if device is CARD or true_type(device) not in names:
+            return device
+        index = true_index(device)
+    elif not issubclass(kind, str) or not (device is CARD_NAME or device.partition(":")[0] in names):
         return device
-    if (name := str(device) if kind is torch.device else device) in names:
-        return card.device()
-    if name.partition(":")[0] not in names:
-        return device
-    if not _is_own_index(torch.device(name).index):
+    else:
+        index = true_index(torch.device(device)) if ":" in device else None
+    if not is_own_index(index):
         raise RuntimeError(f"the device must be 'hpu' or 'hpu:0', as each process has one card, got '{device}'")
     return card.device()
+
+
+def is_the_card(device: Any) -> bool:
+    """Whether `device` is one of its names, which torch would not take for it."""
+    return device is CARD or real(device) is not device
+
+
+def side_named(device: Any) -> torch.device | None:
+    """Where the card is the CPU, the side that a real device or its name stands for."""
+    if device is CARD or device is HOST:
+        return device
+    return HOST if isinstance(device, str) and device.partition(":")[0] == "cpu" else None
 
 
 def real_type(device_type: Any) -> Any:
     """Like `real`, for arguments that take a device's type alone."""
     if isinstance(device_type, str) and device_type.partition(":")[0] in names:
-        return "cuda" if card.is_gpu() else "cpu"
+        return "cuda" if card.is_gpu() else CARD_NAME
     return device_type

@@ -23,6 +23,7 @@ card_names = {"hpu"}
 """The device types that the program may call the card. `gpu_migration` adds "cuda"."""
 
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
+_ATTRIBUTES = "type", "index", "is_cpu", "is_cuda"
 
 
 def _is_within(module: str, package: str) -> bool:
@@ -48,6 +49,10 @@ def _is_allowed(module: str | None, file: str | None) -> bool:
 
 def sees_a_gaudi(module_globals: dict[str, Any]) -> bool:
     return _is_allowed(module_globals.get("__name__"), module_globals.get("__file__"))
+
+
+def is_ours_or_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "hpex_hidet")
 
 
 class Question(NamedTuple):
@@ -78,13 +83,18 @@ def _question_at(code: CodeType, offset: int) -> Question:
     return _question(steps[asking], steps[asking + 1 :])
 
 
-def _traced_question() -> Question | None:
+def _is_go_between(code: CodeType) -> bool:
+    """Eager code has had its answer before it gets to these."""
+    return "torch/_dynamo/polyfills/" in code.co_filename or code.co_name == "__torch_function__"
+
+
+def traced_question() -> Question | None:
     """The question in the code that `torch.compile` is tracing, which must take the branches of eager code."""
     tracer = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
     if tracer is None:
         return None
     tracer = tracer.output.current_tx
-    while "torch/_dynamo/polyfills/" in tracer.f_code.co_filename and tracer.parent:  # eagerly, these are in C
+    while _is_go_between(tracer.f_code) and tracer.parent:
         tracer = tracer.parent
     if not sees_a_gaudi(tracer.f_globals):
         return None
@@ -99,5 +109,5 @@ def question(frame: FrameType, name: str) -> Question | None:
     if "torch/_dynamo/variables/" not in code.co_filename:
         return None
     # Dynamo names what it asks for itself. For traced code it goes through `getattr`, or calls a variable.
-    for_itself = code.co_code[frame.f_lasti] == _LOAD_ATTR if name == "type" else name in code.co_names
-    return None if for_itself else _traced_question()
+    for_itself = code.co_code[frame.f_lasti] == _LOAD_ATTR if name in _ATTRIBUTES else name in code.co_names
+    return None if for_itself else traced_question()

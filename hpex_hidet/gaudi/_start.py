@@ -7,8 +7,15 @@ import sys
 import torch
 
 from hpex_hidet import hpu
-from hpex_hidet._runtime import card, settings
+from hpex_hidet._runtime import card, settings, sides
 from hpex_hidet.gaudi import _backend, _modules, _operators, _patches, _paths
+from hpex_hidet.gaudi._sides import autocast, compiled, generator, pinning, tensors
+
+
+def _keep_sides_apart() -> None:
+    sides.keep_apart()
+    for patch in (tensors, autocast, generator, pinning, compiled):
+        _patches.apply(patch)
 
 
 @functools.cache
@@ -21,6 +28,11 @@ def start() -> None:
     _operators.install()
     _backend.install()
     _patches.install()
+    # Counting GPUs does not start CUDA, so the program may still fork, or hide them all.
+    if settings.emulated_arch() or not torch.cuda.device_count():
+        _keep_sides_apart()
+    else:
+        card.when_it_is_the_cpu = _keep_sides_apart
 
 
 def migration_is_asked_for() -> bool:

@@ -2,13 +2,13 @@
 
 import torch
 
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, sides
 
 _dtype_while_off = torch.bfloat16
 
 
 def _device_type() -> str:
-    return "cuda" if card.is_gpu() else "cpu"
+    return "cuda" if card.is_gpu() else sides.CARD_NAME
 
 
 # What `torch.compiler.assume_constant_result` does, without importing the compiler. Models ask in `forward`.
@@ -29,11 +29,12 @@ def get_autocast_hpu_dtype() -> torch.dtype:
 
 def set_autocast_hpu_enabled(enabled: bool) -> None:
     """Turn it off before an optimizer's step, as you would leave `torch.autocast`: it keeps copies of the weights."""
+    dtype = get_autocast_hpu_dtype()
+    torch.set_autocast_enabled(_device_type(), bool(enabled))
     if enabled:
-        torch.set_autocast_dtype(_device_type(), get_autocast_hpu_dtype())
+        torch.set_autocast_dtype(_device_type(), dtype)
     else:
         torch.clear_autocast_cache()
-    torch.set_autocast_enabled(_device_type(), bool(enabled))
 
 
 def set_autocast_hpu_dtype(dtype: torch.dtype) -> None:

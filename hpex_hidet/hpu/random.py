@@ -1,4 +1,4 @@
-"""The card's random number generator. Where the host is the card, that is torch's default generator."""
+"""The card's random number generator. Outside Gaudi mode, a CPU has only torch's default one."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops._core import checks
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, sides
 from hpex_hidet.hpu import _backends
 from hpex_hidet.hpu._arguments import DeviceLike, device_index
 
@@ -85,7 +85,7 @@ def manual_seed_all(seed: int) -> None:
     if card.is_gpu():
         torch.cuda.manual_seed_all(_checked_seed(seed))
     else:
-        torch.default_generator.manual_seed(_checked_seed(seed))
+        sides.generator.manual_seed(_checked_seed(seed))
 
 
 def seed() -> int:

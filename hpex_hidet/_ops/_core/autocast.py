@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hpex_hidet._runtime import sides
+
 _WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")  # not in torch 2.11
 
 
@@ -11,6 +13,8 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     if not torch._C._is_any_autocast_enabled():
         return None
     kind = tensor.device.type
+    if kind == "cpu" and not torch.compiler.is_dynamo_compiling():
+        return sides.autocast_dtype(tensor.device)
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
 

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad, profiler
 from hpex_hidet._ops._core.autograd import tracks_gradient
 from hpex_hidet._ops._core.memory import is_whole
 from hpex_hidet._ops._core.shortcuts import DECLINED, Shortcut, Shortcuts
-from hpex_hidet._runtime import plans
+from hpex_hidet._runtime import plans, sides
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, NoneType, bool, int, float, str, torch.dtype})
 # No op has a kernel for autocast, as their callers choose the dtypes.
@@ -114,7 +114,7 @@ class Bypass:
             return DECLINED
         try:
             # With a guard, this tells as much as a shortcut's key does. The first shape only keeps the guards few.
-            modes = _get_threads(), _is_deterministic(), _is_grad_enabled()
+            modes = _get_threads(), _is_deterministic(), _is_grad_enabled(), sides.are_apart and arguments[0].device
             outline = self, modes, arguments[0].shape, arguments[shortcuts.settings], *map(type, arguments)
             guards = plans.shortcuts.get(outline, ())
         except (AttributeError, RuntimeError, TypeError):  # not a dense tensor, or a symbolic size

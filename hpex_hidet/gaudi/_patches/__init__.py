@@ -1,6 +1,5 @@
 """Every change that Gaudi mode makes to torch, one module for each."""
 
-import warnings
 from types import ModuleType
 
 from hpex_hidet.gaudi._patches import (
@@ -8,10 +7,11 @@ from hpex_hidet.gaudi._patches import (
     autocast,
     checkpoints,
     collective_order,
+    compiled_answers,
     cuda_module,
     default_device,
     device_arguments,
-    device_type,
+    device_objects,
     dispatch_key,
     distributed,
     generator,
@@ -23,11 +23,15 @@ from hpex_hidet.gaudi._patches import (
     replacing,
     storages,
     streams,
+    tensor_answers,
     torchscript,
 )
 
 PATCHES = (
+    device_objects,
     device_arguments,
+    tensor_answers,
+    compiled_answers,
     dispatch_key,
     default_device,
     generator,
@@ -40,7 +44,6 @@ PATCHES = (
     host_operands,
     distributed,
     collective_order,
-    device_type,
     cuda_module,
     accelerator,
     storages,
@@ -50,13 +53,7 @@ PATCHES = (
 
 
 def apply(patch: ModuleType) -> None:
-    """A patch that does not fit this torch is left out, so that programs that do not need it still run."""
-    try:
-        with replacing.all_or_nothing():
-            patch.install()
-    except Exception as error:
-        name = patch.__name__.rpartition(".")[2]
-        warnings.warn(f"Gaudi mode goes without its patch {name}, which failed its check: {error!r}", stacklevel=1)
+    replacing.attempt(patch.install)
 
 
 def install() -> None:

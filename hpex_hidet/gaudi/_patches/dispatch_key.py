@@ -7,6 +7,7 @@ import torch
 from hpex_hidet import hpu
 from hpex_hidet.gaudi._alias import real
 from hpex_hidet.gaudi._patches.replacing import Function
+from hpex_hidet.gaudi._sides.transfers import for_factory
 from hpex_hidet.hpu._untraced import never_compiled
 
 _FACTORIES = (
@@ -20,7 +21,7 @@ _library = torch.library.Library("aten", "IMPL")
 def _on_the_card(operator: Function) -> Function:
     @never_compiled
     def kernel(*arguments: Any, device: torch.device, **keywords: Any) -> Any:
-        return operator(*arguments, device=real(device), **keywords)
+        return operator(*arguments, device=for_factory(real(device)), **keywords)
 
     return kernel
 

@@ -8,12 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hpex_hidet.distributed  # noqa: F401  # registers the backend
 from hpex_hidet._runtime import card
-from hpex_hidet.gaudi._alias import names, real, real_type
+from hpex_hidet.gaudi._alias import is_the_card, names, real_type
 from hpex_hidet.gaudi._patches.replacing import Function, assign, check, translate, wrap
-
-
-def _is_the_card(device: Any) -> bool:
-    return real(device) is not device
 
 
 def _real_backend(backend: Any) -> Any:
@@ -35,7 +31,7 @@ def _creating_a_group(default_backend: str | None) -> Function:
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             call = signature.bind(*arguments, **keywords)
             backend = call.arguments["backend"] = _real_backend(call.arguments.get("backend")) or default_backend
-            if _is_the_card(call.arguments.get("device_id")):
+            if is_the_card(call.arguments.get("device_id")):
                 call.arguments["device_id"] = card.device() if backend == "hccl" and card.is_gpu() else None
             return original(*call.args, **call.kwargs)
 
@@ -47,7 +43,7 @@ def _creating_a_group(default_backend: str | None) -> Function:
 def _is_just_the_card(device_ids: Any) -> bool:
     """None is what `torch.cuda.current_device()` returns once a Gaudi script has overwritten it."""
     is_list = isinstance(device_ids, list | tuple)
-    return is_list and len(device_ids) == 1 and (device_ids[0] is None or _is_the_card(device_ids[0]))
+    return is_list and len(device_ids) == 1 and (device_ids[0] is None or is_the_card(device_ids[0]))
 
 
 def _real_ids(device_ids: Any) -> Any:
@@ -57,7 +53,7 @@ def _real_ids(device_ids: Any) -> Any:
 
 
 def _real_id(device: Any) -> Any:
-    return card.device().index if _is_the_card(device) else device
+    return card.device().index if is_the_card(device) else device
 
 
 def _barrier(original: Function) -> Function:

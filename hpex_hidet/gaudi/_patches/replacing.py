@@ -1,10 +1,9 @@
 """Puts a function in the place of one of torch's, so that the rest of torch takes it for the original."""
 
-import ctypes
 import functools
-import gc
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -15,39 +14,58 @@ from torch.jit import _builtins as script_builtins
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import _device_constructors
 
+from hpex_hidet.gaudi import _cpython
+from hpex_hidet.gaudi._imports import when_imported
 from hpex_hidet.hpu._untraced import never_compiled
 
 Function = Callable[..., Any]
 
-_undo = ExitStack()
+_undos: list[ExitStack] = []
 
 
 @contextmanager
 def all_or_nothing() -> Iterator[None]:
-    with _undo:
-        yield
-        _undo.pop_all()
+    with ExitStack() as undo:
+        _undos.append(undo)
+        try:
+            yield
+        finally:
+            _undos.pop()
+        undo.pop_all()
+
+
+def attempt(install: Callable[..., None], *arguments: Any) -> None:
+    """A patch that does not fit this torch is left out, so that programs that do not need it still run."""
+    try:
+        with all_or_nothing():
+            install(*arguments)
+    except Exception as error:
+        name = install.__module__.rpartition(".")[2]
+        warnings.warn(f"Gaudi mode goes without its patch {name}, which failed its check: {error!r}", stacklevel=1)
+
+
+def patch_on_import(name: str, install: Callable[[ModuleType], None]) -> None:
+    """For a module that not every program imports."""
+    when_imported(name, functools.partial(attempt, install))
 
 
 def assign(owner: object, name: str, value: object) -> None:
     """Like `setattr`, for an attribute that must exist already."""
-    _undo.callback(setattr, owner, name, getattr(owner, name))
+    _undos[-1].callback(setattr, owner, name, inspect.getattr_static(owner, name, None) or getattr(owner, name))
     setattr(owner, name, value)
 
 
 def assign_in_builtin_type(kind: type, name: str, value: object) -> None:
-    """Such a type refuses `setattr`. Its dict lies behind the proxy that `vars` gives."""
-    check(sys.implementation.name == "cpython", "Python is CPython")
-    (attributes,) = gc.get_referents(vars(kind))
+    _undos[-1].callback(_cpython.set_in_builtin_type, kind, name, vars(kind).get(name))
+    _cpython.set_in_builtin_type(kind, name, value)
 
-    def put(value: object) -> None:
-        attributes[name] = value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
-    _undo.callback(put, attributes[name])
-    put(value)
-    is_seen = getattr(kind, name) is getattr(value, "__func__", value)
-    check(is_seen, f"`{kind.__name__}.{name}` can be replaced")
+def wrap_getter(kind: type, name: str, make_getter: Callable[[Function], Function]) -> None:
+    """For a read-only attribute that is written in C."""
+    descriptor = getattr(kind, name)
+    _undos[-1].callback(
+        _cpython.replace_getter(descriptor, never_compiled(make_getter(_cpython.getter_of(descriptor))))
+    )
 
 
 def _introduce(wrapper: Function, original: Function) -> None:
@@ -82,8 +100,11 @@ def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) ->
     wrapper.__name__ = name
     if isinstance(owner, ModuleType):
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        wrapper = _cpython.as_builtin(wrapper) if inspect.isbuiltin(original) else wrapper
     else:
         wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    if owner is torch.Tensor:  # what dynamo traces for `Tensor.to(x, ...)`
+        wrapper._torchdynamo_inline = lambda self, *arguments, **keywords: getattr(self, name)(*arguments, **keywords)  # type: ignore[attr-defined]
     _introduce(wrapper, original)
     assign(owner, name, wrapper)
 

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from hpex_hidet._runtime import sides
 from hpex_hidet.hpu._backends import heap
 from hpex_hidet.hpu._backends.facts import Allocations, Defragmentations, Hardware
 from hpex_hidet.hpu._untraced import untraced
@@ -23,7 +24,7 @@ from hpex_hidet.hpu._untraced import untraced
 class HostStream:
     stream_id: int
     priority: int = 0
-    device: ClassVar[torch.device] = torch.device("cpu")
+    device: ClassVar[torch.device] = sides.CARD
 
     def query(self) -> bool:
         return True
@@ -66,14 +67,17 @@ def _processor_name() -> str:
 
 @untraced
 class Host:
-    device = torch.device("cpu")
-    generator = torch.default_generator
+    device = sides.CARD
 
     def __init__(self) -> None:
         self._thread = _ThreadState()
         self._stream_ids = itertools.count(1)
         self._sync_debug_mode = 0
         self._clocks = time.process_time(), time.perf_counter()
+
+    @property
+    def generator(self) -> torch.Generator:
+        return sides.generator
 
     @functools.cached_property
     def hardware(self) -> Hardware:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpex_hidet._runtime import sides
 from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, is_plain, storage_key
 from hpex_hidet.hpu.graphs._trees import Tree
 
@@ -21,6 +22,7 @@ def _modes() -> Hashable:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        sides.autocast.dtypes,
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.get_default_dtype(),
         torch._C._get_deterministic_algorithms(),

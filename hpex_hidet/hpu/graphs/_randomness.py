@@ -6,12 +6,12 @@ import random
 import torch
 from torch import Tensor
 
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, sides
 
 
 class TorchState:
     def __init__(self) -> None:
-        self._generators = [torch.default_generator]
+        self._generators = [torch.default_generator, sides.generator] if sides.are_apart else [torch.default_generator]
         if (device := card.device()).type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self._states: list[Tensor] = [generator.get_state() for generator in self._generators]

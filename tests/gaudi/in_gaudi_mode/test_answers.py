@@ -1,12 +1,14 @@
 """The program is told that it is on a Gaudi, in eager and in compiled code. Libraries are told the truth."""
 
+import copy
 import operator
+import pickle
 import sysconfig
 
 import pytest
 import torch
 
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, sides
 
 TRUTH = "cuda" if card.is_gpu() else "cpu"
 SOURCE = """
@@ -51,9 +53,44 @@ def test_a_host_tensor_is_on_the_cpu_even_where_the_host_is_the_card():
     assert torch.device("meta").type == "meta"
 
 
+def spellings(x):
+    device, gaudi, host = x.device, torch.device("hpu:0"), torch.device("cpu")
+    as_gaudi = [device == gaudi, gaudi == device, device in [gaudi], device == torch.device("hpu", 0), device != host]
+    as_gaudi += [device.type == "hpu", device.type != "cpu", device.index == 0, str(device) == "hpu:0"]
+    as_gaudi += [f"{device}" == "hpu:0", "hpu" in repr(device), x.is_hpu, not x.is_cpu, torch.device(device) == gaudi]
+    return as_gaudi, [device == torch.device("hpu"), device == torch.device("hpu:1"), device == "hpu:0", x.is_cuda]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_every_spelling_of_a_device_compares_as_on_a_gaudi(is_compiled):
+    torch.compiler.reset()
+    ask = torch.compile(lambda x: spellings(x + 1), backend="eager", fullgraph=True) if is_compiled else spellings
+    for device in ("hpu", "cpu", "hpu"):
+        as_gaudi, never = ask(torch.zeros(1, device=device))
+        assert as_gaudi == [device == "hpu"] * len(as_gaudi) and not any(never)
+
+
+def test_the_cards_device_is_a_key_and_survives_copies():
+    x, gaudi = torch.zeros(1, device="hpu"), torch.device("hpu:0")
+    assert {gaudi: 1, torch.device("cpu"): 2}[x.device] == 1 and len({x.device, x.cpu().device, gaudi}) == 2
+    assert torch.device(0) == gaudi == x.device and torch.device(0).type == "hpu" and x.get_device() == 0
+    for device in (copy.deepcopy(x.device), pickle.loads(pickle.dumps(x.device)), str(x.device), x.device.index):
+        assert x.to(device) is x and torch.ones(1, device=device).is_hpu
+    by_a_library = eval(
+        "[str(x.device), x.device.type, torch.device(x.device)]", library("timm") | {"x": x, "torch": torch}
+    )
+    assert all(x.to(device) is x for device in by_a_library)
+    assert (x.type(), x.cpu().type()) == ("torch.hpu.FloatTensor", "torch.FloatTensor")
+
+
 def test_on_a_gpu_the_host_is_not_the_card(monkeypatch):
-    monkeypatch.setattr(card, "is_gpu", lambda: True)
-    gpu, host = torch.device("cuda", 0), torch.device("cpu")
+    gpu, host = torch.device("cuda", 3), torch.device("cpu")
+    monkeypatch.setattr(sides, "are_apart", False)
+    monkeypatch.setattr(card, "is_open", True)
+    monkeypatch.setattr(card, "device", lambda: gpu)
+    assert (str(gpu), gpu.index) == ("hpu:0", 0) and gpu in {torch.device("hpu:0")} and gpu == torch.device(0)
+    assert torch.device("cuda", 1) != torch.device("hpu:0") != host
+    assert eval("torch.device(0)", library("accelerate.hooks") | {"torch": torch}) is gpu
     assert [gpu.type, host.type] == ["hpu", "cpu"]
     assert gpu.type != "cuda" and host.type != "hpu"
 
@@ -123,6 +160,19 @@ def test_compiled_code_may_use_what_dynamo_cannot_trace():
         return x.pin_memory() if x.cpu().device.type == "cpu" and x.is_cpu else x
 
     assert torch.compile(function, backend="aot_eager")(torch.zeros(1)) == function(torch.zeros(1))
+
+
+def test_a_subclass_is_asked_in_compiled_code_too():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs or {})
+
+    def function(x):
+        return x + torch.ones(1, device=x.device) + x.is_cpu + x.is_cuda
+
+    x = torch.ones(1, device="hpu").as_subclass(Watched)
+    assert torch.compile(function, backend="eager", fullgraph=True)(x).item() == function(x).item() == 2
 
 
 def test_hpu_backend():

@@ -65,7 +65,7 @@ UNWRAPPED_MAKERS = {
     "default": under_default,
     "aten": lambda device: torch.ops.aten.ones([2], device=torch.device(device)),
     "aten copy": lambda device: torch.ops.aten._to_copy(HOST, device=torch.device(device)),
-    "imported early": lambda device: torch.rand.__wrapped__(2, device=device),
+    "imported early": lambda device: torch.rand.__self__.__call__.__wrapped__(2, device=device),
     "script": lambda device: scripted_zeros(torch.device(device)),
 }
 
@@ -165,11 +165,20 @@ def test_wrapped_functions_pickle_and_trace_as_torchs_own():
     assert traced(HOST).tolist() == [2, 2]
 
 
+def test_a_factory_that_a_class_holds_does_not_become_a_method():
+    class Maker:
+        zeros, like, tensor, frequencies = torch.zeros, torch.ones_like, torch.tensor, torch.fft.fftfreq
+
+    assert Maker().zeros is Maker.zeros is torch.zeros
+    made = Maker().zeros(2, device="hpu"), Maker().like(HOST), Maker().tensor([2, 2]), Maker().frequencies(2)
+    assert [tensor.tolist() for tensor in made] == [[0, 0], [1, 1], [2, 2], [0, -0.5]]
+
+
 def test_generators():
     draws = [torch.randn(3, device="hpu", generator=torch.Generator(name).manual_seed(1)) for name in NAMES[:-1]]
     assert all(torch.equal(draw, draws[0]) for draw in draws)
     generator = torch.Generator(device="hpu")
-    assert isinstance(generator, torch.Generator) and generator.device.index == CARD.index
+    assert isinstance(generator, torch.Generator) and generator.device == CARD
     assert torch.equal(copy.deepcopy(torch.Generator().manual_seed(3)).get_state(), torch.manual_seed(3).get_state())
     assert not isinstance(HOST, torch.Generator) and issubclass(type(generator), torch.Generator)
 
@@ -269,7 +278,8 @@ def test_pinning_works_without_a_warning():
     with warnings.catch_warnings(action="error"):
         loader = DataLoader([HOST, HOST], pin_memory=True, pin_memory_device="hpu")
         pinned = [HOST.pin_memory(), HOST.pin_memory(device="hpu"), torch.ones(2, pin_memory=True), *loader]
-        assert [tensor.is_pinned("hpu") for tensor in pinned] == [card.is_gpu()] * 5
+        assert [tensor.is_pinned("hpu") for tensor in pinned] == [True] * 5
+        assert not HOST.is_pinned("hpu") and not (pinned[0] + 1).is_pinned() and pinned[0].pin_memory() is pinned[0]
     assert all(tensor.sum() == 2 for tensor in pinned)
 
 

@@ -1,0 +1,151 @@
+"""Which side a tensor is on. `marks.cpp` keeps track, and is built when the first tensor goes to the card."""
+
+import ctypes
+import hashlib
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import _functorch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from hpex_hidet._runtime import cache, cxx, sides
+from hpex_hidet._runtime.program import CompileError, Program
+from hpex_hidet._runtime.sides import CARD, HOST
+from hpex_hidet.hpu._untraced import untraced
+
+# These numbers are also in marks.cpp.
+_UNMARKABLE, _HOST, _CARD, _PINNED = range(4)
+_AUTOCAST = {None: 1, torch.bfloat16: 2, torch.float16: 3}
+_ONTO_HOST, _ONTO_CARD = torch.device("cpu", 125), torch.device("cpu", 126)
+
+_FLAGS = "-std=gnu++20", "-O2", "-DNDEBUG"
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "start": (None, ctypes.c_void_p),
+    "tensor_address": (ctypes.c_void_p, ctypes.py_object),
+    "tensor_mark": (ctypes.c_int, ctypes.py_object),
+    "set_tensor_mark": (None, ctypes.py_object, ctypes.c_int),
+    "storage_mark": (ctypes.c_int, ctypes.c_void_p),
+    "set_storage_mark": (None, ctypes.c_void_p, ctypes.c_int),
+    "set_autocast": (None, ctypes.c_int, ctypes.c_int),
+    "set_in_card_graph": (None, ctypes.c_bool),
+}
+_library: Any = None
+_lock = threading.Lock()
+
+
+class _Thread(threading.local):
+    is_in_card_graph = False
+
+
+thread = _Thread()
+
+
+def _binary() -> bytes:
+    source, root = Path(__file__).with_suffix(".cpp").read_text(), Path(torch.__file__).parent
+    ingredients = repr(
+        (source, _FLAGS, torch.__version__, torch.version.git_version, cxx.command(), platform.libc_ver())
+    )
+    key = f"gaudi_marks-cpu-torch-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
+    if not (program := cache.read(key)):
+        flags = *_FLAGS, f"-I{root / 'include'}"
+        binary, log = cxx.compile_library(source, flags, (f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"))
+        cache.write(key, program := Program(source, [], [], binary, log), "what tells the card from the host")
+    return program.binary
+
+
+def _started() -> Any:
+    library = cxx.load_library(_binary())
+    for name, signature in _SIGNATURES.items():  # these keep Python's lock, which is quicker
+        setattr(library, name, ctypes.PYFUNCTYPE(*signature)((name, library)))
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if library.tensor_address(probe := Tensor()) != probe._cdata:
+            raise CompileError(f"Gaudi mode cannot find a tensor in its Python object, in torch {torch.__version__}")
+    library.start(sides.generator._cdata)  # type: ignore[attr-defined]
+    return library
+
+
+@untraced
+def _native() -> Any:
+    global _library
+    if _library is None:
+        with _lock:
+            _library = _library or _started()
+    return _library
+
+
+def _inner(tensor: Tensor) -> list[Tensor]:
+    """What a wrapper, such as a DTensor or one of `vmap`'s, is made of."""
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        return [_functorch.get_unwrapped(tensor)]
+    if is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in parts if isinstance(part, Tensor)]
+    return []
+
+
+@untraced
+def is_on_card(tensor: Tensor) -> bool:
+    if _library is None:
+        return False
+    if (mark := _library.tensor_mark(tensor)) == _CARD:
+        return True
+    return (mark == _UNMARKABLE or type(tensor) is not Tensor) and any(map(is_on_card, _inner(tensor)))
+
+
+def side_of(tensor: Tensor) -> torch.device:
+    return CARD if is_on_card(tensor) else HOST
+
+
+def onto(side: torch.device) -> torch.device:
+    """A device for torch's ops, whose result is then new and on that side. So it is in a graph's replay too."""
+    _native()
+    return _ONTO_CARD if side is CARD else _ONTO_HOST
+
+
+def put(tensor: Tensor, side: torch.device) -> None:
+    """Declares where the tensor is, with all that shares its memory."""
+    for part in _inner(tensor):
+        put(part, side)
+    if is_on_card(tensor) != (side is CARD):
+        _native().set_tensor_mark(tensor, _CARD if side is CARD else _HOST)
+
+
+def put_storage_on_card(storage: UntypedStorage) -> None:
+    _native().set_storage_mark(storage._cdata, _CARD)
+
+
+def is_storage_on_card(storage: UntypedStorage) -> bool:
+    return _library is not None and _library.storage_mark(storage._cdata) == _CARD
+
+
+def pin(tensor: Tensor) -> None:
+    _native().set_tensor_mark(tensor, _PINNED)
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    return _library is not None and _library.tensor_mark(tensor) == _PINNED
+
+
+def set_autocast(dtypes: tuple[torch.dtype | None, torch.dtype | None] | None) -> None:
+    """Sets `sides.autocast.dtypes`, for torch's ops too."""
+    if dtypes != sides.autocast.dtypes:
+        _native().set_autocast(*((_AUTOCAST[dtype] for dtype in dtypes) if dtypes else (0, 0)))
+        sides.autocast.dtypes = dtypes
+
+
+@contextmanager
+def in_card_graph() -> Iterator[None]:
+    """For compiled code, whose tensors have no marks. It gets the card's generator and autocast."""
+    was_in, thread.is_in_card_graph = thread.is_in_card_graph, True
+    _native().set_in_card_graph(True)
+    try:
+        yield
+    finally:
+        thread.is_in_card_graph = was_in
+        _library.set_in_card_graph(was_in)
