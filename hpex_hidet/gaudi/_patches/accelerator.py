@@ -16,25 +16,28 @@ _TorchStream = torch.Stream
 _TorchEvent = torch.Event
 
 _SHARED_NAMES = (
-    "current_stream device_count empty_cache is_available max_memory_allocated max_memory_reserved memory_allocated "
+    "device_count empty_cache is_available max_memory_allocated max_memory_reserved memory_allocated "
     "memory_reserved reset_accumulated_memory_stats reset_peak_memory_stats set_stream synchronize"
 )
-_ANSWERS: dict[str, Function] = {name: getattr(hpu, name) for name in _SHARED_NAMES.split()} | {
-    "current_accelerator": lambda check_available=False: torch.device("hpu"),
-    "current_device_idx": hpu.current_device,
-    "current_device_index": hpu.current_device,
-    "get_memory_info": hpu.mem_get_info,
-    "set_device_idx": hpu.set_device,
-    "set_device_index": hpu.set_device,
-}
 
 
 @untraced
 class _CardStream(hpu.Stream, _TorchStream):  # type: ignore[misc, override]
-    """Both kinds of stream at once, for a card that is the host, where torch's own has no events."""
+    """Both kinds of stream at once, so that it mixes with either. On the CPU, torch's own has no events."""
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
-        return _TorchStream.__new__(cls, "cpu")
+    def __new__(cls, device: Any = None, *, priority: int = 0) -> Any:
+        return cls._around(hpu.Stream(device, priority)._native)
+
+    def __init__(self, device: Any = None, *, priority: int = 0) -> None:
+        """`__new__` has done it all."""
+
+    @classmethod
+    def _around(cls, native: Any) -> Any:
+        same = native if isinstance(native, _TorchStream) else _TorchStream("cpu")
+        numbers = {name: getattr(same, name) for name in ("stream_id", "device_index", "device_type")}
+        stream = _TorchStream.__new__(cls, **numbers)
+        stream._native = native
+        return stream
 
 
 @untraced
@@ -46,7 +49,7 @@ class _CardEvent(hpu.Event, _TorchEvent):  # type: ignore[misc]
         self, device: Any = None, *, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
         if interprocess:
-            raise ValueError("interprocess must be False where the card is the CPU, got True")
+            raise ValueError("interprocess must be False for an event of the card, got True")
         super().__init__(enable_timing)
 
 
@@ -58,7 +61,7 @@ class _SameInstances(type):
         return type.__subclasscheck__(vars(cls).get("_stands_for", cls), subclass)
 
 
-def _taking_the_card(kind: Any, on_the_host: type) -> type:
+def _taking_the_card(kind: Any, on_the_card: type) -> type:
     """A class that makes torch's own `kind`, whose constructor is in C and cannot be wrapped."""
 
     @never_compiled
@@ -68,12 +71,21 @@ def _taking_the_card(kind: Any, on_the_host: type) -> type:
         given = arguments[0] if arguments else keywords.pop("device", None)
         is_default = given is None and _callers.sees_a_gaudi(sys._getframe(1).f_globals)
         device = card.device() if is_default else real(given)
-        return (on_the_host if card.is_open and device is card.device() and not card.is_gpu() else kind)(
-            device, *arguments[1:], **keywords
-        )
+        return (on_the_card if card.is_open and device is card.device() else kind)(device, *arguments[1:], **keywords)
 
     stand_in = _SameInstances(kind.__name__, (kind,), {"__new__": new, "__module__": "torch", "_stands_for": kind})
     return stand_in
+
+
+_ANSWERS: dict[str, Function] = {name: getattr(hpu, name) for name in _SHARED_NAMES.split()} | {
+    "current_accelerator": lambda check_available=False: torch.device("hpu"),
+    "current_device_idx": hpu.current_device,
+    "current_device_index": hpu.current_device,
+    "current_stream": lambda device=None: _CardStream._around(hpu.current_stream(device)._native),
+    "get_memory_info": hpu.mem_get_info,
+    "set_device_idx": hpu.set_device,
+    "set_device_index": hpu.set_device,
+}
 
 
 def _answering(name: str) -> Function:
@@ -94,7 +106,16 @@ def _device_index(original: Function) -> Function:
     return wrapper
 
 
+def _get_device_module(original: Function) -> Function:
+    def wrapper(device: Any = None) -> Any:
+        is_the_card = device is None or (card.is_open and device is card.device())
+        return hpu if is_the_card and _callers.sees_a_gaudi(sys._getframe(1).f_globals) else original(device)
+
+    return wrapper
+
+
 def install() -> None:
+    wrap(torch, "get_device_module", _get_device_module)
     assign(torch, "Stream", _taking_the_card(_TorchStream, _CardStream))
     assign(torch, "Event", _taking_the_card(_TorchEvent, _CardEvent))
     for name in _ANSWERS:

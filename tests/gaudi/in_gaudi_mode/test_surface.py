@@ -63,6 +63,8 @@ def test_torchs_streams_and_events(arguments):
         assert torch.accelerator.current_stream().stream_id == stream.stream_id != 0
         start.record()
     stream.wait_event(start)
+    stream.wait_stream(torch.hpu.current_stream())
+    torch.hpu.current_stream().wait_event(start)
     stream.record_event(end).synchronize()
     assert start.elapsed_time(end) >= 0 and torch.hpu.current_stream().stream_id == 0
     assert type(torch.Stream("cpu")) is torch._C.Stream
@@ -72,6 +74,7 @@ def test_the_card_is_the_programs_accelerator():
     accelerator = torch.accelerator
     assert accelerator.is_available() and accelerator.current_accelerator().type == "hpu"
     assert (accelerator.device_count(), accelerator.current_device_index()) == (torch.hpu.device_count(), 0)
+    assert torch.get_device_module() is torch.hpu and isinstance(accelerator.current_stream(), torch.Stream)
     accelerator.set_device_index(0)
     with accelerator.device_index(0):
         x = torch.ones(2).to(accelerator.current_accelerator(check_available=True))
