@@ -90,14 +90,30 @@ def test_the_card_is_the_programs_accelerator():
 def test_storages(name):
     host = torch.UntypedStorage([1, 2])
     for storage in (torch.UntypedStorage([1, 2], device=name), host.to(device=name), host.hpu()):
-        assert storage.tolist() == [1, 2] and storage.device == card.device()
-    assert torch.UntypedStorage(3, device=name).nbytes() == 3
+        assert storage.tolist() == [1, 2] and storage.is_hpu and not host.is_hpu
+        assert storage.to(device=name) is storage
+        storage.cpu().fill_(7)
+        assert storage.tolist() == [1, 2]
+        storage.fill_(7)
+        assert host.tolist() == [1, 2]
+    assert torch.UntypedStorage(3, device=name).nbytes() == 3 and ones().untyped_storage().is_hpu
 
 
 @pytest.mark.parametrize("constructor", [torch.Tensor, torch.FloatTensor, torch.LongTensor])
 def test_the_legacy_constructors_refuse_the_card_as_they_do_any_device(constructor):
     with pytest.raises(RuntimeError, match="legacy constructor expects device type: cpu"):
         constructor([1, 2], device="hpu")
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("keys", ["HPU CPU", "CPU HPU", "HPU CUDA CPU", "HPU CompositeExplicitAutograd"])
+def test_a_kernel_for_hpu_serves_the_card_alone(keys):
+    with torch.library._scoped_library("surface", "FRAGMENT") as library:
+        library.define("step(Tensor x) -> Tensor")
+        for key in keys.split():
+            library.impl("step", (lambda x: x + 1) if key == "HPU" else (lambda x: x - 1), key)
+        assert torch.ops.surface.step(ones()).tolist() == [2, 2]
+        assert torch.ops.surface.step(torch.ones(2)).tolist() == [0, 0]
 
 
 def test_a_custom_op_for_hpu():
@@ -142,6 +158,23 @@ def test_torchscript_follows_eager_code():
     expected = [True, False, True, True, True, True, True, False, True, True]
     assert torch.jit.script(branches)(ones(), torch.device("hpu:0"), "hpu") == expected
     assert torch.jit.script(Scripted())(ones()).tolist() == [2, 2]
+
+
+def across(host: torch.Tensor, x: torch.Tensor, device: torch.device):
+    host.to("hpu").mul_(2), host.to(device=device).mul_(2), x.cpu().mul_(2), x.to("cpu").mul_(2)
+    x.to("hpu").add_(1)
+    queue = [host, x, x.to(torch.float16)]
+    kinds = [queue.pop().device.type, queue.pop().cpu().device.type, host.device.type, host.to(device).device.type]
+    return kinds, len(queue), [host.device == device, host.device == x.device, x.device == torch.device("cpu")]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_tells_the_card_from_the_host():
+    scripted = torch.jit.script(across)
+    for _ in range(3):  # it optimises after two calls
+        host, x = torch.ones(2), ones()
+        assert scripted(host, x, torch.device("hpu")) == (["hpu", "cpu", "cpu", "hpu"], 1, [False] * 3)
+        assert (host.tolist(), x.tolist()) == ([1, 1], [2, 2])
 
 
 @pytest.mark.slow
