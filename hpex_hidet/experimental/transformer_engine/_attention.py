@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hpex_hidet._ops._core import capture, checks
@@ -81,6 +82,9 @@ class FusedAttention(Fp8Module):
         is_causal: bool | None = False,
         softmax_mode: str = "None",
     ) -> Tensor:
+        dtypes = (getattr(tensor, "dtype", None) for tensor in (query, key, value))
+        dtype = next((dtype for dtype in dtypes if dtype in checks.FLOATS), torch.bfloat16)
+        query, key, value = (self._as_floats(tensor, dtype) for tensor in (query, key, value))
         call.check_tensors(query, key, value, attention_mask)
         options = attention_mask, self.attention_dropout if self.training else 0.0, bool(is_causal), self.scale
         if self._is_plain_to_compile():

@@ -144,6 +144,7 @@ class Linear(Fp8Module):
         check_flag("is_first_microbatch", is_first_microbatch, optional=True)
         weight = self._given_or_own("weight", weight)
         bias = self._given_or_own("bias", bias) if self.use_bias else bias
+        inp = self._as_floats(inp, getattr(weight, "dtype", torch.float32))
         self._check(inp, weight, bias := None if isinstance(bias, Tensor) and not bias.numel() else bias)
 
         ranks = self._ranks(inp)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from _hpex_kernels.delayed_scaling.schedule import STEPS
+from hpex_hidet._ops._core import checks
 from hpex_hidet.experimental.transformer_engine import _context, _saved_state
 from hpex_hidet.experimental.transformer_engine._recomputation import FirstPasses, is_in_backward
 from hpex_hidet.experimental.transformer_engine._scaler import Measuring, Scaler, Snapshot, Step
@@ -77,6 +78,13 @@ class Fp8Module(nn.Module):
     def _is_plain_to_compile(self) -> bool:
         """With FP8 off, a module that has run in it may still be repeating such a pass."""
         return torch.compiler.is_compiling() and not self._settings.enabled and self._scaler.format is None
+
+    def _as_floats(self, input: Tensor, dtype: torch.dtype) -> Tensor:
+        """A pass in FP8 converts an input of integers, booleans or FP8. So does its recomputation."""
+        if not isinstance(input, Tensor) or input.dtype in checks.FLOATS or input.is_complex():
+            return input
+        is_in_fp8 = self._settings.enabled or (self._scaler.format is not None and is_in_backward())
+        return input.to(dtype) if is_in_fp8 else input
 
     @contextmanager
     def _step(self, device: torch.device) -> Iterator[Step | None]:

@@ -41,6 +41,7 @@ def cast_to_fp8(
         raise TypeError(f"otype must be {' or '.join(map(str, checks.FP8))}, got {otype}")
     scale, inverse = (_slot_of(fp8_meta_tensor, field, 1, fp8_tensor, inp) for field in ("scale", "scale_inv"))
     amaxes = _slot_of(fp8_meta_tensor, "amax_history", 2, fp8_tensor, inp) if measure_amax else None
+    inp = inp if inp.is_floating_point() or inp.is_complex() else inp.float()
     casts = cast(inp, Copy(otype, scale, bool(stochastic_rounding)), amax=amaxes is not None)
     if amaxes is not None and isinstance(row := getattr(fp8_meta_tensor, "amax_history_index", None), Tensor):
         amaxes.index_copy_(0, row.view(1).long() % len(amaxes), casts.amax.view(1).to(amaxes.dtype))

@@ -63,9 +63,9 @@ def fp8_autocast(
         buffer.reduce()
 
 
-def set_measurement_mode(manual: bool, manual_value: bool = True) -> None:
+def set_measurement_mode(manual: bool | None, manual_value: bool | None = True) -> None:
     """With `manual`, steps measure their amaxes only if `manual_value`, and the step after one that did updates."""
-    check_flag("manual", manual)
+    check_flag("manual", manual, optional=True)
     check_flag("manual_value", manual_value, optional=not manual)
     _context.set_manual_mode(bool(manual_value) if manual else None)
 

@@ -48,6 +48,25 @@ _SOFTMAX_FP8 = (
     "(Tensor input, int dim, {0}? input_scale=None, {1}? output_scale=None, {2}? inv_attn_heads=None,"
     " Tensor? fused_add=None) -> Tensor"
 )
+_FP8_GEMM = (
+    f"({_PRODUCT}, {{0}}? A_scale_inv, {{1}}? B_scale_inv, Tensor? bias, bool accumulate, Tensor(a!) out) -> Tensor(a!)"
+)
+_CONV2D_FP8 = (
+    "(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1,"
+    " int groups=1, ScalarType? out_dtype=None, {0}? scale_input=None, {1}? scale_weight=None) -> Tensor"
+)
+_INTO_FP8 = (
+    "(Tensor input, {0}? scale, bool stochastic_rounding, Tensor(a!) out, Tensor(b!) amax) -> (Tensor(a!), Tensor(b!))"
+)
+_TO_BOTH_FP8 = (
+    "(Tensor input, {0}? scale_152=None, {1}? scale_143=None, bool stochastic_rounding=False, bool is_amax=False)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_FP8_ATTENTION_BACKWARD = (
+    "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor P, Tensor? dm, bool is_causal, float p, float scale,"
+    " {0}? d_scale_q, {0}? d_scale_k, {0}? d_scale_v, {0}? d_scale_s, {0}? d_scale_do, {0}? d_scale_ds,"
+    " {0}? q_scale_s, {0}? q_scale_ds, bool is_amax_ds, Tensor fwd_out) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 _SCALE_TYPES = {"t": "Tensor", "f": "float", "l": "float[]"}
 
 
@@ -70,32 +89,14 @@ _SCHEMAS = {
         ),
     },
     "fast_math": {f"{name}_fast_math": "(Tensor self) -> Tensor" for name in ("exp", "sqrt", "rsqrt")},
-    "fp8_attention": {
-        "fp8_sdpa_bwd": (
-            "(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor P, Tensor? dm, bool is_causal, float p, float scale,"
-            " Tensor? d_scale_q, Tensor? d_scale_k, Tensor? d_scale_v, Tensor? d_scale_s, Tensor? d_scale_do,"
-            " Tensor? d_scale_ds, Tensor? q_scale_s, Tensor? q_scale_ds, bool is_amax_ds, Tensor fwd_out)"
-            " -> (Tensor, Tensor, Tensor, Tensor)"
-        ),
-    },
-    "fp8_convolution": {
-        "conv2d_fp8": (
-            "(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, int[2] dilation=1,"
-            " int groups=1, ScalarType? out_dtype=None, Tensor? scale_input=None, Tensor? scale_weight=None) -> Tensor"
-        ),
-    },
+    "fp8_attention": _overloads("fp8_sdpa_bwd", _FP8_ATTENTION_BACKWARD, "tf", t="", f=".scalar"),
+    "fp8_convolution": _overloads("conv2d_fp8", _CONV2D_FP8, "tfl", tt="", ff=".scalar", ll=".scalar_list"),
     "fp8_cast": {
         "cast_from_fp8": _FROM_FP8.format("Tensor?"),
         "cast_from_fp8.scalar": _FROM_FP8.format("float"),
         "cast_from_fp8.scalar_list": _FROM_FP8.format("float[]"),
-        "cast_to_fp8": (
-            "(Tensor input, Tensor? scale, bool stochastic_rounding, Tensor(a!) out, Tensor(b!) amax)"
-            " -> (Tensor(a!), Tensor(b!))"
-        ),
-        "cast_to_fp8_hybrid": (
-            "(Tensor input, Tensor? scale_152=None, Tensor? scale_143=None, bool stochastic_rounding=False,"
-            " bool is_amax=False) -> (Tensor, Tensor, Tensor)"
-        ),
+        **_overloads("cast_to_fp8", _INTO_FP8, "tf", t="", f=".scalar"),
+        **_overloads("cast_to_fp8_hybrid", _TO_BOTH_FP8, "tf", tt="", ff=".scalar"),
         "cast_to_fp8_v2": _TO_FP8.format("Tensor? scale=None"),
         "cast_to_fp8_v2.scalar": _TO_FP8.format("float scale"),
         "cast_to_fp8_v2.scalar_list": _TO_FP8.format("float[] scale"),
@@ -103,10 +104,7 @@ _SCHEMAS = {
         "sum_fp8": "(Tensor self, int[1]? dim=None, bool keepdim=False, ScalarType? out_dtype=None) -> Tensor",
     },
     "fp8_gemm": {
-        "fp8_gemm": (
-            f"({_PRODUCT}, Tensor? A_scale_inv, Tensor? B_scale_inv, Tensor? bias, bool accumulate, Tensor(a!) out)"
-            " -> Tensor(a!)"
-        ),
+        **_overloads("fp8_gemm", _FP8_GEMM, "tf", tt="", ff=".scalar"),
         **_overloads("fp8_gemm_v2", _FP8_GEMM_V2, "tfl", tt="", ff=".scalar", ll=".scalar_list"),
     },
     "int4": {"convert_from_int4": _FROM_4_BITS, "convert_from_uint4": _FROM_4_BITS},

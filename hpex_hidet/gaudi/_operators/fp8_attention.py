@@ -7,7 +7,7 @@ from torch import Tensor
 from hpex_hidet._ops import softmax
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.checks import FP8
-from hpex_hidet._ops._core.scales import check_single
+from hpex_hidet._ops._core.scales import Scale, check_single
 from hpex_hidet._ops.attention import call, dropout
 from hpex_hidet._ops.fp8_cast import Copy, cast, cast_back
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
@@ -29,7 +29,9 @@ def _check_tensors(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, P: Tensor, dm:
         checks.is_beside("dm", dm, q)
 
 
-def _scalar(name: str, scale: Tensor | None, q: Tensor) -> Tensor | None:
+def _scalar(name: str, scale: Scale, q: Tensor) -> Tensor | None:
+    if scale is not None and not isinstance(scale, Tensor):
+        return q.new_full((), checks.real_number(name, scale), dtype=torch.float32)
     check_single(name, scale, q)
     return None if scale is None else scale.detach().reshape(())
 
@@ -55,11 +57,11 @@ def fp8_sdpa_bwd(
     is_causal: bool,
     p: float,
     scale: float,
-    *rest: Tensor | None,
+    *rest: Scale,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """P already holds the causality, and with v it gives what `fwd_out` would. amax_ds is always measured."""
     *scales, _, fwd_out = rest
-    assert fwd_out is not None
+    assert isinstance(fwd_out, Tensor)
     if not 0 <= p <= 1:
         raise ValueError(f"p must be between 0 and 1, got {p}")
     if p and dm is None:

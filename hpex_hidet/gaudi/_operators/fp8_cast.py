@@ -26,7 +26,7 @@ def cast_from_fp8(
 
 
 def cast_to_fp8(
-    input: Tensor, scale: Tensor | None, stochastic_rounding: bool, out: Tensor, amax: Tensor
+    input: Tensor, scale: Scale, stochastic_rounding: bool, out: Tensor, amax: Tensor
 ) -> tuple[Tensor, Tensor]:
     """An empty `amax` is left alone."""
     checks.has_dtype("out", out, checks.FP8)
@@ -44,8 +44,8 @@ def cast_to_fp8(
 
 def cast_to_fp8_hybrid(
     input: Tensor,
-    scale_152: Tensor | None = None,
-    scale_143: Tensor | None = None,
+    scale_152: Scale = None,
+    scale_143: Scale = None,
     stochastic_rounding: bool = False,
     is_amax: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:

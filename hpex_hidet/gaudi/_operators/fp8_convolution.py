@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.scales import Scale, unlisted
 from hpex_hidet._ops.fp8_gemm import fp8_gemm
+from hpex_hidet.gaudi._operators.fp8_results import rounded, wide
 
 Pair = Sequence[int]
 
@@ -44,6 +46,13 @@ def _term(name: str, tensor: Tensor | None, count: int, shape: Sequence[int], in
     return tensor.reshape(shape)
 
 
+def _scale(name: str, given: Scale | Sequence[float], input: Tensor) -> tuple[Tensor | None, float]:
+    """A tensor, or else a number."""
+    if (scale := unlisted(name, given, input)) is None or isinstance(scale, Tensor):
+        return _term(name, scale, 1, (), input), 1.0
+    return None, checks.real_number(name, scale)
+
+
 def _windows(input: Tensor, window: Pair, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
     """A view of the padded codes, `[batch, channels, *window, *output]`. The code 0 is zero in both formats."""
     codes = input.view(torch.uint8)
@@ -65,18 +74,21 @@ def conv2d_fp8(
     dilation: int | Pair = 1,
     groups: int = 1,
     out_dtype: torch.dtype | None = None,
-    scale_input: Tensor | None = None,
-    scale_weight: Tensor | None = None,
+    scale_input: Scale | Sequence[float] = None,
+    scale_weight: Scale | Sequence[float] = None,
 ) -> Tensor:
     _check_operands(input, weight, groups)
     steps = _pair("stride", stride, 1), _pair("padding", padding, 0), _pair("dilation", dilation, 1)
     (filters, channels, *window), batch = weight.shape, input.shape[0]
-    scales = _term("scale_input", scale_input, 1, (), input), _term("scale_weight", scale_weight, 1, (), input)
+    of_input, input_factor = _scale("scale_input", scale_input, input)
+    of_weight, weight_factor = _scale("scale_weight", scale_weight, input)
+    factor = checks.real_number("scale_input times scale_weight", input_factor * weight_factor)
     bias = _term("bias", bias, filters, (groups, filters // groups, 1), input)
 
     windows, depth = _windows(input, window, *steps), channels * window[0] * window[1]
     height, width = windows.shape[4:]
     patches = windows.reshape(batch, groups, depth, height * width).view(input.dtype)
     rows = weight.reshape(groups, filters // groups, depth)
-    product = fp8_gemm(rows, patches, *scales, bias, out_dtype=out_dtype or torch.bfloat16)
-    return product.view(batch, filters, height, width)
+    dtype = out_dtype or torch.bfloat16
+    product = fp8_gemm(rows, patches, of_input, of_weight, bias, out_dtype=wide(dtype), scale=factor)
+    return rounded(product, dtype).view(batch, filters, height, width)

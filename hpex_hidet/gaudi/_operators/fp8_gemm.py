@@ -6,6 +6,7 @@ from torch import Tensor
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.scales import Scale, shaped, tensor_and_factor, unlisted
 from hpex_hidet._ops.fp8_gemm import fp8_gemm as product
+from hpex_hidet.gaudi._operators.fp8_results import rounded, wide
 
 
 def _oriented(name: str, operand: Tensor, transposed: bool) -> Tensor:
@@ -38,7 +39,7 @@ def fp8_gemm_v2(
         if term is not None:
             checks.is_tensor(name, term)
     scale = checks.real_number("A_scale_inv times B_scale_inv", a_number * b_number)
-    return product(a, b, a_scale, b_scale, bias, addend, out_dtype=out_dtype, scale=scale)
+    return rounded(product(a, b, a_scale, b_scale, bias, addend, out_dtype=wide(out_dtype), scale=scale), out_dtype)
 
 
 def fp8_gemm(
@@ -48,8 +49,8 @@ def fp8_gemm(
     trans_B: bool,
     D: Tensor | None,
     out_dtype: torch.dtype,
-    A_scale_inv: Tensor | None,
-    B_scale_inv: Tensor | None,
+    A_scale_inv: Scale,
+    B_scale_inv: Scale,
     bias: Tensor | None,
     accumulate: bool,
     out: Tensor,

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.int4 import dequantize_op
+from hpex_hidet.gaudi._operators.fp8_results import rounded, wide, widened
 
 
 def _convert(input: Tensor, scale: Tensor, zero_point: Tensor | None, out_dtype: torch.dtype, signed: bool) -> Tensor:
@@ -10,7 +11,8 @@ def _convert(input: Tensor, scale: Tensor, zero_point: Tensor | None, out_dtype:
     for name, tensor in given.items():
         checks.is_tensor(name, tensor)
         checks.needs_no_gradient(name, tensor)
-    return dequantize_op(input, scale, zero_point, signed, out_dtype)
+    zero_point = None if zero_point is None else widened(zero_point)
+    return rounded(dequantize_op(input, widened(scale), zero_point, signed, wide(out_dtype)), out_dtype)
 
 
 def convert_from_int4(input: Tensor, scale: Tensor, zero_point: Tensor | None, out_dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.autocast import reduction_dtype
 from hpex_hidet._ops.masked_softmax import call
 from hpex_hidet._ops.softmax import forward_op
+from hpex_hidet.gaudi._operators.fp8_results import rounded, wide, widened
 
 
 def custom_softmax(input: Tensor, flavor: int) -> Tensor:
@@ -63,9 +64,11 @@ def scaled_masked_triangular_softmax(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`use_max` and `mode` trade accuracy for speed on Gaudi. Here the result is always the accurate one."""
-    scale = _checked_scale(self, inv_scale_attn)
+    if out_dtype is None and self.dtype in checks.FP8:
+        out_dtype = self.dtype
+    scale = _checked_scale(self := widened(self), inv_scale_attn)
     call.check_bounds("start_end", start_end, self)
-    x, dtype = call.with_result_dtype("out_dtype", self, out_dtype)
+    x, dtype = call.with_result_dtype("out_dtype", self, out_dtype and wide(out_dtype))
     *leading, queries, keys = x.shape
     if grouped_batch_size < 1 or (matrices := math.prod(leading)) % grouped_batch_size:
         raise ValueError(
@@ -76,4 +79,5 @@ def scaled_masked_triangular_softmax(
         raise ValueError(f"start_end must have shape {[groups, 2]} or {[2 * groups]}, got {list(start_end.shape)}")
     starts, ends = start_end.reshape(groups, 1, 1, 1, 2).unbind(-1)
     grouped = x.reshape(groups, grouped_batch_size, queries, keys)
-    return masked_softmax.forward_op(grouped, None, starts, ends, scale, bool(queries != 1), dtype).view(x.shape)
+    y = masked_softmax.forward_op(grouped, None, starts, ends, scale, bool(queries != 1), dtype)
+    return rounded(y, out_dtype or dtype).view(x.shape)
