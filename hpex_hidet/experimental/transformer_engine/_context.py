@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hpex_hidet.experimental.transformer_engine.recipe import DelayedScaling, Format
+from hpex_hidet.hpu.graphs import _frozen
 
 _fields_of = attrgetter(*(each.name for each in fields(DelayedScaling)))
 _checked_recipes: list[tuple[tuple[Any, ...], DelayedScaling]] = []
@@ -76,6 +77,10 @@ def is_in_a_region() -> bool:
 
 def set_manual_mode(mode: bool | None) -> None:
     current().manual_mode = vars(settings)["manual_mode"] = mode
+
+
+# Gaudi programs keep one cached copy of a model that measures and one that does not, and choose by calling one.
+_frozen.SETTINGS.append(_frozen.Setting(lambda: current().manual_mode, set_manual_mode, lambda: current().enabled))
 
 
 @contextmanager

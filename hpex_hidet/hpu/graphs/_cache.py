@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from hpex_hidet._ops._core import capture
 from hpex_hidet.hpu._backends import heap
+from hpex_hidet.hpu.graphs import _frozen
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._backward import Unused
 from hpex_hidet.hpu.graphs._call import RecordedCall, SideEffectError
@@ -53,6 +54,7 @@ class GraphCache(Unwatched):
         self._graphs: dict[Hashable, CallGraph] = {}
         self._refused: set[Hashable] = set()
         self._had_side_effect: set[Hashable] = set()
+        self._frozen: dict[Hashable, _frozen.Frozen] = {}
         self._own_bytes = 0
         self._turned_away: set[Hashable] = set()
         self._wasted, self._recording = 0, threading.Lock()
@@ -163,24 +165,36 @@ class GraphCache(Unwatched):
 
     @capture.never_traced
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if arguments := self._arguments(args, kwargs):
-            key = self._key(arguments)
-            if graph := self._graphs.get(key):
-                if graph.serves(arguments):
-                    self._wasted, graph.was_replayed = 0, True
-                    self.counts["replayed"] += 1
-                    return self._replay(key, graph, arguments)
-                self._graphs.pop(key, None)
-                if not graph.was_replayed:
-                    self._waste("its attributes or parameters are replaced between calls")
-            may_record = self._wasted < _MOST_WASTED_RECORDINGS and key not in self._refused and self._admits(key)
-            if may_record and can_trace() and (lock := self._recording).acquire(blocking=False):
-                try:
-                    return self._record(key, arguments)
-                finally:
-                    lock.release()
+        if not (arguments := self._arguments(args, kwargs)):
+            self.counts["uncaptured"] += 1
+            return self.uncaptured(*args, **kwargs)
+        key = self._key(arguments)
+        if self._frozen and (frozen := self._frozen.get(key)):
+            return frozen.call(self._serve, key, arguments, args, kwargs)
+        return self._serve(key, arguments, args, kwargs)
+
+    def _serve(self, key: Hashable, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if graph := self._graphs.get(key):
+            if graph.serves(arguments):
+                self._wasted, graph.was_replayed = 0, True
+                self.counts["replayed"] += 1
+                return self._replay(key, graph, arguments)
+            self._graphs.pop(key, None)
+            if not graph.was_replayed:
+                self._waste("its attributes or parameters are replaced between calls")
+        may_record = self._wasted < _MOST_WASTED_RECORDINGS and key not in self._refused and self._admits(key)
+        if may_record and can_trace() and (lock := self._recording).acquire(blocking=False):
+            try:
+                return self._record(key, arguments)
+            finally:
+                lock.release()
         self.counts["uncaptured"] += 1
         return self.uncaptured(*args, **kwargs)
+
+    def _freeze(self, key: Hashable) -> None:
+        if len(self._frozen) > 2 * _MOST_KINDS:
+            self._frozen = {other: each for other, each in self._frozen.items() if other in self._graphs}
+        self._frozen.setdefault(key, _frozen.Frozen()).keep()
 
     def _waste(self, reason: object) -> None:
         self._wasted += 1
@@ -188,6 +202,8 @@ class GraphCache(Unwatched):
             self._warn(reason)
 
     def _record(self, key: Hashable, arguments: Arguments, *, undoes: bool = False) -> Any:
+        if _frozen.is_needed():
+            self._freeze(key)
         call = RecordedCall(self.__wrapped__, self._module, arguments, undoes)
         try:
             graph = CallGraph(call, self._unused)
