@@ -14,6 +14,8 @@ from hpex_hidet.gaudi._patches import (
     device_objects,
     dispatch_key,
     distributed,
+    fp8_arithmetic,
+    fp8_quantization,
     generator,
     host_operands,
     library,
@@ -21,6 +23,7 @@ from hpex_hidet.gaudi._patches import (
     profiler,
     recomputation,
     replacing,
+    scaled_mm,
     storages,
     streams,
     tensor_answers,
@@ -28,6 +31,9 @@ from hpex_hidet.gaudi._patches import (
 )
 
 PATCHES = (
+    fp8_arithmetic,  # first, while torch's functions are still its own
+    fp8_quantization,
+    scaled_mm,
     device_objects,
     device_arguments,
     tensor_answers,
