@@ -22,7 +22,7 @@ def assert_trains(output):
 
 def test_they_never_import_us():
     scripts = list(EXAMPLES.glob("*.py"))
-    assert len(scripts) == 4
+    assert len(scripts) == 5
     assert [script.name for script in scripts if "hpex_hidet" in script.read_text()] == []
 
 
@@ -30,6 +30,11 @@ def test_mnist():
     output = launchers.run(EXAMPLES / "mnist.py")
     assert_trains(output)
     assert float(re.search(r"accuracy (\S+) on GAUDI3", output)[1]) > 0.95
+
+
+def test_early_stopping_gets_its_best_weights_back():
+    stopped, best, restored = losses(launchers.run(EXAMPLES / "early_stopping.py"))
+    assert restored == best < stopped
 
 
 @pytest.mark.slow
