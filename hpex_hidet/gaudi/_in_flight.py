@@ -6,6 +6,7 @@ Until then the tensor has a subclass whose `__torch_function__` waits, so no oth
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _SELECTIONS = frozenset(["__getitem__", "__setitem__", "index_select"])
 
 _lock = threading.RLock()
 _flights: list["Flight"] = []
+_views = weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]]()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -94,9 +96,20 @@ class Flight:
                 self._guarded.append(tensor)
 
     def guard_every_view(self) -> None:
-        """Slow: torch keeps no list of a storage's tensors, so this looks through all of Python's objects."""
-        if have_unknown_views(self._guarded):
-            self.guard([value for value in gc.get_objects() if type(value) in _GUARDED or type(value) in _UNGUARDED])
+        """Torch keeps no list of a storage's tensors. Looking through all of Python's objects is slow, so it is done
+        only when there are views that the last look did not find."""
+        if not have_unknown_views(self._guarded):
+            return
+        with DisableTorchFunctionSubclass():
+            storage = self._guarded[0].untyped_storage()
+            views = [view for ref in _views.get(storage, ()) if (view := ref()) is not None]
+            if have_unknown_views([*self._guarded, *views]):
+                tensors = (value for value in gc.get_objects() if type(value) in _GUARDED or type(value) in _UNGUARDED)
+                views = [
+                    t for t in tensors if can_be_guarded(t) and any(_shares_storage(t, own) for own in self._guarded)
+                ]
+                _views[storage] = list(map(weakref.ref, views))
+        self.guard(views)
 
     def is_selected(self, tensor: Tensor, select: Callable[[Tensor], Tensor]) -> bool:
         """Whether `select(tensor)` has any element that is in flight."""

@@ -152,13 +152,14 @@ def test_on_a_gpu_gaudi_mode_passes_torch_the_ranks_own_card(second_gpu, monkeyp
     init, barrier = spy(dist.distributed_c10d, "init_process_group"), spy(dist.distributed_c10d, "barrier")
     ddp, mesh = spy(DistributedDataParallel, "__init__"), spy(dist.DeviceMesh, "__init__")
     ddp.return_value = mesh.return_value = None
-    with replacing._undo:  # which takes the patches out again
+    with pytest.raises(InterruptedError), replacing.all_or_nothing():
         distributed.install()
         dist.init_process_group(device_id=torch.device("hpu"))
         dist.init_process_group("cpu:gloo,hpu:hccl", device_id=0)
         dist.barrier(device_ids=[0])
         DistributedDataParallel("model", device_ids=[0], output_device="hpu")
         dist.DeviceMesh("hpu", [0])
+        raise InterruptedError  # which takes the patches out again
     expected = [mock.call("hccl", device_id=second_gpu), mock.call("cpu:gloo,cuda:nccl", device_id=None)]
     init.assert_has_calls(expected)
     barrier.assert_called_once_with(None, False, [1])

@@ -135,6 +135,16 @@ def both_ranks_may_receive_first():
     dist.irecv(x.data, PEER)
     dist.isend(own(), PEER)
     assert older_view.tolist() == [PEER + 1]
+    for _ in range(2):  # the second time, the views are known
+        x.zero_()
+        late()
+        kept = dist.irecv(x, PEER), dist.isend(own(), PEER)
+        assert older_view.tolist() == [PEER + 1] and all(handle.wait() for handle in kept)
+    late()
+    leaf, gradient = own().requires_grad_(), own()
+    kept = dist.irecv(gradient, PEER), dist.isend(own(), PEER)
+    (2 * leaf).backward(gradient)
+    assert leaf.grad.tolist() == [2 * (PEER + 1)] * 2
 
 
 def the_rest_of_a_buffer_can_be_used_while_a_part_is_awaited():

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from hpex_hidet._runtime import card
 from hpex_hidet.gaudi import _in_flight
-from hpex_hidet.gaudi._patches.replacing import Function, check
-from hpex_hidet.hpu._untraced import never_compiled
+from hpex_hidet.gaudi._patches.replacing import Function, check, wrap, wrap_bound_method
 
 _COLLECTIVES = (
     "_allgather_base _reduce_scatter_base all_gather_single all_gather_single_coalesced all_to_all_single allgather "
@@ -87,6 +86,10 @@ class _Message(_Collective):
 
     _arrival: Future[None] | None = None
 
+    def __init__(self, work: Any, tensors: list[Tensor]) -> None:
+        super().__init__(work, tensors)
+        self.flight.guard_every_view()
+
     def wait(self) -> None:
         if self._arrival:
             self._arrival.result()
@@ -102,7 +105,6 @@ class _Message(_Collective):
     def dropped(self) -> None:
         if self._is_over:
             return
-        self.flight.guard_every_view()
         _dropped.append(self)
         if not card.is_gpu():  # gloo tells only whoever waits that a message is through
             self._arrival = Future()
@@ -225,23 +227,14 @@ def _shutdown(original: Function) -> Function:
     return wrapper
 
 
-def _entering_torchscript(original: Function) -> Function:
-    """It takes tensors without asking their `__torch_function__`."""
+def _waiting_first(original: Function) -> Function:
+    """For TorchScript and autograd's incoming gradients, which take tensors without asking `__torch_function__`."""
 
-    def wrapper(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         _in_flight.wait_for((arguments, keywords))
-        return original(self, *arguments, **keywords)
+        return original(*arguments, **keywords)
 
     return wrapper
-
-
-def _wrap_method(owner: type, name: str, make_wrapper: Function) -> None:
-    """For pybind11's classes, whose methods `replacing.wrap` can neither look up nor put back."""
-    original = vars(owner)[name].__func__
-    wrapper = make_wrapper(original)
-    # By the frame's name, pybind11 tells a call of the base class's method from a call of a subclass's.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    setattr(owner, name, functools.update_wrapper(never_compiled(wrapper), original))
 
 
 def install() -> None:
@@ -251,11 +244,12 @@ def install() -> None:
     for owner in (dist.ProcessGroup, torch._C._distributed_c10d.Backend):
         for name in (*_COLLECTIVES.split(), *_MESSAGES):
             if name in vars(owner):
-                _wrap_method(owner, name, functools.partial(_starting, name))
-        _wrap_method(owner, "_start_coalescing", _start_coalescing)
-        _wrap_method(owner, "_end_coalescing", _end_coalescing)
-    _wrap_method(dist.ProcessGroup, "shutdown", _shutdown)
-    _wrap_method(dist.Work, "wait", _wait)
-    _wrap_method(dist.Work, "get_future", _get_future)
+                wrap_bound_method(owner, name, functools.partial(_starting, name))
+        wrap_bound_method(owner, "_start_coalescing", _start_coalescing)
+        wrap_bound_method(owner, "_end_coalescing", _end_coalescing)
+    wrap_bound_method(dist.ProcessGroup, "shutdown", _shutdown)
+    wrap_bound_method(dist.Work, "wait", _wait)
+    wrap_bound_method(dist.Work, "get_future", _get_future)
     for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-        _wrap_method(scripted, "__call__", _entering_torchscript)
+        wrap_bound_method(scripted, "__call__", _waiting_first)
+    wrap(torch.autograd, "_make_grads", _waiting_first)

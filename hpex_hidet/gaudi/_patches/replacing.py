@@ -109,6 +109,15 @@ def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) ->
     assign(owner, name, wrapper)
 
 
+def wrap_bound_method(owner: type, name: str, make_wrapper: Function) -> None:
+    """For pybind11's classes, whose methods `wrap` can neither look up nor put back."""
+    original = getattr(method := vars(owner)[name], "__func__", method)
+    wrapper = make_wrapper(original)
+    # By the frame's name, pybind11 tells a call of the base class's method from a call of a subclass's.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    setattr(owner, name, functools.update_wrapper(never_compiled(wrapper), original))
+
+
 def translate(owner: Any, name: str, parameter: str, translation: Function, position: int | None = None) -> None:
     """Passes one argument of `owner.name` through `translation`. A function written in C needs its `position` given."""
     if position is None:

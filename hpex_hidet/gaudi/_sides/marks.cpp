@@ -124,6 +124,11 @@ void part_from_the_hosts_sequence(at::Generator &generator) {
 // One that takes another's place, and ends by calling it.
 struct Interposed : c10::OperatorKernel {
     std::optional<c10::SafeKernelFunction> replaced;
+
+    void go_on(const OperatorHandle &op, DispatchKeySet keys, Stack *stack) const {
+        if (replaced) return replaced->callBoxed(op, keys, stack);
+        op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
+    }
 };
 
 void follow_new_ops();
@@ -152,8 +157,7 @@ struct Following : Interposed {
             for (size_t position : written) for_each_tensor(arguments[position], adopt);
         }
 
-        if (replaced) replaced->callBoxed(op, keys, stack);
-        else op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
+        go_on(op, keys, stack);
 
         for (size_t position = first; side && position < stack->size(); ++position) {
             for_each_tensor((*stack)[position], [&](const at::Tensor &result) {
@@ -170,6 +174,16 @@ struct Following : Interposed {
     static void adopt(const at::Tensor &tensor) {
         StorageImpl *storage = storage_of(tensor);
         if (mark_of(storage) == Host && !is_known_to_python(tensor, storage)) set_mark(storage, Card);
+    }
+};
+
+// TorchScript asks whether a tensor is on the card as `is_pinned` for the card, which torch alone answers with false.
+struct Answering : Interposed {
+    void operator()(const OperatorHandle &op, DispatchKeySet keys, Stack *stack) {
+        const Operands operands(torch::jit::last(*stack, 2));
+        if (operands.destination != Card) return go_on(op, keys, stack);
+        torch::jit::drop(*stack, 2);
+        stack->emplace_back(operands.are_on_card);
     }
 };
 
@@ -263,6 +277,8 @@ void start(c10::GeneratorImpl *generator) {
     card_generator = new at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
     new auto(c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<NewOps>(new_ops = new NewOps)));
     follow_new_ops();
+    const auto is_pinned = c10::Dispatcher::singleton().findSchemaOrThrow("aten::is_pinned", "");
+    interpose(is_pinned, DispatchKey::BackendSelect, std::make_unique<Answering>());
 }
 
 void *tensor_address(PythonTensor *object) { return object->tensor.unsafeGetTensorImpl(); }

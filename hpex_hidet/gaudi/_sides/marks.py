@@ -108,6 +108,11 @@ def onto(side: torch.device) -> torch.device:
     return _ONTO_CARD if side is CARD else _ONTO_HOST
 
 
+def name_of(side: torch.device) -> str:
+    """Of the device that `onto` gives."""
+    return str(onto(side))
+
+
 def put(tensor: Tensor, side: torch.device) -> None:
     """Declares where the tensor is, with all that shares its memory."""
     for part in _inner(tensor):

@@ -177,6 +177,36 @@ def test_torchscript_tells_the_card_from_the_host():
         assert (host.tolist(), x.tolist()) == ([1, 1], [2, 2])
 
 
+class Following(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.card, self.host = ones().device, torch.device("cpu")
+
+    def forward(self, host: torch.Tensor, x: torch.Tensor, given: torch.device):
+        here, there = host.device, x.device
+        host.to(there).mul_(2), host.to(x).mul_(2), host.type_as(x).mul_(2), x.to(here).mul_(2), x.to(host).mul_(2)
+        x.to(there).to(given).to(self.card).add_(1)
+        kinds = [here.type, there.type, given.type, self.card.type, self.host.type, str(there)]
+        return kinds, [here == there, there == given, x.is_cpu, host.is_cpu], torch.zeros(1, device=there)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_device_in_torchscript_knows_its_side():
+    for module in (Following(), torch.jit.script(Following())):
+        host, x = torch.ones(2), ones()
+        kinds, answers, made = module(host, x, x.device)
+        assert (kinds, answers) == (["cpu", "hpu", "hpu", "hpu", "cpu", "hpu:0"], [False, True, False, True])
+        assert (host.tolist(), x.tolist()) == ([1, 1], [2, 2]) and made.is_hpu
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_file_runs_without_gaudi_mode(tmp_path):
+    torch.jit.script(Following()).save(file := tmp_path / "following.pt")
+    code = "import sys, torch; x = torch.ones(2); print(torch.jit.load(sys.argv[1])(x, x, x.device)[0][1])"
+    assert run_python(code.replace("sys.argv[1]", repr(str(file))), PT_HPU_AUTOLOAD="0").stdout == "cpu\n"
+
+
 @pytest.mark.slow
 def test_what_transformers_puts_in_torchs_place_is_right_or_raises():
     run_python("""
