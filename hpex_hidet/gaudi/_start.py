@@ -8,7 +8,7 @@ import torch
 
 from hpex_hidet import hpu
 from hpex_hidet._runtime import card, settings, sides
-from hpex_hidet.gaudi import _backend, _modules, _operators, _patches, _paths
+from hpex_hidet.gaudi import _backend, _modules, _operators, _optimum, _patches, _paths
 from hpex_hidet.gaudi._sides import autocast, compiled, generator, pinning, tensors
 
 
@@ -25,6 +25,7 @@ def start() -> None:
     card.poses_as_gaudi = True
     os.environ.update(_paths.child_variables())
     sys.meta_path.insert(0, _modules.Finder())
+    _optimum.install()
     _operators.install()
     _backend.install()
     _patches.install()

@@ -89,10 +89,15 @@ def test_the_trainer_runs_on_our_kernels(stock, in_gaudi_mode):
 
 def test_the_trainer_converts_a_model_and_trains_it_in_fp8(stock, in_gaudi_mode):
     ways = in_gaudi_mode(PROGRAMS / "train_fp8.py")
+    interrupted = ways.pop("interrupted")
+    whole = interrupted.pop("whole")
+    assert all(scales[0] != 1 for scales in whole["scales"])
+    for name, way in interrupted.items():
+        for part in ("losses", "steps", "scales", "histories"):
+            assert way[part] == whole[part], (name, part)
     for name, way in ways.items():
         assert way["losses"] == pytest.approx(stock["fp8 losses"], rel=0.02), name
-        steps = 2 if name == "resumed" else 4  # the trainer loads its checkpoint before it converts the layers
-        assert way["steps"] == [steps] * (17 if name == "attention" else 15), name
+        assert way["steps"] == [4] * (17 if name == "attention" else 15), name
         assert {"fp8_fitted_cast", "fp8_gemm", "update_scales"} <= way["launches"].keys(), name
     for name in ("checkpointing", "resumed"):
         assert (ways[name]["losses"], ways[name]["scales"]) == (ways["plain"]["losses"], ways["plain"]["scales"]), name
@@ -114,5 +119,31 @@ def test_other_architectures_match_stock_transformers(stock, scripts, tmp_path):
     models = findings_of(tmp_path, scripts / "python", PROGRAMS / "architectures.py")
     logits = {kind: model["logits"] for kind, model in models.items()}
     torch.testing.assert_close(logits, stock["logits"], atol=1e-4, rtol=0)
-    assert {kind for kind, model in models.items() if not model["launches"]} <= {"phi", "gpt2", "vit"}
+    assert {kind for kind, model in models.items() if not model["launches"]} <= {"phi", "gpt2", "albert", "vit"}
     assert [models[kind]["launches"]["moe"] for kind in ("mixtral", "qwen2_moe", "qwen3_moe")] == [2, 2, 2]
+
+
+RAISING = {
+    *((family, "generate", "reused") for family in ("gemma3_text", "falcon, alibi")),
+    *((family, "generate", "buckets") for family in ("deepseek_v2", "deepseek_v3", "falcon_mamba")),
+    *(
+        (family, "generate", "internal buckets")
+        for family in ("deepseek_v2", "falcon, alibi", "mpt", "mamba", "falcon_mamba")
+    ),
+    *(("deepseek_v2", "generate", f"lengths, {way}") for way in ("buckets", "internal buckets")),
+    ("deepseek_v3", "training", "plain"),
+    ("persimmon", "by hand", "plain"),
+}
+"""What optimum-habana cannot do, as its page says."""
+
+
+def test_text_models_match_stock_transformers_in_every_way(scripts, in_gaudi_mode, tmp_path):
+    expected = findings_of(tmp_path, scripts / "python", PROGRAMS / "families.py")
+    findings = in_gaudi_mode(PROGRAMS / "families.py")
+    for key in [key for key in findings if key[2] == "wrong lengths"]:
+        assert "must count the tokens in attention_mask, [9, 12, 4], got [8, 11, 3]" in findings.pop(key), key
+    errors = {key: finding for key, finding in findings.items() if isinstance(finding, str)}
+    assert errors.keys() == RAISING, errors
+    for family, task, way in findings.keys() - RAISING:
+        found, reference = findings[family, task, way], expected[family, task, "plain"]
+        torch.testing.assert_close(found, reference, atol=2e-4, rtol=0, msg=f"{family}: {task}, {way}")

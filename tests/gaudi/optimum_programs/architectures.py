@@ -6,8 +6,7 @@ from common import adapt_transformers, counted_launches, report
 
 from hpex_hidet import gaudi
 
-# Gemma 2 has the switch too, but optimum-habana then ignores its scale of the scores.
-WITH_FLASH_ATTENTION = "llama", "mistral", "qwen2", "qwen3", "starcoder2", "gpt_bigcode", "falcon"
+WITH_FLASH_ATTENTION = "llama", "mistral", "qwen2", "qwen3", "gemma2", "starcoder2", "gpt_bigcode", "falcon"
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ WAYS = {
         "flash_attention_causal_mask": True,
         **FLASH,
     },
+    "causal flash attention": {"flash_attention_causal_mask": True, **FLASH},
     "graphs for decoding only, buckets": {
         "hpu_graphs": True,
         "limit_hpu_graphs": True,
