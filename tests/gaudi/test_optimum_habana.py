@@ -125,13 +125,14 @@ def test_other_architectures_match_stock_transformers(stock, scripts, tmp_path):
 
 RAISING = {
     *((family, "generate", "reused") for family in ("gemma3_text", "falcon, alibi")),
-    *((family, "generate", "buckets") for family in ("deepseek_v2", "deepseek_v3", "falcon_mamba")),
+    *((family, "generate", "buckets") for family in ("deepseek_v2", "deepseek_v3", "falcon_mamba", "olmo, fused")),
     *(
         (family, "generate", "internal buckets")
-        for family in ("deepseek_v2", "falcon, alibi", "mpt", "mamba", "falcon_mamba")
+        for family in ("deepseek_v2", "falcon, alibi", "mpt", "mamba", "falcon_mamba", "olmo, fused")
     ),
     *(("deepseek_v2", "generate", f"lengths, {way}") for way in ("buckets", "internal buckets")),
     ("deepseek_v3", "training", "plain"),
+    *(("deepseek_v2", "by hand", way) for way in ("plain", "flash", "causal")),
     ("persimmon", "by hand", "plain"),
 }
 """What optimum-habana cannot do, as its page says."""

@@ -60,6 +60,7 @@ FAMILIES = {
     "gptj": {**TEXT, "rotary_dim": 32},
     "opt": {**TEXT, "ffn_dim": 128},
     "xglm": {**TEXT, "ffn_dim": 128},
+    "olmo, fused": {**DENSE, "attn_implementation": "gaudi_fused_sdpa"},
     "stablelm": {**DENSE, "num_key_value_heads": 1},
     **dict.fromkeys(["phi", "gpt_neox", "persimmon"], DENSE),
     **dict.fromkeys(["gpt2", "gpt_bigcode", "bloom", "mpt", "mamba", "falcon_mamba"], TEXT),
@@ -186,7 +187,7 @@ def findings_of(family, config):
 
 
 torch.set_num_threads(1)  # the models are too small to share
-warnings.filterwarnings("ignore", "(GaudiGptOss|GaudiBloom|DeepseekV.)ForCausalLM runs without an HPU graph")
+warnings.filterwarnings("ignore", "(GaudiGptOss|GaudiBloom|DeepseekV.|Olmo)ForCausalLM runs without an HPU graph")
 if IN_GAUDI_MODE:
     adapt_transformers()
 report({key: finding for family, config in FAMILIES.items() for key, finding in findings_of(family, config)})

@@ -19,7 +19,7 @@ _NOT_ALLOCATED = -1
 def _update(original: Callable[..., Tensor], *arguments: Any) -> Tensor:
     cache, new, dim, token_idx, prompt_length = arguments[-5:]
     if cache.shape[dim] == 0:
-        return new  # type: ignore[no-any-return]
+        return new
     if token_idx is None and prompt_length == _NOT_ALLOCATED:
         return torch.cat([cache, new], dim)
     return original(*arguments)

@@ -4,13 +4,24 @@ With `flash_attention_causal_mask`, optimum-habana drops the mask, and with it t
 `FusedSDPA` takes both the mask and `is_causal`, so it still skips the keys that lie ahead.
 """
 
-from hpex_hidet.gaudi._optimum.changes import Edit
+from collections.abc import Callable
+from typing import Any
+
+from hpex_hidet.gaudi._optimum.changes import Edit, Wrap
 
 _SHARDING = "llama qwen2 qwen3 qwen3_moe"
 _WITH_DROPOUT = f"{_SHARDING} qwen2_moe mistral mixtral gemma gemma2 gemma3 starcoder2 deepseek_v2"
 _WHOLE_PROMPT = "query_states.shape[-2] == key_states.shape[-2]"  # `is_causal` puts the first query at the first key
 # Under sequence parallelism the mask covers only this rank's tokens, so it cannot go with all the keys.
 _IF_SHARDED = "if parallel_state.sequence_parallel_is_initialized() else"
+
+
+def _refusing_what_it_lacks(attend: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    for name, meaning in {"softcap": "a soft cap", "s_aux": "attention sinks"}.items():
+        if options.get(name) is not None:
+            raise ValueError(f'attn_implementation must be "eager" for a model with {meaning}, got "gaudi_fused_sdpa"')
+    return attend(*arguments, **options)
+
 
 _KEEPING_THE_MASK = [
     *(
@@ -43,6 +54,12 @@ _KEEPING_THE_MASK = [
 
 # The soft cap needs eager attention. The last edit also finds the calls that were given their masks above.
 _KEEPING_THE_OPTIONS = [
+    Wrap(
+        ".integrations.gaudi_fused_sdpa_attention",
+        "is_causal, scaling, softmax_mode,",
+        "gaudi_fused_sdpa_attention_forward",
+        _refusing_what_it_lacks,
+    ),
     Edit("gemma2", "if use_flash_attention and FusedSDPA", "{} and self.attn_logit_softcapping is None"),
     Edit("gemma2 gemma3", "0.0, False, None", "0.0, False, self.scaling"),
     Edit("deepseek_v2", "0.0, False, None", "0.0, False, self.softmax_scale"),

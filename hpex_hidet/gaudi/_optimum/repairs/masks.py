@@ -22,6 +22,11 @@ CHANGES = [
         "from ...modeling_attn_mask_utils import "
         "_gaudi_prepare_4d_causal_attention_mask as _prepare_4d_causal_attention_mask",
     ),
+    Edit(  # transformers makes no mask for an implementation that names none
+        ".modeling_utils",
+        'ALL_ATTENTION_FUNCTIONS.register("gaudi_fused_sdpa", gaudi_fused_sdpa_attention_forward)',
+        '{}; transformers.AttentionMaskInterface.register("gaudi_fused_sdpa", transformers.masking_utils.eager_mask)',
+    ),
     Edit(
         "deepseek_v3",
         "if attention_mask is not None: attention_mask = _gaudi_prepare_4d_causal_attention_mask(",
