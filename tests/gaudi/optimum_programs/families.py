@@ -139,9 +139,10 @@ def by_hand(model, ends, **options):
     return output.logits.cpu()
 
 
-def packed(model, boundary):
-    sees = (_PLACE[:, None] >= _PLACE) & ((boundary > _PLACE) == (_PLACE[:, None] < boundary))
-    return logits(model, None, attention_mask=torch.where(sees, 0.0, torch.finfo().min).expand(3, 1, 12, 12))
+def packed(model, bias, ones_and_zeros=False):
+    sees = (_PLACE[:, None] >= _PLACE) & ((_PLACE < 5) == (_PLACE[:, None] < 5))
+    mask = sees.float() if ones_and_zeros else torch.where(sees, bias * _PLACE, torch.finfo().min)
+    return logits(model, None, attention_mask=mask.expand(3, 1, 12, 12))
 
 
 def embeddings_afterwards(model, _):
@@ -164,7 +165,9 @@ def tasks_of(family):
     if "mamba" not in family:
         yield "by hand", by_hand, (1, 2, 4, 8, 9), ATTENTION
     if family in WITH_MASKS_OF_RANK_4:
-        yield "packed", packed, 5, {"plain": {}}
+        yield "packed, with a bias", packed, 0.25, {"plain": {}}
+    if family == "llama":
+        yield "packed", packed, 0.0, {"plain": {}, "ones and zeros": {"ones_and_zeros": True}}
 
 
 def takes(model, options):

@@ -6,9 +6,11 @@ from torch import Tensor
 from hpex_hidet.gaudi._optimum.changes import Edit
 
 
-def hidden_by(mask: Tensor) -> Tensor:
-    """optimum-habana expects ones and zeros. transformers' masks are added to the scores, and hold nothing positive."""
-    return torch.where(mask.amax() > 0, mask != 1, mask != 0)
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """optimum-habana expects ones and zeros, while transformers adds its masks to the scores."""
+    is_of_ones_and_zeros = (mask == 1).any() & ((mask == 0) | (mask == 1)).all()
+    hiding = torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, torch.finfo(dtype).min)
+    return torch.where(is_of_ones_and_zeros, hiding, mask.to(dtype).clamp(min=torch.finfo(dtype).min))
 
 
 CHANGES = [
@@ -34,8 +36,9 @@ CHANGES = [
     ),
     Edit(
         ".modeling_attn_mask_utils",
-        "inverted_mask = 1.0 - attention_mask",
-        "inverted_mask = _repairs.masks.hidden_by(attention_mask).to(inputs_embeds.dtype)",
+        "inverted_mask = 1.0 - attention_mask attention_mask = inverted_mask.masked_fill("
+        "inverted_mask.to(torch.bool), torch.finfo(inputs_embeds.dtype).min)",
+        "attention_mask = _repairs.masks.additive(attention_mask, inputs_embeds.dtype)",
     ),
     Edit(
         "gpt2",
