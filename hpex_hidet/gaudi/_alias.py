@@ -24,6 +24,8 @@ def is_own_index(index: int | None) -> bool:
 def real(device: Any) -> Any:
     """The card if `device` is one of its names. Anything else comes back as it is, for torch to judge."""
     kind = type(device)
+    if kind is str and device in names:
+        return card.device()
     if kind is int:
         return card.device() if is_own_index(device) else device
     if kind is torch.device:

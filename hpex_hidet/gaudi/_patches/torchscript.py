@@ -55,7 +55,7 @@ def _is_card(device: str) -> str:
 
 
 def _is_on_card(tensor: str) -> str:
-    """`marks.cpp` answers this question where the card is the CPU."""
+    """`ops.cpp` answers this question where the card is the CPU."""
     return f"{tensor}.is_cuda" if card.is_gpu() else f"{tensor}.is_pinned({_cards_name()!r})"
 
 

@@ -1,6 +1,6 @@
 """Autocast for one side leaves the other's tensors alone.
 
-Torch has one state for the CPU. It is on while either side's is, and `marks.cpp` then gives each op its own side's.
+Torch has one state for the CPU. It is on while either side's is, and `ops.cpp` then gives each op its own side's.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Seeding and saving cover the card's generator, which `marks.cpp` hands to the ops."""
+"""Seeding and saving cover the card's generator, which `ops.cpp` hands to the ops."""
 
 import sys
 from typing import Any

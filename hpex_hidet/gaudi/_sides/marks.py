@@ -1,8 +1,6 @@
-"""Which side a tensor is on. `marks.cpp` keeps track, and is built when the first tensor goes to the card."""
+"""Which side a tensor is on. `ops.cpp` keeps track, and is built when the first tensor goes to the card."""
 
 import ctypes
-import hashlib
-import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +12,13 @@ from torch import Tensor, UntypedStorage
 from torch._C import _functorch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from hpex_hidet._runtime import cache, cxx, sides
-from hpex_hidet._runtime.program import CompileError, Program
+from hpex_hidet._runtime import sides
+from hpex_hidet._runtime.program import CompileError
 from hpex_hidet._runtime.sides import CARD, HOST
+from hpex_hidet.gaudi import _native
 from hpex_hidet.hpu._untraced import untraced
 
-# These numbers are also in marks.cpp.
+# These numbers are also in marks.h and ops.cpp.
 _UNMARKABLE, _HOST, _CARD, _PINNED = range(4)
 _AUTOCAST = {None: 1, torch.bfloat16: 2, torch.float16: 3}
 _ONTO_HOST, _ONTO_CARD = torch.device("cpu", 125), torch.device("cpu", 126)
@@ -46,23 +45,14 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def _binary() -> bytes:
-    source, root = Path(__file__).with_suffix(".cpp").read_text(), Path(torch.__file__).parent
-    ingredients = repr(
-        (source, _FLAGS, torch.__version__, torch.version.git_version, cxx.command(), platform.libc_ver())
-    )
-    key = f"gaudi_marks-cpu-torch-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
-    if not (program := cache.read(key)):
-        flags = *_FLAGS, f"-I{root / 'include'}"
-        binary, log = cxx.compile_library(source, flags, (f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"))
-        cache.write(key, program := Program(source, [], [], binary, log), "what tells the card from the host")
-    return program.binary
-
-
 def _started() -> Any:
-    library = cxx.load_library(_binary())
-    for name, signature in _SIGNATURES.items():  # these keep Python's lock, which is quicker
-        setattr(library, name, ctypes.PYFUNCTYPE(*signature)((name, library)))
+    folder, root = Path(__file__).parent, Path(torch.__file__).parent
+    source = (folder / "ops.cpp").read_text().replace('#include "marks.h"', (folder / "marks.h").read_text())
+    paths = f"-I{root / 'include'}", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"
+    library = _native.library("sides", source, _FLAGS, f"{torch.__version__} {torch.version.git_version}", paths)
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if library.tensor_address(probe := Tensor()) != probe._cdata:
             raise CompileError(f"Gaudi mode cannot find a tensor in its Python object, in torch {torch.__version__}")
@@ -71,7 +61,7 @@ def _started() -> Any:
 
 
 @untraced
-def _native() -> Any:
+def _loaded() -> Any:
     global _library
     if _library is None:
         with _lock:
@@ -104,7 +94,8 @@ def side_of(tensor: Tensor) -> torch.device:
 
 def onto(side: torch.device) -> torch.device:
     """A device for torch's ops, whose result is then new and on that side. So it is in a graph's replay too."""
-    _native()
+    if _library is None:
+        _loaded()
     return _ONTO_CARD if side is CARD else _ONTO_HOST
 
 
@@ -118,11 +109,11 @@ def put(tensor: Tensor, side: torch.device) -> None:
     for part in _inner(tensor):
         put(part, side)
     if is_on_card(tensor) != (side is CARD):
-        _native().set_tensor_mark(tensor, _CARD if side is CARD else _HOST)
+        _loaded().set_tensor_mark(tensor, _CARD if side is CARD else _HOST)
 
 
 def put_storage_on_card(storage: UntypedStorage) -> None:
-    _native().set_storage_mark(storage._cdata, _CARD)
+    _loaded().set_storage_mark(storage._cdata, _CARD)
 
 
 def is_storage_on_card(storage: UntypedStorage) -> bool:
@@ -130,7 +121,7 @@ def is_storage_on_card(storage: UntypedStorage) -> bool:
 
 
 def pin(tensor: Tensor) -> None:
-    _native().set_tensor_mark(tensor, _PINNED)
+    _loaded().set_tensor_mark(tensor, _PINNED)
 
 
 def is_pinned(tensor: Tensor) -> bool:
@@ -140,7 +131,7 @@ def is_pinned(tensor: Tensor) -> bool:
 def set_autocast(dtypes: tuple[torch.dtype | None, torch.dtype | None] | None) -> None:
     """Sets `sides.autocast.dtypes`, for torch's ops too."""
     if dtypes != sides.autocast.dtypes:
-        _native().set_autocast(*((_AUTOCAST[dtype] for dtype in dtypes) if dtypes else (0, 0)))
+        _loaded().set_autocast(*((_AUTOCAST[dtype] for dtype in dtypes) if dtypes else (0, 0)))
         sides.autocast.dtypes = dtypes
 
 
@@ -148,7 +139,7 @@ def set_autocast(dtypes: tuple[torch.dtype | None, torch.dtype | None] | None) -
 def in_card_graph() -> Iterator[None]:
     """For compiled code, whose tensors have no marks. It gets the card's generator and autocast."""
     was_in, thread.is_in_card_graph = thread.is_in_card_graph, True
-    _native().set_in_card_graph(True)
+    _loaded().set_in_card_graph(True)
     try:
         yield
     finally:

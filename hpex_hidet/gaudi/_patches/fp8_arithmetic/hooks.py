@@ -1,8 +1,6 @@
 """Builds `hooks.cpp`, and puts it in front of torch's built-in functions and methods, which keep their identity."""
 
 import ctypes
-import hashlib
-import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +9,7 @@ from typing import Any
 
 import torch
 
-from hpex_hidet._runtime import cache, cxx
-from hpex_hidet._runtime.program import Program
+from hpex_hidet.gaudi import _native
 from hpex_hidet.gaudi._patches.fp8_arithmetic.widening import FP8
 from hpex_hidet.gaudi._patches.replacing import check
 
@@ -33,16 +30,6 @@ class _Torch(ctypes.Structure):
         ("is_arithmetic", ctypes.py_object),
         ("compute", ctypes.py_object),
     )
-
-
-def _library() -> ctypes.PyDLL:
-    source = Path(__file__).with_suffix(".cpp").read_text()
-    ingredients = repr((source, _FLAGS, cxx.command(), platform.machine(), platform.libc_ver()))
-    key = f"fp8_hooks-cpu-python-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}"
-    if not (program := cache.read(key)):
-        program = Program(source, [], [], *cxx.compile_library(source, _FLAGS))
-        cache.write(key, program, "Gaudi mode's hooks for arithmetic on FP8 tensors")
-    return ctypes.PyDLL(None, handle=cxx.load_library(program.binary)._handle)
 
 
 def _word(address: int) -> int | None:
@@ -86,7 +73,8 @@ def install(is_arithmetic: Callable[[str], bool], compute: Callable[..., Any]) -
     torch has raised a RuntimeError. What is absent is None, and a result of `...` leaves the call to torch.
     """
     _check_python()
-    library, codes = _library(), tuple(_CODES[dtype] for dtype in FP8)
+    library = _native.library("fp8_hooks", Path(__file__).with_suffix(".cpp").read_text(), _FLAGS)
+    codes = tuple(_CODES[dtype] for dtype in FP8)
     types = torch._C.TensorBase, (torch.Tensor, torch.nn.Parameter)
     given = _Torch(*types, *_offsets(), codes, FP8, is_arithmetic, compute)
     library.start.restype = ctypes.py_object

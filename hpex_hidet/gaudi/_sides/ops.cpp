@@ -1,13 +1,29 @@
-// Where the card is the CPU, this keeps track of which tensors are on it, through every op on every thread.
+// Where the card is the CPU, this passes the marks of an op's operands on to its results, on every thread.
 //
-// The mark is a storage's allocator, so views, parameters and resized tensors share it, and torch sees no difference.
-// The ops are met at the key BackendSelect, which every call passes after autograd, modes and subclasses.
+// It meets the ops at the key BackendSelect, which each call passes after autograd, modes and subclasses. It also gives
+// them their side's generator and autocast.
 
 #define AT_PER_OPERATOR_HEADERS
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/SparseCsrTensorImpl.h>
-#include <ATen/SparseTensorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addcdiv_ops.h>
+#include <ATen/ops/addcmul_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/clone_ops.h>
+#include <ATen/ops/copy_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/empty_like_ops.h>
+#include <ATen/ops/empty_strided_ops.h>
+#include <ATen/ops/lerp_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/sum_ops.h>
+
+#include "marks.h"
 
 namespace at::autocast {  // Their header would double the time that this takes to compile.
 TORCH_API ScalarType get_autocast_dtype(DeviceType);
@@ -18,87 +34,8 @@ namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
-using c10::IValue;
 using c10::OperatorHandle;
-using c10::StorageImpl;
 using torch::jit::Stack;
-
-// These numbers are also in marks.py.
-enum Mark { Unmarkable, Host, Card, Pinned };
-enum Autocast { AsTorchSays, Off, BFloat16, Half };
-constexpr int HOST_INDEX = 125, CARD_INDEX = 126;
-
-// ---- Marks
-
-struct MarkingAllocator final : c10::Allocator {
-    c10::DataPtr allocate(size_t bytes) override { return c10::GetAllocator(c10::kCPU)->allocate(bytes); }
-    void copy_data(void *to, const void *from, size_t bytes) const override { default_copy_data(to, from, bytes); }
-};
-
-auto *const card_allocator = new MarkingAllocator, *const pinned_allocator = new MarkingAllocator;
-
-// Null for other devices, and for wrappers, which have no memory of their own.
-StorageImpl *storage_of(const at::Tensor &tensor) {
-    const c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
-    if (impl->is_sparse()) return storage_of(static_cast<const at::SparseTensorImpl *>(impl)->values());
-    if (impl->is_sparse_compressed()) return storage_of(static_cast<const at::SparseCsrTensorImpl *>(impl)->values());
-    StorageImpl *storage = impl->unsafe_storage().unsafeGetStorageImpl();
-    return storage && storage->device_type() == c10::kCPU ? storage : nullptr;
-}
-
-Mark mark_of(const StorageImpl *storage) {
-    if (!storage) return Unmarkable;
-    return storage->allocator() == card_allocator ? Card : storage->allocator() == pinned_allocator ? Pinned : Host;
-}
-
-void set_mark(StorageImpl *storage, Mark mark) {
-    if (!storage || mark_of(storage) == mark) return;
-    storage->set_allocator(mark == Card ? card_allocator : mark == Pinned ? pinned_allocator : c10::GetAllocator(c10::kCPU));
-}
-
-// Then a write is the program's transfer. Otherwise it is an op that fills its own result, as `one_hot` does.
-bool is_known_to_python(const at::Tensor &tensor, const StorageImpl *storage) {
-    if (tensor.is_inference() || storage->pyobj_slot()->load_pyobj()) return true;  // inference views have no base
-    const at::TensorBase &base = tensor.is_view() ? tensor._base() : tensor;
-    return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() || base.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
-}
-
-// ---- A call's arguments
-
-template <class Visit> void for_each_tensor(const IValue &value, const Visit &visit) {
-    if (value.isTensor()) return visit(value.toTensor());
-    if (!value.isList()) return;
-    for (const IValue &item : value.toListRef()) for_each_tensor(item, visit);
-}
-
-struct Operands {
-    bool are_on_card = false, are_all_marked = true;
-    c10::SmallVector<const StorageImpl *, 8> on_host;
-    Mark destination = Unmarkable;  // if the call names one
-
-    explicit Operands(c10::ArrayRef<IValue> arguments) {
-        for (const IValue &argument : arguments) {
-            if (argument.isDevice()) add(argument.toDevice());
-            for_each_tensor(argument, [this](const at::Tensor &tensor) { add(tensor); });
-        }
-    }
-
-    void add(c10::Device device) {
-        if (device.is_cpu()) destination = device.index() == CARD_INDEX ? Card : device.index() == HOST_INDEX ? Host : Unmarkable;
-    }
-
-    void add(const at::Tensor &tensor) {
-        if (!tensor.defined()) return;
-        const StorageImpl *storage = storage_of(tensor);
-        if (mark_of(storage) == Card) are_on_card = true;
-        else if (!storage || tensor.key_set().has(DispatchKey::Python)) are_all_marked = false;
-        else on_host.push_back(storage);
-    }
-
-    bool include_on_host(const StorageImpl *storage) const {
-        return std::find(on_host.begin(), on_host.end(), storage) != on_host.end();
-    }
-};
 
 // A compiled graph allocates behind the dispatcher's back. While one runs for the card, all counts as the card's.
 thread_local bool is_in_card_graph = false;
@@ -119,15 +56,21 @@ void part_from_the_hosts_sequence(at::Generator &generator) {
     impl->set_engine(engine);
 }
 
+void draw_on_card(IValue &generator) {
+    if (generator.isNone()) generator = *card_generator;
+    if (generator.toGenerator() == *card_generator) part_from_the_hosts_sequence(*card_generator);
+}
+
 // ---- The kernels
 
-// One that takes another's place, and ends by calling it.
+constexpr DispatchKeySet BELOW(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+
+// One that may take another's place, and ends by calling it.
 struct Interposed : c10::OperatorKernel {
     std::optional<c10::SafeKernelFunction> replaced;
 
     void go_on(const OperatorHandle &op, DispatchKeySet keys, Stack *stack) const {
-        if (replaced) return replaced->callBoxed(op, keys, stack);
-        op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), stack);
+        replaced ? replaced->callBoxed(op, keys, stack) : op.redispatchBoxed(keys & BELOW, stack);
     }
 };
 
@@ -146,34 +89,43 @@ struct Following : Interposed {
     }
 
     void operator()(const OperatorHandle &op, DispatchKeySet keys, Stack *stack) {
-        const size_t first = stack->size() - op.schema().arguments().size();
-        IValue *arguments = stack->data() + first;
-        const Operands operands(c10::ArrayRef<IValue>(arguments, stack->size() - first));
-        const Mark side = operands.destination ? operands.destination : operands.are_on_card ? Card : Unmarkable;
-
+        const size_t count = op.schema().arguments().size(), first = stack->size() - count;
+        const Operands operands(torch::jit::last(*stack, count));
         if (operands.destination) follow_new_ops();
-        if (generator && (side == Card || is_in_card_graph)) draw_on_card(arguments[*generator]);
-        if (side == Card && !operands.on_host.empty()) {
-            for (size_t position : written) for_each_tensor(arguments[position], adopt);
+        if (generator && (operands.side() == Card || is_in_card_graph)) draw_on_card((*stack)[first + *generator]);
+        for (size_t position : written) {
+            for_each_tensor((*stack)[first + position], [&](const at::Tensor &it) { operands.mark_written(it); });
         }
-
         go_on(op, keys, stack);
-
-        for (size_t position = first; side && position < stack->size(); ++position) {
-            for_each_tensor((*stack)[position], [&](const at::Tensor &result) {
-                if (StorageImpl *storage = storage_of(result); !operands.include_on_host(storage)) set_mark(storage, side);
-            });
+        for (size_t position = first; position < stack->size(); ++position) {
+            for_each_tensor((*stack)[position], [&](const at::Tensor &it) { operands.mark_result(it); });
         }
     }
+};
 
-    static void draw_on_card(IValue &generator) {
-        if (generator.isNone()) generator = *card_generator;
-        if (generator.toGenerator() == *card_generator) part_from_the_hosts_sequence(*card_generator);
+// The same for the commonest ops, without boxing their arguments: that takes Python's lock for each of its tensors.
+template <class Op, class Signature = typename Op::schema> struct Unboxed;
+
+template <class Op, class Result, class... Arguments> struct Unboxed<Op, Result(Arguments...)> {
+    static Result call(DispatchKeySet keys, Arguments... arguments) {
+        Operands operands;
+        (operands.add(arguments), ...);
+        if (operands.destination) follow_new_ops();
+        Result result = Op::redispatch(next_keys(keys, arguments...), arguments...);
+        std::is_reference_v<Result> ? operands.mark_written(result) : operands.mark_result(result);
+        return result;
     }
 
-    static void adopt(const at::Tensor &tensor) {
-        StorageImpl *storage = storage_of(tensor);
-        if (mark_of(storage) == Host && !is_known_to_python(tensor, storage)) set_mark(storage, Card);
+    static DispatchKeySet next_keys(DispatchKeySet keys, const Arguments &...arguments) {
+        if constexpr (std::is_same_v<Op, at::_ops::empty_memory_format>) return factory_keys<1>(arguments...);
+        else if constexpr (std::is_same_v<Op, at::_ops::empty_strided>) return factory_keys<2>(arguments...);
+        else return keys & BELOW;
+    }
+
+    // What the replaced kernel did, from the dtype, layout and device.
+    template <size_t first> static DispatchKeySet factory_keys(const Arguments &...arguments) {
+        const auto all = std::tie(arguments...);
+        return DispatchKeySet(c10::computeDispatchKey(get<first>(all), get<first + 1>(all), get<first + 2>(all)));
     }
 };
 
@@ -187,6 +139,8 @@ struct Answering : Interposed {
     }
 };
 
+enum Autocast { AsTorchSays, Off, BFloat16, Half };  // also in marks.py
+
 thread_local Autocast host_autocast = AsTorchSays, card_autocast = AsTorchSays;
 
 struct Autocasting : Interposed {
@@ -197,7 +151,8 @@ struct Autocasting : Interposed {
         if (setting == AsTorchSays) return replaced->callBoxed(op, keys, stack);
         if (setting == Off) {
             c10::impl::ExcludeDispatchKeyGuard without_autocast(DispatchKey::AutocastCPU);
-            return op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::AutocastCPU), stack);
+            constexpr DispatchKeySet below(DispatchKeySet::FULL_AFTER, DispatchKey::AutocastCPU);
+            return op.redispatchBoxed(keys & below, stack);
         }
         struct Restoring {
             at::ScalarType dtype = at::autocast::get_autocast_dtype(c10::kCPU);
@@ -210,14 +165,24 @@ struct Autocasting : Interposed {
 
 // ---- Registration
 
-template <class Kernel> void interpose(const OperatorHandle &op, DispatchKey key, std::unique_ptr<Kernel> kernel) {
+void install(const c10::OperatorName &name, DispatchKey key, c10::KernelFunction function) {
     struct : c10::WarningHandler {
         void process(const c10::Warning &) override {}
     } silence;  // torch warns that a kernel is replaced
     c10::WarningUtils::WarningHandlerGuard guard(&silence);
+    new auto(c10::Dispatcher::singleton().registerImpl(name, key, std::move(function), {}, nullptr, "Gaudi mode"));
+}
+
+template <class Kernel> void interpose(const OperatorHandle &op, DispatchKey key, std::unique_ptr<Kernel> kernel) {
     if (op.hasKernelForDispatchKey(key)) kernel->replaced.emplace(op.getComputedKernelForDispatchKey(key));
-    auto function = c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel));
-    new auto(c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, function, {}, nullptr, "Gaudi mode"));
+    install(op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)));
+}
+
+template <class... Ops> void follow_unboxed() {
+    using Function = c10::KernelFunction;
+    (install({Ops::name, Ops::overload_name}, DispatchKey::BackendSelect,
+             Function::makeFromUnboxedFunction(TORCH_FN(Unboxed<Ops>::call))),
+     ...);
 }
 
 bool holds_tensors(const c10::Argument &argument) { return argument.type()->str().find("Tensor") != std::string::npos; }
@@ -225,10 +190,15 @@ bool holds_tensors(const c10::Argument &argument) { return argument.type()->str(
 // Views need no following, and every factory gets its memory from `empty` or `empty_strided`.
 bool needs_following(const c10::FunctionSchema &schema, const Following &kernel) {
     const auto operands = std::count_if(schema.arguments().begin(), schema.arguments().end(), holds_tensors);
-    if (!operands) return schema.name() == "aten::empty" || schema.name() == "aten::empty_strided";
+    if (!operands || schema.name() == "aten::_unsafe_view") return false;
     const auto is_new = [](const c10::Argument &result) { return holds_tensors(result) && !result.alias_info(); };
     const bool allocates = std::any_of(schema.returns().begin(), schema.returns().end(), is_new);
     return allocates || kernel.generator || (!kernel.written.empty() && operands > 1);
+}
+
+// An op that is defined in Python is made of other ops, and may be defined again with other arguments.
+bool is_native(const OperatorHandle &op) {
+    return op.debug().find(".py:") == std::string::npos && op.debug().find("/dev/null") == std::string::npos;
 }
 
 // Its calls come under the dispatcher's lock, so the ops wait here until the next transfer or factory.
@@ -251,13 +221,11 @@ struct NewOps : c10::OpRegistrationListener {
 void follow_new_ops() {
     for (const c10::OperatorName &name : new_ops->take()) {
         const auto op = c10::Dispatcher::singleton().findSchema(name);
-        if (!op) continue;
-        // An op in Python is made of other ops. Users define those again and again, with other arguments.
-        const bool is_native = op->debug().find(".py:") == std::string::npos && op->debug().find("/dev/null") == std::string::npos;
-        if (auto kernel = std::make_unique<Following>(op->schema()); is_native && needs_following(op->schema(), *kernel)) {
+        if (!op || !is_native(*op)) continue;
+        if (auto kernel = std::make_unique<Following>(op->schema()); needs_following(op->schema(), *kernel)) {
             interpose(*op, DispatchKey::BackendSelect, std::move(kernel));
         }
-        if (is_native && op->hasKernelForDispatchKey(DispatchKey::AutocastCPU)) {
+        if (op->hasKernelForDispatchKey(DispatchKey::AutocastCPU)) {
             interpose(*op, DispatchKey::AutocastCPU, std::make_unique<Autocasting>());
         }
     }
@@ -277,6 +245,11 @@ void start(c10::GeneratorImpl *generator) {
     card_generator = new at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
     new auto(c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<NewOps>(new_ops = new NewOps)));
     follow_new_ops();
+    using namespace at::_ops;
+    follow_unboxed<empty_memory_format, empty_strided, empty_like, at::_ops::clone, copy_>();
+    follow_unboxed<mm, addmm, bmm, sum_dim_IntList>();
+    follow_unboxed<add_Tensor, sub_Tensor, mul_Tensor, div_Tensor, add__Tensor, mul__Tensor>();
+    follow_unboxed<lerp__Scalar, addcmul_, addcdiv_>();
     const auto is_pinned = c10::Dispatcher::singleton().findSchemaOrThrow("aten::is_pinned", "");
     interpose(is_pinned, DispatchKey::BackendSelect, std::make_unique<Answering>());
 }
