@@ -1,0 +1,3 @@
+"""Activations and gates."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The linear layer."""
+
+__all__: list[str] = []
