@@ -12,7 +12,7 @@ from _hpex_kernels.gemm.cuda_schedule import LARGE_TILE
 from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
 from _hpex_kernels.gemm.schedule import GEMM
 from _hpex_kernels.gemm.splitting import depth_splits
-from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.kernel import ITEM_BYTES, Kernel, Target, ceil_div
 from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops._core import layout
 from hpex_hidet._ops._core.checks import DTYPE_NAMES, FP8_NAMES
@@ -34,12 +34,20 @@ def _default_tiling(problem: Problem, target: Target) -> Any:
     return GEMM.space(problem, target)[0]
 
 
-def _planned(problem: Problem, device: Device, sizes: tuple[int, int, int, int]) -> tuple[Plan[Any], int]:
+def has_few_tiles(device: Device, batches: int, rows: int, columns: int) -> bool:
+    tiles = batches * ceil_div(rows, LARGE_TILE) * ceil_div(columns, LARGE_TILE)
+    return not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors()
+
+
+def planned(
+    kernel: Kernel[Problem, Any], problem: Problem, device: Device, sizes: tuple[int, int, int, int]
+) -> tuple[Plan[Any], int]:
     """Also the splits of the depth. The default tiling says whether to split, and the chosen one how often."""
-    if device.target.is_cpu or depth_splits(_default_tiling(problem, device.target), *sizes, device.processors()) == 1:
-        return plan(GEMM, problem, device, sizes), 1
-    chosen: Plan[Any] = plan(GEMM, problem._replace(split=True), device, sizes)
-    return chosen, depth_splits(chosen.schedule, *sizes, device.processors())
+    work = *sizes, device.processors(), ITEM_BYTES[problem.a]
+    if device.target.is_cpu or depth_splits(_default_tiling(problem, device.target), *work) == 1:
+        return plan(kernel, problem, device, sizes), 1
+    chosen = plan(kernel, problem._replace(split=True), device, sizes)
+    return chosen, depth_splits(chosen.schedule, *work)
 
 
 def launch(
@@ -58,7 +66,6 @@ def launch(
         return None
 
     batches, rows, columns, depth = sizes = math.prod(batch.sizes), batch.rows, out.shape[-1], a.shape[-1]
-    tiles = batches * ceil_div(rows, LARGE_TILE) * ceil_div(columns, LARGE_TILE)
     by_column = [term for term, strides in zip(terms, batch.layouts[2:], strict=True) if strides[1]]
     a_scale, b_scale, bias, addend = (None if term is None else DTYPE_NAMES[term.dtype] for term in terms)
     problem = Problem(
@@ -72,10 +79,10 @@ def launch(
         addend,
         DTYPE_NAMES[out.dtype],
         few_rows=rows <= FEW_ROWS,
-        few_tiles=not device.target.is_cpu and rows > FEW_ROWS and tiles < device.processors(),
+        few_tiles=has_few_tiles(device, batches, rows, columns),
         aligned=layout.aligned(device, out, *by_column),
     )
-    chosen, splits = _planned(problem, device, sizes)
+    chosen, splits = planned(GEMM, problem, device, sizes)
     partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
     workers = useful_workers(batches * rows, columns, depth, device.processors())
     started = chosen.launch(

@@ -27,8 +27,9 @@ def _with_readable_rows(device: Device, matrices: Tensor) -> Tensor:
     width = matrices.shape[-1]
     if not width or ((matrices.stride(-1) == 1 or width == 1) and layout.aligned(device, matrices)):
         return matrices
-    source = _without_repeats(matrices).view(torch.uint8)
-    padded = source.new_zeros((*source.shape[:-1], ceil_div(width, _CHUNK) * _CHUNK))
+    source, unit = _without_repeats(matrices), _CHUNK // matrices.itemsize
+    source = source.view(torch.uint8) if source.itemsize == 1 else source
+    padded = source.new_zeros((*source.shape[:-1], ceil_div(width, unit) * unit))
     padded[..., :width] = source
     return padded.view(matrices.dtype)
 

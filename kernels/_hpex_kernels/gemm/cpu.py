@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hidet.ir.expr import Expr
-from hidet.lang import cast, f32, i32, i64, register_tensor, u8, void_p
+from hidet.lang import cast, f32, i32, i64, register_tensor, void_p
 
 from _hpex_kernels.gemm.cpu_schedule import CpuSchedule
 from _hpex_kernels.gemm.parameters import BatchSizes, Layout
@@ -59,9 +59,9 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
     add_bias, add_addend = (_term_applier(dtype, lanes, add) for dtype in (problem.bias, problem.addend))
 
     @script
-    def fp8_gemm(
-        a: ~u8,
-        b: ~u8,
+    def gemm(
+        a: product.left_pointer,
+        b: product.right_pointer,
         a_scale: void_p,
         b_scale: void_p,
         bias: void_p,
@@ -108,10 +108,14 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
                     scale_by_a(row, width, a_scale, *place, *a_scale_layout)
                     scale_by_b(row, width, b_scale, *place, *b_scale_layout)
                     add_bias(row, width, bias, *place, *bias_layout)
-                    add_addend(row, width, addend, *place, *addend_layout)
                     result = out + (batch * rows + top + i) * columns + first
+                    if problem.in_place:
+                        result = out + _offset(*place, *addend_layout)
+                        add_addend(row, width, out, *place, *addend_layout)
+                    else:
+                        add_addend(row, width, addend, *place, *addend_layout)
                     for column, count in chunks(width, lanes):
                         outputs.store(result + column, row[column // lanes], count)
                 task += workers
 
-    return [fp8_gemm]
+    return [gemm]

@@ -22,5 +22,7 @@ _FEW_TILES = (
 def space(problem: Problem, target: Target) -> list[HopperTiling]:
     """FP8 `wgmma` cannot transpose, and TMA stores whole chunks. With few rows, `mma.sync` keeps up with the memory."""
     is_served = problem.a_along_depth and problem.b_along_depth and problem.aligned and not problem.few_rows
-    tilings = (_FEW_TILES if problem.few_tiles else _MANY_TILES) if target.is_hopper and is_served else ()
+    tilings = (
+        (_FEW_TILES if problem.few_tiles else _MANY_TILES) if target.is_hopper and problem.is_fp8 and is_served else ()
+    )
     return [tiling for tiling in tilings if tiling.shared_bytes() <= target.shared_bytes]

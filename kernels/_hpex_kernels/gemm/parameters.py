@@ -1,8 +1,8 @@
 """The parameters of every program of this family.
 
-    a, b                               ~u8
+    a, b                               pointers to their dtypes
     a_scale, b_scale, bias, addend     pointers to their dtypes, null if absent
-    out                                dense, `[batches, rows, columns]`
+    out                                dense, `[batches, rows, columns]`, unless the problem is `in_place`
     partials                           ~f32, dense, `[splits, batches, rows, columns]`; null unless split
     scale                              f32
     batches, rows, columns, depth      i64, at most 2**30 each; only the depth can be 0

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from _hpex_kernels.kernel import Dtype
+from _hpex_kernels.kernel import ITEM_BYTES, Dtype
 
 Fp8 = Literal["float8_e4m3fn", "float8_e5m2"]
 
@@ -14,8 +14,9 @@ SHORT_SUM_ERROR = 2.0**-10
 class Problem(NamedTuple):
     """A is `[rows, depth]` and B `[depth, columns]`. A term of the epilogue that is absent has None for its dtype."""
 
-    a: Fp8
-    b: Fp8
+    a: Fp8 | Dtype
+    b: Fp8 | Dtype
+    """Both are FP8, or they are the same."""
     a_along_depth: bool
     """Whether A's dense axis is the depth. If not, it is the rows."""
     b_along_depth: bool
@@ -33,3 +34,9 @@ class Problem(NamedTuple):
     """Whether the rows of the output and of the terms are whole, aligned groups of 16 bytes. Always so on the CPU."""
     split: bool = False
     """Whether blocks may share each tile's depth, so that a second stage finishes the sums. Never so on the CPU."""
+    in_place: bool = False
+    """Whether the output is also the addend. It then has the addend's layout, and the addend's pointer is null."""
+
+    @property
+    def is_fp8(self) -> bool:
+        return ITEM_BYTES[self.a] == 1

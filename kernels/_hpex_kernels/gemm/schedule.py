@@ -14,3 +14,4 @@ def _space(problem: Problem, target: Target) -> Sequence[cpu_schedule.CpuSchedul
 
 
 GEMM = Kernel("fp8_gemm", _space, "gemm.cpu:gemm", "gemm.cuda:gemm")
+LINEAR = Kernel("linear", _space, "gemm.cpu:gemm", "gemm.cuda:gemm")

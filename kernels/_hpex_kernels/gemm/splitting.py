@@ -10,14 +10,20 @@ _LAUNCH_BYTES = 64 << 10  # what the second launch counts for. It has not been m
 
 
 def depth_splits(
-    tiling: Tiling | HopperTiling, batches: int, rows: int, columns: int, depth: int, processors: int
+    tiling: Tiling | HopperTiling,
+    batches: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    processors: int,
+    item_bytes: int = 1,
 ) -> int:
     """1 if there is a tile for each multiprocessor. Otherwise the count with which the busiest moves the fewest bytes.
 
     Each split gets the same number of stages, but for the last, which gets at least one.
     """
     tiles = batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
-    steps, most = ceil_div(depth, tiling.depth_bytes), depth // _LEAST_TERMS
+    steps, most = ceil_div(depth * item_bytes, tiling.depth_bytes), depth // _LEAST_TERMS
     if tiles >= processors or most < 2:
         return 1
     step_bytes = (tiling.rows + tiling.columns) * tiling.depth_bytes

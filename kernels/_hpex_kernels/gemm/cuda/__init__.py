@@ -10,7 +10,7 @@ from _hpex_kernels.gemm.cuda.splits import share_finder, summing_stage
 from _hpex_kernels.gemm.cuda.terms import terms_of
 from _hpex_kernels.gemm.parameters import BatchSizes, Layout, matrix_offset
 from _hpex_kernels.gemm.problem import Problem
-from _hpex_kernels.kernel import Target, access_lanes, ceil_div
+from _hpex_kernels.kernel import ITEM_BYTES, Target, access_lanes, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.main_loop import MainLoop
 from _hpex_kernels.lib.cuda.operand import Operand
@@ -33,13 +33,15 @@ def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function
     )
     lanes = access_lanes(problem.output) if problem.aligned else 1
     floats, outputs, read_sums = Elements("float32", lanes), Elements(problem.output, lanes), loop.reader(lanes)
-    find_tile, find_share = tile_finder(tiling.rows, tiling.columns), share_finder(problem, tiling.depth_bytes)
+    stage_terms = tiling.depth_bytes // ITEM_BYTES[problem.a]
+    find_tile, find_share = tile_finder(tiling.rows, tiling.columns), share_finder(problem, stage_terms)
     a_scales, b_scales, biases, addends = terms_of(problem, lanes)
+    operand_pointer = ~u8 if problem.is_fp8 else Elements(problem.a, 1).pointer
 
     @script
-    def fp8_gemm(
-        a: ~u8,
-        b: ~u8,
+    def gemm(
+        a: operand_pointer,
+        b: operand_pointer,
         a_scale: a_scales.pointer,
         b_scale: b_scales.pointer,
         bias: biases.pointer,
@@ -79,7 +81,7 @@ def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function
         my_a_scale = a_scale + matrix_offset(batch, batch_sizes, a_scale_layout)
         my_b_scale = b_scale + matrix_offset(batch, batch_sizes, b_scale_layout)
         my_bias = bias + matrix_offset(batch, batch_sizes, bias_layout)
-        my_addend = addend + matrix_offset(batch, batch_sizes, addend_layout)
+        my_addend = (out if problem.in_place else addend) + matrix_offset(batch, batch_sizes, addend_layout)
         for tile_row, piece in loop.pieces(lanes):
             row, column = top + tile_row, left + piece * lanes
             if tile_row < tiling.rows and row < height and column < width:
@@ -94,6 +96,9 @@ def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function
                     b_scales.apply(values, my_b_scale, row, column, *b_scale_layout)
                     biases.apply(values, my_bias, row, column, *bias_layout)
                     addends.apply(values, my_addend, row, column, *addend_layout)
-                    outputs.store(out + place, values)
+                    if problem.in_place:
+                        outputs.store(my_addend + row * addend_layout[0] + column, values)
+                    else:
+                        outputs.store(out + place, values)
 
-    return fp8_gemm
+    return gemm

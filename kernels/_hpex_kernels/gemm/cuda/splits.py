@@ -74,13 +74,16 @@ def summing_stage(problem: Problem) -> Function:
             my_a_scale = a_scale + matrix_offset(batch, batch_sizes, a_scale_layout)
             my_b_scale = b_scale + matrix_offset(batch, batch_sizes, b_scale_layout)
             my_bias = bias + matrix_offset(batch, batch_sizes, bias_layout)
-            my_addend = addend + matrix_offset(batch, batch_sizes, addend_layout)
+            my_addend = (out if problem.in_place else addend) + matrix_offset(batch, batch_sizes, addend_layout)
             for i in unrolled(lanes):
                 values[i] *= scale
             a_scales.apply(values, my_a_scale, row, column, *a_scale_layout)
             b_scales.apply(values, my_b_scale, row, column, *b_scale_layout)
             biases.apply(values, my_bias, row, column, *bias_layout)
             addends.apply(values, my_addend, row, column, *addend_layout)
-            outputs.store(out + place, values)
+            if problem.in_place:
+                outputs.store(my_addend + row * addend_layout[0] + column, values)
+            else:
+                outputs.store(out + place, values)
 
     return sum_splits
