@@ -9,7 +9,7 @@ from typing import Any
 
 _IMMUTABLE, _FLAGS_WORD = 1 << 8, 21  # a type's flag, and where its flags lie
 _NEW_SLOT, _DEFINITION_WORD = 65, 5  # where a descriptor points to its definition
-_TAKES_KEYWORDS = 0x3
+_TAKES_KEYWORDS, _TAKES_ONE = 0x3, 0x8
 
 _definitions: list[ctypes.Structure] = []
 """CPython keeps only their addresses."""
@@ -70,6 +70,12 @@ def replace_getter(descriptor: Any, getter: Callable[[Any], Any]) -> Callable[[]
 
 class _MethodDef(ctypes.Structure):
     _fields_ = ("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_char_p)
+
+
+def builtin_of_one_argument(function: Any) -> Callable[[Any], Any]:
+    """From a library's `PyObject *function(PyObject *unused, PyObject *argument)`."""
+    _definitions.append(_MethodDef(function.__name__.encode(), ctypes.cast(function, c_void_p), _TAKES_ONE, None))
+    return _new_builtin(ctypes.addressof(_definitions[-1]), None, None)
 
 
 def as_builtin(function: Callable[..., Any]) -> Callable[..., Any]:

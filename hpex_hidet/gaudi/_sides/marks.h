@@ -77,6 +77,10 @@ struct Operands {
         if (device && device->is_cpu() && device->index() == HOST_INDEX) destination = Host;
     }
 
+    void add(const std::optional<at::Tensor> &tensor) {
+        if (tensor) add(*tensor);
+    }
+
     void add(const at::Tensor &tensor) {
         if (!tensor.defined()) return;
         const StorageImpl *storage = storage_of(tensor);

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from hpex_hidet._runtime import sides
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet._runtime.sides import CARD, HOST
-from hpex_hidet.gaudi import _native
+from hpex_hidet.gaudi import _cpython, _native
 from hpex_hidet.hpu._untraced import untraced
 
 # These numbers are also in marks.h and ops.cpp.
@@ -27,7 +27,6 @@ _FLAGS = "-std=gnu++20", "-O2", "-DNDEBUG"
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (None, ctypes.c_void_p),
     "tensor_address": (ctypes.c_void_p, ctypes.py_object),
-    "tensor_mark": (ctypes.c_int, ctypes.py_object),
     "set_tensor_mark": (None, ctypes.py_object, ctypes.c_int),
     "storage_mark": (ctypes.c_int, ctypes.c_void_p),
     "set_storage_mark": (None, ctypes.c_void_p, ctypes.c_int),
@@ -53,6 +52,7 @@ def _started() -> Any:
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
+    library.tensor_mark = _cpython.builtin_of_one_argument(library.tensor_mark)  # type: ignore[attr-defined]
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if library.tensor_address(probe := Tensor()) != probe._cdata:
             raise CompileError(f"Gaudi mode cannot find a tensor in its Python object, in torch {torch.__version__}")
@@ -69,6 +69,11 @@ def _loaded() -> Any:
     return _library
 
 
+def _is_tensor(value: object) -> TypeGuard[Tensor]:
+    """`isinstance` would believe a proxy's `__class__`, and the library reads the object's memory."""
+    return issubclass(type(value), Tensor)
+
+
 def _inner(tensor: Tensor) -> list[Tensor]:
     """What a wrapper, such as a DTensor or one of `vmap`'s, is made of."""
     if _functorch.is_functorch_wrapped_tensor(tensor):
@@ -80,8 +85,8 @@ def _inner(tensor: Tensor) -> list[Tensor]:
 
 
 @untraced
-def is_on_card(tensor: Tensor) -> bool:
-    if _library is None:
+def is_on_card(tensor: object) -> bool:
+    if _library is None or not (type(tensor) is Tensor or _is_tensor(tensor)):
         return False
     if (mark := _library.tensor_mark(tensor)) == _CARD:
         return True
@@ -125,7 +130,7 @@ def pin(tensor: Tensor) -> None:
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    return _library is not None and _library.tensor_mark(tensor) == _PINNED
+    return _library is not None and _is_tensor(tensor) and _library.tensor_mark(tensor) == _PINNED
 
 
 def set_autocast(dtypes: tuple[torch.dtype | None, torch.dtype | None] | None) -> None:

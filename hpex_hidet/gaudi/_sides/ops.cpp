@@ -6,11 +6,15 @@
 #define AT_PER_OPERATOR_HEADERS
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_log_softmax_ops.h>
+#include <ATen/ops/_log_softmax_backward_data_ops.h>
+#include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addcdiv_ops.h>
 #include <ATen/ops/addcmul_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/clamp_min_ops.h>
 #include <ATen/ops/clone_ops.h>
 #include <ATen/ops/copy_ops.h>
 #include <ATen/ops/div_ops.h>
@@ -20,8 +24,16 @@
 #include <ATen/ops/lerp_ops.h>
 #include <ATen/ops/mm_ops.h>
 #include <ATen/ops/mul_ops.h>
+#include <ATen/ops/native_layer_norm_ops.h>
+#include <ATen/ops/native_layer_norm_backward_ops.h>
+#include <ATen/ops/nll_loss_backward_ops.h>
+#include <ATen/ops/nll_loss_forward_ops.h>
+#include <ATen/ops/ones_like_ops.h>
+#include <ATen/ops/relu_ops.h>
+#include <ATen/ops/select_backward_ops.h>
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/sum_ops.h>
+#include <ATen/ops/threshold_backward_ops.h>
 
 #include "marks.h"
 
@@ -112,20 +124,24 @@ template <class Op, class Result, class... Arguments> struct Unboxed<Op, Result(
         (operands.add(arguments), ...);
         if (operands.destination) follow_new_ops();
         Result result = Op::redispatch(next_keys(keys, arguments...), arguments...);
-        std::is_reference_v<Result> ? operands.mark_written(result) : operands.mark_result(result);
+        if constexpr (std::is_reference_v<Result>) operands.mark_written(result);
+        else if constexpr (std::is_same_v<Result, at::Tensor>) operands.mark_result(result);
+        else std::apply([&](const auto &...each) { (operands.mark_result(each), ...); }, result);
         return result;
     }
 
     static DispatchKeySet next_keys(DispatchKeySet keys, const Arguments &...arguments) {
-        if constexpr (std::is_same_v<Op, at::_ops::empty_memory_format>) return factory_keys<1>(arguments...);
-        else if constexpr (std::is_same_v<Op, at::_ops::empty_strided>) return factory_keys<2>(arguments...);
+        const auto all = std::tie(arguments...);
+        if constexpr (std::is_same_v<Op, at::_ops::empty_memory_format>) return selected<1>(all);
+        else if constexpr (std::is_same_v<Op, at::_ops::empty_strided>) return selected<2>(all);
+        else if constexpr (std::is_same_v<Op, at::_ops::_to_copy>) return selected<1>(all, get<0>(all).key_set());
         else return keys & BELOW;
     }
 
-    // What the replaced kernel did, from the dtype, layout and device.
-    template <size_t first> static DispatchKeySet factory_keys(const Arguments &...arguments) {
-        const auto all = std::tie(arguments...);
-        return DispatchKeySet(c10::computeDispatchKey(get<first>(all), get<first + 1>(all), get<first + 2>(all)));
+    // What the replaced kernel did with the dtype, layout and device, which start at `first`.
+    template <size_t first> static DispatchKeySet selected(const auto &all, std::optional<DispatchKeySet> own = {}) {
+        const DispatchKeySet keys(c10::computeDispatchKey(get<first>(all), get<first + 1>(all), get<first + 2>(all)));
+        return own ? c10::impl::computeDispatchKeySet(keys | *own, BELOW) : keys;
     }
 };
 
@@ -249,13 +265,18 @@ void start(c10::GeneratorImpl *generator) {
     follow_unboxed<empty_memory_format, empty_strided, empty_like, at::_ops::clone, copy_>();
     follow_unboxed<mm, addmm, bmm, sum_dim_IntList>();
     follow_unboxed<add_Tensor, sub_Tensor, mul_Tensor, div_Tensor, add__Tensor, mul__Tensor>();
-    follow_unboxed<lerp__Scalar, addcmul_, addcdiv_>();
+    follow_unboxed<lerp__Scalar, addcmul_, addcdiv_, _to_copy, ones_like, select_backward>();
+    follow_unboxed<relu, clamp_min, threshold_backward, native_layer_norm, native_layer_norm_backward>();
+    follow_unboxed<_log_softmax, _log_softmax_backward_data, nll_loss_forward, nll_loss_backward>();
     const auto is_pinned = c10::Dispatcher::singleton().findSchemaOrThrow("aten::is_pinned", "");
     interpose(is_pinned, DispatchKey::BackendSelect, std::make_unique<Answering>());
 }
 
+// Python calls this one as a built-in function, since ctypes takes longer than a small op.
+void *PyLong_FromLong(long);
+void *tensor_mark(void *, PythonTensor *object) { return PyLong_FromLong(mark_of(storage_of(object->tensor))); }
+
 void *tensor_address(PythonTensor *object) { return object->tensor.unsafeGetTensorImpl(); }
-int tensor_mark(PythonTensor *object) { return mark_of(storage_of(object->tensor)); }
 void set_tensor_mark(PythonTensor *object, Mark mark) { set_mark(storage_of(object->tensor), mark); }
 int storage_mark(StorageImpl *storage) { return mark_of(storage); }
 void set_storage_mark(StorageImpl *storage, Mark mark) { set_mark(storage, mark); }

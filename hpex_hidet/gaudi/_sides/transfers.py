@@ -28,11 +28,10 @@ def sees_one_cpu() -> bool:
 
 def for_factory(device: Any, like: Any = None) -> Any:
     """The real `device` as a factory must get it. Its result would otherwise be on the side of `like`."""
-    side = side_named(device)
-    if side is None or not sides.are_apart or sees_one_cpu():
+    side = device if device is CARD else side_named(device)
+    if side is None or not sides.are_apart or marks.is_on_card(like) == (side is CARD) or sees_one_cpu():
         return device
-    is_on_card = isinstance(like, Tensor) and marks.is_on_card(like)
-    return device if is_on_card == (side is CARD) else marks.onto(side)
+    return marks.onto(side)
 
 
 def _send_back(side: torch.device, grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
