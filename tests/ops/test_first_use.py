@@ -356,8 +356,8 @@ def test_the_variable_leaves_other_ops_alone_and_refuses_other_names(monkeypatch
         norm_is_right()
         monkeypatch.setenv("HPEX_HIDET_TORCH_OPS", "all")
         functional.softmax(X, -1)
-        monkeypatch.setenv("HPEX_HIDET_TORCH_OPS", "softmax,layer_norm")
-        with pytest.raises(ValueError, match=r"HPEX_HIDET_TORCH_OPS must be all or some of attention, .*'layer_norm'"):
+        monkeypatch.setenv("HPEX_HIDET_TORCH_OPS", "softmax,batch_norm")
+        with pytest.raises(ValueError, match=r"HPEX_HIDET_TORCH_OPS must be all or some of .*attention.*'batch_norm'"):
             functional.softmax(X, -1)
     assert len(launches) == 1
     assert {op.family.name for op in catalog.every_op().values()} == set(ALL_CASES) - {"attention_training"}

@@ -1,4 +1,14 @@
-"""RMSNorm over the last axis. Its statistics are each row's 1 / rms, which Gaudi's operators hand to their caller."""
+"""RMSNorm over the last axis. These calls are differentiable, and each result has the `dtype` that is asked for:
+
+    forward_op(input, weight, eps, dtype) -> y
+    statistics_op(input, weight, eps, dtype) -> (y, 1 / rms), for Gaudi's operators
+    general(input, weight, bias, eps, dtype, offset=0.0) -> y
+    general.with_residual(input, residual, weight, bias, eps, dtype, offset=0.0) -> (y, input + residual)
+
+`weight` and `bias` may be None, and each tensor may have any float dtype. The gain is `weight + offset` in float32, so
+Gemma's offset is 1.0. `general` with no bias and no offset runs the programs of `forward_op`.
+`_ops.layer_norm.general` has the same two calls.
+"""
 
 from functools import partial
 from typing import Any
@@ -6,20 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hpex_kernels.kernel import ceil_div
-from _hpex_kernels.rms_norm.schedule import BACKWARD, FORWARD, Problem
-from _hpex_kernels.row_schedule import CudaRows
-from hpex_hidet._ops._core import checks, fallback, layout
+from hpex_hidet._ops._core import checks, fallback
 from hpex_hidet._ops._core.arguments import Arguments
 from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
-from hpex_hidet._ops._core.checks import DTYPE_NAMES
-from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops._core.family import Family
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
-from hpex_hidet._ops.rms_norm import reference
+from hpex_hidet._ops.rms_norm import launches, reference
+from hpex_hidet._ops.rms_norm.norm import Norm
 from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.occupancy import resident_blocks
-from hpex_hidet._runtime.plans import plan
 
 INPUT, WEIGHT = "input (data_in)", "weight (gamma)"  # torch's name and Gaudi's
 
@@ -47,16 +52,7 @@ class BackwardFromStatistics(_Differentiated):
 
 def _check(input: Tensor, weight: Tensor | None) -> None:
     checks.has_rows(INPUT, input)
-    if weight is not None:
-        checks.has_dtype(WEIGHT, weight)
-        checks.has_shape(WEIGHT, weight, (input.shape[-1],))
-        checks.is_beside(WEIGHT, weight, input)
-
-
-def _problem(device: Device, x: Tensor, weight: Tensor | None, output: Tensor, r: Tensor | None) -> Problem:
-    weight_dtype = None if weight is None else DTYPE_NAMES[weight.dtype]
-    aligned = layout.aligned(device, x, weight, output)
-    return Problem(DTYPE_NAMES[x.dtype], weight_dtype, DTYPE_NAMES[output.dtype], x.shape[-1], aligned, r is not None)
+    launches.check_beside(WEIGHT, weight, input, (input.shape[-1],))
 
 
 def _allocate(call: Forward) -> Tensor:
@@ -65,15 +61,8 @@ def _allocate(call: Forward) -> Tensor:
 
 
 def _run(device: Device, y: Tensor, call: Forward, r: Tensor | None = None) -> Repeat | None:
-    if not y.numel():
-        return None
     checks.fits_kernels(INPUT, call.input)
-    rows, weight = y.numel() // y.shape[-1], None if call.weight is None else call.weight.contiguous()
-    (x, x_rows), workers = layout.as_rows(call.input, rows, y.shape[-1]), layout.cpu_workers(device, y)
-    chosen = plan(FORWARD, _problem(device, x, weight, y, r), device, (rows,))
-    return Repeat(
-        chosen.launch(x=x, weight=weight, y=y, statistics=r, rows=rows, workers=workers, x_rows=x_rows, eps=call.eps)
-    )
+    return launches.forward(device, y, call.input, call.weight, call.eps, statistics=r)
 
 
 def _allocate_with_statistics(call: Forward) -> tuple[Tensor, Tensor]:
@@ -91,38 +80,16 @@ def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], call: F
 def _allocate_backward(call: _Differentiated) -> tuple[Tensor, Tensor]:
     input, weight = call.input, call.weight
     _check(input, weight)
-    _check_beside("grad", call.grad, input, input.shape)
+    launches.check_beside("grad", call.grad, input, input.shape)
     if isinstance(call, BackwardFromStatistics):
-        _check_beside("inverse_rms", call.inverse_rms, input, (*input.shape[:-1], 1))
-    return input.new_empty(input.shape), input.new_empty(0) if weight is None else weight.new_empty(weight.shape)
-
-
-def _check_beside(name: str, tensor: Tensor, input: Tensor, shape: tuple[int, ...]) -> None:
-    checks.has_dtype(name, tensor)
-    checks.has_shape(name, tensor, shape)
-    checks.is_beside(name, tensor, input)
+        launches.check_beside("inverse_rms", call.inverse_rms, input, (*input.shape[:-1], 1))
+    return input.new_empty(input.shape), launches.gradient_for(weight, input)
 
 
 def _run_backward(device: Device, outputs: tuple[Tensor, Tensor], call: Backward | BackwardFromStatistics) -> None:
-    dx, dweight = outputs
-    if not dx.numel():
-        dweight.zero_()
-        return
     checks.fits_kernels(INPUT, call.input)
     r, eps = (None, call.eps) if isinstance(call, Backward) else (call.inverse_rms.float().contiguous(), 0.0)
-    rows, width = dx.numel() // dx.shape[-1], dx.shape[-1]
-    (grad, grad_rows), (x, x_rows) = layout.as_rows(call.grad, rows, width), layout.as_rows(call.input, rows, width)
-    weight = None if call.weight is None else call.weight.contiguous()
-    chosen = plan(BACKWARD, _problem(device, x, weight, grad, r), device, (rows,))
-    if isinstance(chosen.schedule, CudaRows):  # a block that had to wait for room would run its whole share alone
-        workers = min(chosen.schedule.resident, resident_blocks(chosen.build)) * device.processors()
-    else:
-        workers = layout.cpu_workers(device, dx)
-    workers = min(workers, ceil_div(rows, chosen.schedule.rows))
-    levels = 2 if device.target.is_cpu else 1  # a thread has so many rows that it sums them in segments
-    partials = None if weight is None else x.new_empty((levels, workers, width), dtype=torch.float32)
-    tensors = dict(grad=grad, x=x, weight=weight, statistics=r, dx=dx, dweight=dweight, partials=partials)
-    chosen.launch(**tensors, rows=rows, workers=workers, grad_rows=grad_rows, x_rows=x_rows, eps=eps)
+    launches.backward(device, *outputs, call.grad, call.input, call.weight, eps, statistics=r)
 
 
 def _suits_torch(input: Tensor, weight: Tensor | None, dtype: torch.dtype) -> bool:
@@ -143,18 +110,9 @@ def _backward_in_torch(call: Backward) -> tuple[Tensor, ...]:
     return fallback.gradients_of(partial(_in_torch, eps=eps, dtype=grad.dtype), (input, weight), grad)
 
 
-def _small_call(call: Named, make: Maker) -> Named:
-    *leading, width = call["input"].shape
-    rows = make.rows(leading, width)
-    small: Named = {name: make.tensor(call[name], (*rows, width)) for name in ("input", "grad") if name in call}
-    small["weight"] = make.tensor(call["weight"], [width])
-    if "inverse_rms" in call:
-        return small | {"inverse_rms": make.tensor(call["inverse_rms"], (*rows, 1), make.between(0.5, 1.5))}
-    return small | {"eps": 0.01}
+_FAMILY = Family("rms_norm", launches.small_call)
 
-
-_FAMILY = Family("rms_norm", _small_call)
-
+general = Norm("rms_norm_general", _FAMILY, centered=False)
 forward_op = Op("rms_norm", Forward, _allocate, _run, reference.forward, _FAMILY, lambda call: _in_torch(*call))
 backward_op = Op(
     "rms_norm_backward", Backward, _allocate_backward, _run_backward, reference.backward, _FAMILY, _backward_in_torch

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,22 @@ def sample(shape: tuple[int, ...], dtype: torch.dtype, gamma: torch.dtype | None
     return Sample(f"{name} {list(shape)} {dtypes}".strip(), fused, plain, arguments, gradients=(0, 1))
 
 
+def with_residual(shape: tuple[int, ...], dtype: torch.dtype, residual: torch.dtype, name: str = "") -> Sample:
+    def ours(x: Tensor, gamma: Tensor, added: Tensor) -> Any:
+        return functional.rms_norm(x, gamma.shape, gamma, EPS, residual=added)
+
+    def arguments(make: Inputs) -> tuple[Tensor, ...]:
+        return *_dense(make, shape, dtype, dtype), make.normal(*shape, dtype=residual)
+
+    label = f"{name} {list(shape)} {SHORT_NAMES[dtype]}, {SHORT_NAMES[residual]} residual".strip()
+    return Sample(label, ours, _added_first, arguments, gradients=(0, 1, 2))
+
+
+def _added_first(x: Tensor, gamma: Tensor, residual: Tensor) -> Any:
+    summed = x + residual
+    return reference.forward(summed, gamma, EPS, summed.dtype), summed
+
+
 SAMPLES = [
     *(sample((3, 19, 576), dtype) for dtype in DTYPES),
     sample((3, 1025), fp32),
@@ -63,6 +80,7 @@ SAMPLES = [
         lambda make: (make.normal(6, 4, 24), (4, 24), None, EPS),
         gradients=(0,),
     ),
+    with_residual((70, 64), bf16, bf16),
 ]
 
 
@@ -95,6 +113,13 @@ def _peers(device: torch.device) -> dict[str, Callable[..., Tensor]]:
     return {"eager": plain, "F.rms_norm": _torch_op, "torch.compile": compiled(plain)}
 
 
+def _residual_peers(device: torch.device) -> dict[str, Callable[..., Any]]:
+    def in_torch(x: Tensor, gamma: Tensor, residual: Tensor) -> Any:
+        return _torch_op(summed := x + residual, gamma), summed
+
+    return {"F.rms_norm": in_torch, "torch.compile": compiled(_added_first)}
+
+
 def _benchmarks(device: torch.device) -> list[Benchmark]:
     tokens = 16384 if device.type == "cuda" else 2048
     shapes = {"SmolLM2": (tokens, 576), "Llama-3-8B": (tokens, 4096), "Qwen3 heads": (tokens, 16, 128)}
@@ -104,6 +129,10 @@ def _benchmarks(device: torch.device) -> list[Benchmark]:
             case, size = sample(shape, dtype, name=name), torch.Size(shape).numel() * dtype.itemsize
             benchmarks.append(Benchmark("RMSNorm forward", replace(case, gradients=()), _peers, 2 * size))
             benchmarks.append(Benchmark("RMSNorm backward", case, _peers, 3 * size))
+        case = replace(with_residual((tokens, 576), dtype, dtype, "SmolLM2"), gradients=())
+        benchmarks.append(
+            Benchmark("RMSNorm with a residual", case, _residual_peers, 4 * tokens * 576 * dtype.itemsize)
+        )
     return benchmarks
 
 

@@ -1,1 +1,1 @@
-"""RMSNorm over the last axis, forward and backward."""
+"""RMSNorm and LayerNorm over the last axis, forward and backward."""

@@ -1,20 +1,26 @@
-"""RMSNorm on the CPU. A worker takes a run of rows and passes over each twice, the second time in its cache."""
+"""The norms on the CPU. A worker takes a run of rows, and its later passes over each find it in the cache."""
 
-from hidet.lang import cast, f32, f64, i32, i64, register_tensor
+from hidet.lang import cast, f32, f64, i32, i64, meta, register_tensor
 
-from _hpex_kernels.kernel import Target
+from _hpex_kernels.kernel import Dtype, Target
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
 from _hpex_kernels.lib.cpu.streaming import Output
-from _hpex_kernels.lib.cpu.vector import add, prefetch, reduce_lanes, splat, vec
+from _hpex_kernels.lib.cpu.vector import add, keep_first, prefetch, reduce_lanes, splat, vec
 from _hpex_kernels.lib.rows import Rows, row_offset
 from _hpex_kernels.lib.script import script, unrolled
-from _hpex_kernels.rms_norm.maths import input_gradient, inverse_rms, projection
+from _hpex_kernels.rms_norm.maths import centered_squares, input_gradient, inverse_rms, offset_weight, projection
 from _hpex_kernels.rms_norm.schedule import Problem
 from _hpex_kernels.row_schedule import CpuRows
 
 # One long running sum would lose float32's last bits, so sums are taken in segments and then added.
 _SEGMENT_COLUMNS, _SEGMENT_ROWS = 2048, 64
+# Where a row's sums are kept: of x^2, of x, of u * x and of u, with x measured from its center.
+_SQUARES, _VALUES, _PRODUCTS, _GRADS = range(4)
+
+
+def _elements(lanes: int, *dtypes: Dtype | None) -> list[Elements]:
+    return [Elements(dtype or "float32", lanes) for dtype in dtypes]
 
 
 def _weigher(problem: Problem, weights: Elements):
@@ -23,43 +29,103 @@ def _weigher(problem: Problem, weights: Elements):
     @script
     def weigh(values: vec, weight: weights.pointer, count: int) -> vec:
         if weighted:
-            values = values * weights.load(weight, count)
+            values = values * offset_weight(weights.load(weight, count), problem.offset)
         return values
 
     return weigh
 
 
-def forward(problem: Problem, schedule: CpuRows, target: Target):
-    width, lanes, ways = problem.width, target.lanes, schedule.ways
-    inputs, weights = Elements(problem.input, lanes), Elements(problem.weight or "float32", lanes)
-    outputs = Output(problem.output, lanes, schedule.streams_from)
-    weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
-    stores_r = problem.statistics
+def _centering(problem: Problem, items: Elements, lanes: int, ways: int):
+    """`center_of(row)`, and `load_from(center, source, count)`, which pads with zeros. RMSNorm's center is 0."""
+    width, total = problem.width, reduce_lanes(add, lanes, ways)
 
     @script
-    def sum_squares(x: inputs.pointer, y: outputs.pointer, columns: i32) -> f32:
-        squares = register_tensor(vec, [ways])
+    def center_of(x: items.pointer) -> f32:
+        center = 0.0
+        if problem.centered:
+            for start, columns in chunks(width, _SEGMENT_COLUMNS):
+                sums = register_tensor(vec, [ways])
+                for way in unrolled(ways):
+                    sums[way] = splat(0.0)
+                for way, column, count in chunks(columns, lanes, ways):
+                    sums[way] += items.load(x + start + column, count)
+                center += total(sums) * (1 / width)
+        return center
+
+    @script
+    def load_from(center: f32, x: items.pointer, count: i32) -> vec:
+        values = items.load(x, count)
+        if problem.centered:
+            values = values - center
+            if count < lanes:
+                values = keep_first(values, count, 0.0)
+        return values
+
+    return center_of, load_from
+
+
+def forward(problem: Problem, schedule: CpuRows, target: Target):
+    width, lanes, ways, centered = problem.width, target.lanes, schedule.ways, problem.centered
+    inputs, residuals, items = _elements(lanes, problem.input, problem.residual, problem.sum)
+    weights, biases = _elements(lanes, problem.weight, problem.bias)
+    outputs = Output(problem.output, lanes, schedule.streams_from)
+    weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+    center_of, load_from = _centering(problem, items, lanes, ways)
+    stores_r, biased, adds = problem.statistics, problem.bias is not None, problem.residual is not None
+
+    @script
+    def add_rows(x: inputs.pointer, residual: residuals.pointer, summed: items.pointer):
+        for column, count in chunks(width, lanes):
+            values = inputs.load(x + column, count) + residuals.load(residual + column, count)
+            items.store(summed + column, values, count)
+
+    @script
+    def add_sums(sums: ~f64, x: items.pointer, y: outputs.pointer, center: f32, columns: i32):
+        squares, plain = register_tensor(vec, [ways]), register_tensor(vec, [ways])
         for way in unrolled(ways):
-            squares[way] = splat(0.0)
+            squares[way], plain[way] = splat(0.0), splat(0.0)
         for way, column, count in chunks(columns, lanes, ways):
             if schedule.prefetches_output and way % 2 == 0:
                 prefetch(y + column)
-            values = inputs.load(x + column, count)
+            values = load_from(center, x + column, count)
             squares[way] += values * values
-        return total(squares)
+            if centered:
+                plain[way] += values
+        sums[_SQUARES] += total(squares)
+        if centered:
+            sums[_VALUES] += total(plain)
 
     @script
     def normalize_row(
-        x: inputs.pointer, weight: weights.pointer, y: outputs.pointer, eps: f32, next_x: inputs.pointer, streams: bool
+        x: items.pointer,
+        weight: weights.pointer,
+        bias: biases.pointer,
+        y: outputs.pointer,
+        eps: f32,
+        next_x: inputs.pointer,
+        next_residual: residuals.pointer,
+        streams: bool,
     ) -> f32:
-        squares = cast(0.0, f64)
+        center, sums = center_of(x), register_tensor(f64, [2])
+        sums[_SQUARES], sums[_VALUES] = 0.0, 0.0
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
-            squares += sum_squares(x + start, y + start, columns)
-        r = inverse_rms(cast(squares, f32), width, eps)
+            add_sums(sums, x + start, y + start, center, columns)
+        squares, rest = cast(sums[_SQUARES], f32), cast(sums[_VALUES], f32) / float(width)
+        if centered:
+            squares = centered_squares(squares, rest, width)
+        r = inverse_rms(squares, width, eps)
         for way, column, count in chunks(width, lanes, ways):
             if schedule.reads_ahead and way % 2 == 0:
                 prefetch(next_x + column)
-            values = weigh(inputs.load(x + column, count) * r, weight + column, count)
+            if schedule.reads_ahead and adds:
+                prefetch(next_residual + column)
+                prefetch(x + width + column)
+            values = load_from(center, x + column, count)
+            if centered:
+                values = values - rest
+            values = weigh(values * r, weight + column, count)
+            if biased:
+                values += biases.load(bias + column, count)
             outputs.store(y + column, values, count, streams)
         return r
 
@@ -69,9 +135,13 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
         weight: weights.pointer,
         y: outputs.pointer,
         statistics: ~f32,
+        bias: biases.pointer,
+        residual: residuals.pointer,
+        summed: items.pointer,
         rows: i64,
         workers: i64,
         x_rows: Rows,
+        residual_rows: Rows,
         eps: f32,
     ):
         streams = outputs.should_stream(y, rows * width)
@@ -79,7 +149,11 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_x, next_x = x + row_offset(row, *x_rows), x + row_offset(row + 1, *x_rows)
-                    r = normalize_row(this_x, weight, y + cast(row, i64) * width, eps, next_x, streams)
+                    source, next_residual, place = cast(this_x, items.pointer), residual, cast(row, i64) * width
+                    if adds:
+                        source, next_residual = summed + place, residual + row_offset(row + 1, *residual_rows)
+                        add_rows(this_x, residual + row_offset(row, *residual_rows), source)
+                    r = normalize_row(source, weight, bias, y + place, eps, next_x, next_residual, streams)
                     if stores_r:
                         statistics[row] = r
             outputs.finish(streams)
@@ -88,32 +162,50 @@ def forward(problem: Problem, schedule: CpuRows, target: Target):
 
 
 def backward(problem: Problem, schedule: CpuRows, target: Target):
-    width, lanes, ways, weighted = problem.width, target.lanes, schedule.ways, problem.weight is not None
-    inputs, weights = Elements(problem.input, lanes), Elements(problem.weight or "float32", lanes)
-    grads, outputs = Elements(problem.output, lanes), Output(problem.input, lanes, schedule.streams_from)
-    floats, weigh, total = Elements("float32", lanes), _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+    width, lanes, ways, centered = problem.width, target.lanes, schedule.ways, problem.centered
+    inputs, weights, biases, grads = _elements(lanes, problem.input, problem.weight, problem.bias, problem.output)
+    floats, outputs = Elements("float32", lanes), Output(problem.input, lanes, schedule.streams_from)
+    weigh, total = _weigher(problem, weights), reduce_lanes(add, lanes, ways)
+    center_of, load_from = _centering(problem, inputs, lanes, ways)
+    weighted, biased, adds = problem.weight is not None, problem.bias is not None, problem.residual is not None
     is_given_r = problem.statistics
+    span, bias_start = problem.parameters * width, weighted * width  # of a worker's partial sums
 
     @script
     def add_sums(
-        sums: ~f64, grad: grads.pointer, x: inputs.pointer, weight: weights.pointer, dx: inputs.pointer, columns: i32
+        sums: ~f64,
+        grad: grads.pointer,
+        x: inputs.pointer,
+        weight: weights.pointer,
+        dx: inputs.pointer,
+        center: f32,
+        columns: i32,
     ):
-        squares, products = register_tensor(vec, [ways]), register_tensor(vec, [ways])
+        squares, plain, products, weighed = [register_tensor(vec, [ways]) for _ in [0, 1, 2, 3]]
         for way in unrolled(ways):
-            squares[way], products[way] = splat(0.0), splat(0.0)
+            squares[way], plain[way], products[way], weighed[way] = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
         for way, column, count in chunks(columns, lanes, ways):
             if schedule.prefetches_output and way % 2 == 0:
                 prefetch(dx + column)
-            values = inputs.load(x + column, count)
+            values = load_from(center, x + column, count)
+            u = weigh(grads.load(grad + column, count), weight + column, count)
             squares[way] += values * values
-            products[way] += weigh(grads.load(grad + column, count), weight + column, count) * values
-        sums[0], sums[1] = sums[0] + total(squares), sums[1] + total(products)
+            products[way] += u * values
+            if centered:
+                plain[way] += values
+                weighed[way] += u
+        sums[_SQUARES], sums[_PRODUCTS] = sums[_SQUARES] + total(squares), sums[_PRODUCTS] + total(products)
+        if centered:
+            sums[_VALUES], sums[_GRADS] = sums[_VALUES] + total(plain), sums[_GRADS] + total(weighed)
+
+    @script
+    def add_to(target: ~f32, terms: vec, count: i32):
+        floats.store(target, floats.load(target, count) + terms, count)
 
     @script
     def move_segment(partial: ~f32, segment: ~f32):
-        for column, count in chunks(width, lanes):
-            sums = floats.load(partial + column, count) + floats.load(segment + column, count)
-            floats.store(partial + column, sums, count)
+        for column, count in chunks(span, lanes):
+            add_to(partial + column, floats.load(segment + column, count), count)
             floats.store(segment + column, splat(0.0), count)
 
     @script
@@ -121,29 +213,44 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         grad: grads.pointer,
         x: inputs.pointer,
         weight: weights.pointer,
+        residual: inputs.pointer,
         given_r: ~f32,
         dx: inputs.pointer,
         partial: ~f32,
         eps: f32,
         streams: bool,
     ):
-        sums = register_tensor(f64, [2])
-        sums[0], sums[1] = 0.0, 0.0
+        center, sums = center_of(x), register_tensor(f64, [4])
+        for kind in meta.range(4):
+            sums[kind] = 0.0
         for start, columns in chunks(width, _SEGMENT_COLUMNS):
-            add_sums(sums, grad + start, x + start, weight + start, dx + start, columns)
-        r = inverse_rms(cast(sums[0], f32), width, eps)
+            add_sums(sums, grad + start, x + start, weight + start, dx + start, center, columns)
+        squares, products = cast(sums[_SQUARES], f32), cast(sums[_PRODUCTS], f32)
+        rest, mean_u = cast(sums[_VALUES], f32) / float(width), cast(sums[_GRADS], f32) / float(width)
+        if centered:
+            squares, products = centered_squares(squares, rest, width), products - rest * cast(sums[_GRADS], f32)
+        r = inverse_rms(squares, width, eps)
         if is_given_r:
             r = given_r[0]
-        projected = projection(cast(sums[1], f32), r, width)
+        projected = projection(products, r, width)
         for column, count in chunks(width, lanes):
             if schedule.reads_ahead:
                 prefetch(x + width + column)
                 prefetch(grad + width + column)
-            values, incoming = inputs.load(x + column, count), grads.load(grad + column, count)
+                if adds:
+                    prefetch(residual + width + column)
+            values, incoming = load_from(center, x + column, count), grads.load(grad + column, count)
             u = weigh(incoming, weight + column, count)
-            outputs.store(dx + column, input_gradient(u, values, r, projected), count, streams)
+            if centered:
+                values, u = values - rest, u - mean_u
+            gradient = input_gradient(u, values, r, projected)
+            if adds:
+                gradient += inputs.load(residual + column, count)
+            outputs.store(dx + column, gradient, count, streams)
             if weighted:
-                floats.store(partial + column, floats.load(partial + column, count) + incoming * (values * r), count)
+                add_to(partial + column, incoming * (values * r), count)
+            if biased:
+                add_to(partial + bias_start + column, incoming, count)
 
     @script
     def rms_norm_backward(
@@ -154,36 +261,48 @@ def backward(problem: Problem, schedule: CpuRows, target: Target):
         dx: inputs.pointer,
         dweight: weights.pointer,
         partials: ~f32,
+        dbias: biases.pointer,
+        residual: inputs.pointer,
         rows: i64,
         workers: i64,
         grad_rows: Rows,
         x_rows: Rows,
+        residual_rows: Rows,
         eps: f32,
     ):
         streams = outputs.should_stream(dx, rows * width)
         for worker in parallel(workers):
-            partial, segment = partials + cast(worker, i64) * width, partials + (workers + worker) * width
-            if weighted:
-                for column, count in chunks(width, lanes):
+            partial, segment = partials + cast(worker, i64) * span, partials + (workers + worker) * span
+            if span > 0:
+                for column, count in chunks(span, lanes):
                     floats.store(partial + column, splat(0.0), count)
                     floats.store(segment + column, splat(0.0), count)
             for row in share_of(rows, workers).on(worker):
                 if row < rows:
                     this_grad, this_x = grad + row_offset(row, *grad_rows), x + row_offset(row, *x_rows)
-                    this_dx = dx + cast(row, i64) * width
-                    differentiate_row(this_grad, this_x, weight, statistics + row, this_dx, segment, eps, streams)
-                    if weighted and row % _SEGMENT_ROWS == _SEGMENT_ROWS - 1:
+                    added, this_dx = residual + row_offset(row, *residual_rows), dx + cast(row, i64) * width
+                    differentiate_row(
+                        this_grad, this_x, weight, added, statistics + row, this_dx, segment, eps, streams
+                    )
+                    if span > 0 and row % _SEGMENT_ROWS == _SEGMENT_ROWS - 1:
                         move_segment(partial, segment)
-            if weighted:
+            if span > 0:
                 move_segment(partial, segment)
             outputs.finish(streams)
 
     @script
-    def sum_partials(dweight: weights.pointer, partials: ~f32, workers: i64):
-        for column, count in chunks(width, lanes):
-            sums = splat(0.0)
-            for worker in range(workers):
-                sums += floats.load(partials + cast(worker, i64) * width + column, count)
-            weights.store(dweight + column, sums, count)
+    def sum_over(workers: i64, partials: ~f32, count: i32) -> vec:
+        sums = splat(0.0)
+        for worker in range(workers):
+            sums += floats.load(partials + cast(worker, i64) * span, count)
+        return sums
 
-    return [rms_norm_backward, sum_partials] if weighted else [rms_norm_backward]
+    @script
+    def sum_partials(dweight: weights.pointer, partials: ~f32, dbias: biases.pointer, workers: i64):
+        for column, count in chunks(width, lanes):
+            if weighted:
+                weights.store(dweight + column, sum_over(workers, partials + column, count), count)
+            if biased:
+                biases.store(dbias + column, sum_over(workers, partials + bias_start + column, count), count)
+
+    return [rms_norm_backward, sum_partials] if span else [rms_norm_backward]

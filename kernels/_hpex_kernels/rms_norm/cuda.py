@@ -18,6 +18,7 @@ _MOST_GAIN_SLOTS = 8  # a thread that holds more of a row has no registers for a
 
 
 def _elements(problem: Problem, lanes: int) -> list[Elements]:
+    assert not (problem.centered or problem.bias or problem.residual or problem.offset), "only on the CPU"
     return [Elements(dtype or "float32", lanes) for dtype in (problem.input, problem.weight, problem.output)]
 
 

@@ -14,10 +14,27 @@ class Problem(NamedTuple):
     """Whether every row starts on a 16-byte boundary and is a multiple of 16 bytes long."""
     statistics: bool
     """Whether forward stores each row's 1 / rms, and backward reads it in place of computing it."""
+    centered: bool = False
+    """Whether each row first loses its mean, as in LayerNorm."""
+    bias: Dtype | None = None
+    residual: Dtype | None = None
+    """Forward adds it to the input, and stores and normalizes the sum. Backward adds it to the input's gradient."""
+    offset: float = 0.0
+    """What is added to the weight."""
+
+    @property
+    def sum(self) -> Dtype:
+        """Of what forward normalizes."""
+        return self.input if self.residual in (None, self.input) else "float32"
+
+    @property
+    def parameters(self) -> int:
+        """How many of the weight and the bias there are. A worker sums their gradients in so many rows."""
+        return (self.weight is not None) + (self.bias is not None)
 
     @property
     def cuda_lanes(self) -> int:
-        return access_lanes(self.input, self.weight, self.output) if self.aligned else 1
+        return access_lanes(self.sum, self.weight, self.bias, self.output) if self.aligned else 1
 
 
 def _forward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
@@ -28,7 +45,7 @@ def _forward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
 
 def _backward_space(problem: Problem, target: Target) -> Sequence[RowSchedule]:
     if target.is_cpu:
-        return cpu_row_space(CpuRows(ways=4))
+        return cpu_row_space(CpuRows(ways=2 if problem.centered else 4))  # which takes four sums, not two
     # A thread holds three values a column: the input, its gradient and the weight's.
     default, *others = cuda_row_space(problem.width, problem.cuda_lanes, values=16, most_values=16)
     # More blocks hide more latency, but each leaves a partial sum of the weight's gradient.
