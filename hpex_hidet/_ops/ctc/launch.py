@@ -1,36 +1,20 @@
 """Turns a call of either CTC op into a launch."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from _hpex_kernels.ctc.schedule import BACKWARD, FORWARD, Call, Problem, capacity_for, scratch_floats
 from hpex_hidet._ops._core import layout
 from hpex_hidet._ops._core.checks import DTYPE_NAMES
+from hpex_hidet._ops._core.faults import RaisingPlan
 from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.ctc import validation
 from hpex_hidet._ops.ctc.arguments import Backward, Forward
-from hpex_hidet._runtime.device import Device, Fault
-from hpex_hidet._runtime.plans import Plan, plan
+from hpex_hidet._runtime.device import Device
+from hpex_hidet._runtime.plans import plan
 
 _LABELS_PER_WORKER = 1 << 13  # over all frames; fewer are swept sooner than another thread can be woken
 _SMALL_TABLE = 1 << 19  # frames times labels; a larger one is worth reading the lengths for
-
-
-class _RaisingPlan(Plan[Any]):
-    """For the CPU's kernels. Each launch gets a new `Fault` in place of the None that it names."""
-
-    def __init__(self, plan: Plan[Any]) -> None:
-        vars(self).update(vars(plan), binding=plan.binding)
-
-    def start(self, tensors: Sequence[Any], scalars: Sequence[float]) -> None:
-        fault = Fault()
-        super().start([fault if tensor is None else tensor for tensor in tensors], scalars)
-        if fault.value:
-            log_probs, targets, input_lengths, target_lengths, *_ = tensors
-            validation.check_values(log_probs, targets, input_lengths, target_lengths)
 
 
 def _readable(integers: Tensor, place: torch.device) -> Tensor:
@@ -98,6 +82,6 @@ def launch(device: Device, given: Forward | Backward, loss: Tensor, dx: Tensor |
         BACKWARD if is_backward else FORWARD, problem, device, (call.batch, call.frames, call.classes, labels)
     )
     scratch = log_probs.new_empty(scratch_floats(call, device.target, is_backward), dtype=torch.float32)
-    chosen = _RaisingPlan(chosen) if is_cpu else chosen
+    chosen = RaisingPlan(chosen, lambda *tensors: validation.check_values(*tensors[:4])) if is_cpu else chosen
     started = chosen.launch(**inputs, loss=loss, grad=loss, dx=dx, scratch=scratch, fault=None, scalars=call)
     return None if reads_lengths else Repeat(started, scratch)  # a later call with these shapes may need more scratch
