@@ -53,9 +53,17 @@ def compile_library(source: str, flags: Sequence[str], libraries: Sequence[str] 
         return library.read_bytes(), log
 
 
+def _file_in_memory() -> int:
+    """Pythons that were built for old systems, as conda's and uv's are, lack `os.memfd_create`."""
+    close_on_exec = 1
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"hpex_hidet", close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def load_library(binary: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
     """Loads from memory, so that neither a change to the cache nor a `noexec` mount can reach the code."""
-    with os.fdopen(os.memfd_create("hpex_hidet"), "wb") as memory, tempfile.TemporaryDirectory() as folder:
+    with os.fdopen(_file_in_memory(), "wb") as memory, tempfile.TemporaryDirectory() as folder:
         memory.write(binary)
         memory.flush()
         # The loader knows libraries by path, and the descriptor's own path will be used again.
