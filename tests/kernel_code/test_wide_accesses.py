@@ -15,6 +15,7 @@ import _hpex_kernels
 from _hpex_kernels.kernel import Kernel
 from _hpex_kernels.moe.problem import Sizes
 from hpex_hidet._cases.case import DTYPES, labelled
+from hpex_hidet._ops.activation import cases as activation
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.ctc import cases as ctc
 from hpex_hidet._ops.embedding.cases import samples as embedding
@@ -24,6 +25,7 @@ from hpex_hidet._ops.fp8_cast import cases as fp8_cast
 from hpex_hidet._ops.fp8_gemm import cases as fp8_gemm
 from hpex_hidet._ops.int4 import cases as int4
 from hpex_hidet._ops.kv_cache import cases as kv_cache
+from hpex_hidet._ops.layer_norm import cases as layer_norm
 from hpex_hidet._ops.masked_softmax import cases as masked_softmax
 from hpex_hidet._ops.moe.cases import samples as moe
 from hpex_hidet._ops.multi_tensor.cases import samples as optimizers
@@ -73,6 +75,9 @@ QUICK = [
 THOROUGH = [
     rms_norm.sample(ROWS, fp32),
     rms_norm.sample((17, 40000), fp16),
+    layer_norm.sample(ROWS, bf16, residual=bf16),
+    activation.sample("silu", "gate", ROWS, bf16),
+    activation.sample("gelu", "halves", ROWS, fp32),
     softmax.sample(ROWS, fp32),
     softmax.sample((2, 70000), bf16),
     *[

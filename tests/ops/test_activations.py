@@ -82,7 +82,8 @@ def test_halves_that_are_far_apart(make):
     assert_accurate(replace(case, arguments=lambda m: [m.normal(2, 24, dtype=fp16).T]), make)
 
 
-def test_halves_are_read_in_place_and_nothing_new_is_saved(make):
+def test_halves_are_read_in_place_and_nothing_new_is_saved():
+    make = Inputs("cpu")
     both, saved = make.normal(2, 5, 96, dtype=fp16).requires_grad_(), []
     gate, up = make.normal(2, 5, 96, dtype=bf16).requires_grad_().chunk(2, -1)
     grad = make.normal(2, 5, 48, dtype=fp16)

@@ -224,7 +224,7 @@ def stages_run_in_order_each_with_its_own_arguments(driver):
     workers = -(-5 // launched[0].build.schedule.rows)
     assert ("backward" in rows.name, rows.blocks, rows.arguments[-1]) == (True, workers, float_bits(rms_norm.EPS))
     partials = rows.arguments[6]
-    assert (sums.blocks, sums.arguments) == (576 // 32, [dgamma.data_ptr(), partials, workers])
+    assert (sums.blocks, sums.arguments) == (576 // 32, [dgamma.data_ptr(), partials, 0, workers])
 
 
 @scenario
