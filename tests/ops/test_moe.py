@@ -162,16 +162,6 @@ def test_experts_of_unlike_strides_int32_ids_and_strides_beyond_32_bits(make):
         assert torch.equal(mixture(*routed, far_apart(gate), up, far_apart(down)), mixture(*routed, gate, up, down))
 
 
-def test_evaluation_may_leave_gradients_on_and_a_backward_pass_raises(make):
-    arguments = TINY.arguments(make)
-    for position in (0, 2, 3, 4, 5):
-        tracked = [x.detach().requires_grad_(i == position) for i, x in enumerate(arguments)]
-        y = operator(*tracked[:3], *map(list, tracked[3:]), True, "silu", 0, 3)
-        assert torch.equal(y, mixture(*arguments))
-        with pytest.raises(RuntimeError, match="mixture_of_experts has no gradient"):
-            y.sum().backward()
-
-
 def test_autocast_casts_as_for_linear(make):
     x, ids, weights, *stacks = TINY.arguments(make)
     with torch.autocast(make.device.type, bf16):

@@ -83,6 +83,9 @@ def test_every_op_passes_opcheck(make):
     experts = [*x[0]], [*c[1]]
     fp8_copies = torch.float8_e4m3fn, 1.0, True, True, False, torch.float8_e5m2, 2.0, False, False, True
     history, newest, progress = make.normal(5, 3).abs(), make.integers(5, below=3).int(), make.integers(2, below=3)
+    routed = c[0, 0], make.integers(5, 2, below=3), c[0, 1, :, :2]
+    mixture = *routed, *experts, [*x[1].mT], True, "gelu", 0, None, c[1, :, 0], False, 0.0, 0.0
+    of_backward = False, 0.0, 0.0, [True] * (4 + 3 * len(x[1]))
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -140,7 +143,9 @@ def test_every_op_passes_opcheck(make):
             (x.to(torch.float8_e5m2), c.mT.to(torch.float8_e5m2), None, None, c[..., :5], None, 2.0, x.dtype),
         ),
         (ops.int4, (nibbles, c[0, 0, :2], nibbles[:2], False, torch.float32)),
-        (ops.moe, (c[0, 0], make.integers(5, 2, below=4), c[0, 1, :, :2], *experts, [*x[1].mT], True, "gelu", 0)),
+        (ops.moe, mixture),
+        (ops.moe_with_projections, mixture),
+        (ops.moe_backward, (c[0, 1], *mixture[:3], make.normal(5, 2, 10), None, *mixture[3:9], *of_backward)),
         (ops.moe_peaks, (c[0, 0], *experts, True, "gelu")),
         (ops.fp8_cast, (transposed, c[0, 0, 0], None, attention[-1], True, *fp8_copies)),
         (ops.fp8_fitted_cast, (transposed, c[0, 0, 0, :1], None, None, False, 0)),

@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Written: "Tensor({}!)",
     Size: "SymInt",
     bool: "bool",
+    Sequence[bool]: "bool[]",
     int: "int",
     float: "float",
     torch.dtype: "ScalarType",

@@ -22,12 +22,12 @@ def _addresses(listed: Tensors) -> Iterable[int]:
     return range(start, start + len(stack) * step, step) if step else [start] * len(stack)
 
 
-class _MatrixTable(Table):
+class MatrixTable(Table):
     """Takes a stack apart only for the emulator, which asks for the tensors."""
 
-    def __init__(self, *lists: Tensors) -> None:
-        self.integers, self._lists = (), lists
-        self.words = array("q", [*chain.from_iterable(map(_addresses, lists))])
+    def __init__(self, *lists: Tensors, integers: Sequence[int] = ()) -> None:
+        self.integers, self._lists = integers, lists
+        self.words = array("q", [*integers, *chain.from_iterable(map(_addresses, lists))])
 
     @functools.cached_property
     def tensors(self) -> Tensors:  # type: ignore[override]
@@ -55,11 +55,15 @@ def _with_one_stride(lists: Sequence[Tensors], dense_axis: int) -> tuple[Sequenc
     return [[one.transpose(dense_axis, -1).contiguous() for one in listed] for listed in lists], length
 
 
+def has_dense_columns(matrix: Tensor) -> bool:
+    return bool(matrix.stride(-2) == 1 != matrix.stride(-1))
+
+
 def describe(gate: Tensors, up: Tensors, down: Tensors, permuted: bool, inner: int) -> Matrices:
     """Transposed views count as the other layout. Matrices without the first gate's layout are copied into it."""
-    dense_axis = -2 if gate[0].stride(-2) == 1 != gate[0].stride(-1) else -1
+    dense_axis = -2 if has_dense_columns(gate[0]) else -1
     permuted = permuted == (dense_axis == -1)
     (gate, up), stride = _with_one_stride([gate, up], dense_axis)
     (down,), down_stride = _with_one_stride([down], dense_axis) if down else ([down], 0)
     up_offset = 0 if up else inner * (stride if permuted else 1)
-    return Matrices(_MatrixTable(gate, up or gate, down), permuted, (stride, stride, down_stride), up_offset)
+    return Matrices(MatrixTable(gate, up or gate, down), permuted, (stride, stride, down_stride), up_offset)

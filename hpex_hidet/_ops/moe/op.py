@@ -1,117 +1,100 @@
-"""The registered ops. Their reference says what the lists may hold."""
+"""The registered ops, and the mixture's gradient."""
 
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from _hpex_kernels.moe.problem import Activation, Problem, Scratch, Sizes
-from _hpex_kernels.moe.schedule import MIXTURE, PEAKS, for_cuda
-from hpex_hidet._ops._core import checks, layout
-from hpex_hidet._ops._core.arguments import Arguments, Tensors
 from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops._core.autograd import first_derivative
 from hpex_hidet._ops._core.checks import DTYPE_NAMES
 from hpex_hidet._ops._core.op import Op
-from hpex_hidet._ops.moe import matrices, reference, validation
+from hpex_hidet._ops.moe import gradients, launch, reference, validation
+from hpex_hidet._ops.moe.arguments import NOT_MATRICES, Backward, Mixture, Peaks
 from hpex_hidet._ops.moe.small_calls import MOE
-from hpex_hidet._runtime.device import Device
-from hpex_hidet._runtime.plans import Plan, plan
 
-_UNROUTED = None, None, (), 0
-_FLOPS_PER_WORKER = 1 << 18  # less than this is done sooner than another thread can be woken
-
-
-class Mixture(Arguments):
-    x: Tensor
-    ids: Tensor
-    router_weights: Tensor
-    gate: Tensors
-    up: Tensors
-    down: Tensors
-    permuted: bool
-    activation: Activation
-    first_expert: int
-
-
-class Peaks(Arguments):
-    """Every token goes to every expert."""
-
-    x: Tensor
-    gate: Tensors
-    up: Tensors
-    permuted: bool
-    activation: Activation
+_TENSORS = "x", "ids", "router_weights", "gating_bias", "down_bias"
+_LISTS = "gate", "up", "down"
 
 
 def _allocate(call: Mixture) -> Tensor:
-    x, gate, up, permuted = call.x, call.gate, call.up, call.permuted
-    experts = validation.check_gating(x, gate, up, permuted, call.activation)
-    validation.check_down(x, call.down, experts, validation.inner_size(gate, up, permuted), permuted)
-    validation.check_routing(x, call.ids, call.router_weights)
-    return x.new_empty(x.shape)
+    validation.check_mixture(call)
+    return call.x.new_empty(call.x.shape)
+
+
+def _allocate_with_projections(call: Mixture) -> tuple[Tensor, Tensor]:
+    y = _allocate(call)
+    return y, y.new_empty(*call.ids.shape, 2 * validation.inner_size(call.gate, call.up, call.permuted))
 
 
 def _allocate_peaks(call: Peaks) -> Tensor:
+    validation.check_activation(call.activation, validation.GAUDIS_ACTIVATIONS)
     return call.x.new_empty(validation.check_gating(*call), dtype=torch.promote_types(call.x.dtype, torch.float32))
 
 
-def _run(device: Device, y: Tensor, call: Mixture | Peaks) -> None:
-    x, gate, up, permuted = call.x, call.gate, call.up, call.permuted
-    ids, router_weights, down, first_expert = (
-        (call.ids, call.router_weights, call.down, call.first_expert) if isinstance(call, Mixture) else _UNROUTED
-    )
-    experts = len(reference.by_expert(gate))
-    top_k = experts if ids is None else ids.shape[1]
-    sizes = Sizes(len(x), top_k, experts, x.shape[1], validation.inner_size(gate, up, permuted))
-    if not all(sizes):
-        y.zero_()
-        return
-    if max(sizes.tokens * top_k, sizes.hidden, sizes.inner) > checks.MAX_EXTENT:
-        raise ValueError(f"tokens times top_k, and each side of a matrix, may be at most 2**30; got {sizes}")
-    x, weights = layout.with_dense_rows(x), matrices.describe(gate, up, down, permuted, sizes.inner)
-    x_stride, router = x.stride(0) if len(x) > 1 else sizes.hidden, x if router_weights is None else router_weights
-    problem = Problem(DTYPE_NAMES[x.dtype], DTYPE_NAMES[router.dtype], call.activation, weights.permuted)
-    if not device.target.is_cpu:
-        is_aligned = layout.aligned(device, x) and weights.are_aligned(x.itemsize)
-        problem = for_cuda(problem, sizes, is_aligned and sizes.inner * x.itemsize % 16 == 0)
-    flops = sizes.tokens * top_k * sizes.hidden * sizes.inner
-    workers = min(max(flops // _FLOPS_PER_WORKER, 1), device.processors())
-    chosen: Plan[Any]
-    if ids is None or router_weights is None:
-        chosen = plan(PEAKS, problem, device, sizes)
-        scratch: Scratch = chosen.schedule.peaks_scratch(problem, sizes, workers)
-    else:
-        ids, router_weights = ids.long().contiguous(), router_weights.contiguous()
-        chosen = plan(MIXTURE, problem, device, sizes)
-        scratch = chosen.schedule.scratch(problem, sizes, workers)
-    gate_stride, up_stride, down_stride = weights.strides
-    chosen.launch(
-        **dict(table=weights.table, x=x, ids=ids, router_weights=router_weights, y=y, first_expert=first_expert),
-        **{name: x.new_empty(size, dtype=torch.uint8) if size else None for name, size in scratch._asdict().items()},
-        **sizes._asdict(),
-        **dict(x_stride=x_stride, gate_stride=gate_stride, up_stride=up_stride, down_stride=down_stride),
-        up_offset=weights.up_offset,
-        workers=workers,
-    )
-
-
-mixture_op = Op("moe", Mixture, _allocate, _run, reference.mixture, MOE)
-peaks_op = Op("moe_peaks", Peaks, _allocate_peaks, _run, reference.peaks, MOE)
-
-_NO_GRADIENT = (
-    "mixture_of_experts has no gradient, as on Gaudi: call it under torch.no_grad(), and train with a loop over the "
-    "experts"
+mixture_op = Op("moe", Mixture, _allocate, launch.mix, reference.mixture, MOE)
+training_op = Op(
+    "moe_with_projections", Mixture, _allocate_with_projections, launch.mix, reference.mixture_with_projections, MOE
 )
-mixture_op.refuse_gradient(_NO_GRADIENT)
-peaks_op.refuse_gradient(_NO_GRADIENT)
+backward_op = Op("moe_backward", Backward, gradients.allocate, gradients.run, reference.backward, MOE)
+peaks_op = Op("moe_peaks", Peaks, _allocate_peaks, launch.measure, reference.peaks, MOE)
 
 
-def with_autocast(x: Tensor, *lists: Tensors) -> tuple[Tensor, list[Tensors]]:
+class _Mixing(torch.autograd.Function):
+    """Autograd does not look into lists, so the call's tensors follow it one by one.
+
+    Of what it computes, it keeps only the first two projections. The gated values are made again from those.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: Mixture, x: Tensor, router_weights: Tensor, *rest: Tensor | None) -> Tensor:
+        y, projections = training_op(*call)
+        ctx.settings = {name: value for name, value in vars(call).items() if name not in _TENSORS + _LISTS}
+        ctx.counts = {name: len(getattr(call, name)) for name in _LISTS}
+        needs_x = any(ctx.needs_input_grad[1 + NOT_MATRICES : -len(call.down)])
+        ctx.save_for_backward(x if needs_x else None, call.ids, router_weights, projections, *rest[1:])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, wanted = iter(ctx.saved_tensors), [*ctx.needs_input_grad[1:]]
+        tensors = dict(zip(("x", "ids", "router_weights", "projections", "down_bias"), saved, strict=False))
+        lists = {name: [*islice(saved, count)] for name, count in ctx.counts.items()}
+        call = Backward(grad=grad, **tensors, **lists, **ctx.settings, wanted=wanted)
+        results = iter(first_derivative(_gradients_of, *call, *call.gate, *call.up, *call.down))
+        return None, *(next(results) if is_wanted else None for is_wanted in wanted)
+
+
+def _gradients_of(*arguments: Any) -> tuple[Tensor, ...]:
+    """The matrices come again at the end, so that autograd knows that a second derivative would need them."""
+    return tuple(backward_op(*arguments[: len(Backward.types())]))
+
+
+def _with_gradient(*arguments: Any) -> Tensor:
+    call = Mixture(*arguments)
+    tensors = call.x, call.router_weights, call.gating_bias, call.down_bias
+    return _Mixing.apply(call, *tensors, *call.gate, *call.up, *call.down)
+
+
+mixture_op.differentiate_with(_with_gradient)
+training_op.refuse_gradient("moe_with_projections has no gradient of its own: call moe")
+peaks_op.refuse_gradient("the experts' largest gated values have no gradient")
+
+
+def with_autocast(call: Mixture) -> Mixture:
     """Casts as for `linear`."""
-    if (dtype := autocast_dtype(x)) is None:
-        return x, list(lists)
+    if (dtype := autocast_dtype(call.x)) is None:
+        return call
 
-    def cast_one(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.dtype in DTYPE_NAMES else tensor
+    def cast(tensor: Tensor | None) -> Tensor | None:
+        return tensor.to(dtype) if tensor is not None and tensor.dtype in DTYPE_NAMES else tensor
 
-    return cast_one(x), [[cast_one(matrix) for matrix in one] for one in lists]
+    return call.replace(
+        **{name: cast(getattr(call, name)) for name in ("x", "gating_bias", "down_bias")},
+        **{name: [cast(matrix) for matrix in getattr(call, name)] for name in _LISTS},
+    )
+
+
+def mixture(call: Mixture) -> Tensor:
+    return mixture_op(*with_autocast(call))

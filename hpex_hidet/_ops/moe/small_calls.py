@@ -7,6 +7,7 @@ from torch import Tensor
 
 from _hpex_kernels.moe.schedule import FEW_EXPERTS, FEW_ROWS
 from hpex_hidet._ops._core.family import Family, Maker, Named
+from hpex_hidet._ops.moe.arguments import NOT_MATRICES
 from hpex_hidet._ops.moe.reference import by_expert
 from hpex_hidet._ops.moe.validation import inner_size
 from hpex_hidet._runtime.device import Device
@@ -14,8 +15,12 @@ from hpex_hidet._runtime.device import Device
 _ROWS_IN_ALL = 450  # several tiles for each of three experts
 
 
+def _rows(call: Named) -> Tensor:
+    return call.get("grad", call["x"])
+
+
 def _small_call(call: Named, make: Maker) -> Named:
-    x, experts, permuted = call["x"], len(by_expert(call["gate"])), call["permuted"]
+    x, experts, permuted = _rows(call), len(by_expert(call["gate"])), call["permuted"]
     top_k = call["ids"].shape[1] if "ids" in call else experts
     has_few_rows = len(x) * top_k <= FEW_ROWS * experts
     experts = 3 if experts <= FEW_EXPERTS else FEW_EXPERTS + 1
@@ -37,8 +42,32 @@ def _small_call(call: Named, make: Maker) -> Named:
     if "ids" in call:
         small["ids"] = make.integers(-1, experts)((tokens, top_k))
         small["router_weights"] = make.tensor(call["router_weights"], (tokens, top_k), make.between(0, 1))
-        small |= {"down": matrices(call["down"], hidden, inner), "first_expert": 0}
+        small |= {"down": matrices(call["down"], hidden, inner), "first_expert": 0, "limit": 1.0}
+
+    # One program serves any choice of biases, or of gradients, so it is tried with all of them.
+    def bias(name: str, width: int) -> Tensor:
+        return (
+            make.normal((experts, width)).to(x.dtype)
+            if call[name] is None
+            else make.tensor(call[name], (experts, width))
+        )
+
+    if "grad" in call:
+        small |= {"grad": small["x"], "x": make.tensor(x if call["x"] is None else call["x"], (tokens, hidden))}
+        small["projections"] = make.tensor(call["projections"], (tokens, top_k, 2 * inner))
+        small["down_bias"] = bias("down_bias", hidden)
+        small["wanted"] = [True] * (NOT_MATRICES + sum(len(small[name]) for name in ("gate", "up", "down")))
+    elif call.get("gating_bias") is not None or call.get("down_bias") is not None:
+        small |= {"gating_bias": bias("gating_bias", 2 * inner), "down_bias": bias("down_bias", hidden)}
     return small
+
+
+def _comparable(call: Named, results: list[Tensor], device: Device | None) -> list[Tensor]:
+    """Nothing writes the projections of a pair that names no expert."""
+    if "grad" in call or len(results) == 1:
+        return results
+    (y, projections), expert = results, call["ids"].to(results[0].device) - call["first_expert"]
+    return [y, projections[(expert >= 0) & (expert < len(by_expert(call["gate"])))]]
 
 
 def _slack(call: Named, device: Device) -> float:
@@ -53,11 +82,12 @@ def _experts_shape(call: Named) -> tuple[int, ...]:
 
 def _flops(call: Named) -> int:
     experts, rows, columns = _experts_shape(call)
-    return 6 * call["x"].shape[0] * (call["ids"].shape[1] if "ids" in call else experts) * rows * columns
+    passes = 2 if "grad" in call else 1
+    return 6 * passes * _rows(call).shape[0] * (call["ids"].shape[1] if "ids" in call else experts) * rows * columns
 
 
 def _label(call: Named) -> str:
     return "on {} experts of {} x {}".format(*_experts_shape(call))
 
 
-MOE = Family("moe", _small_call, _slack, label=_label, flops=_flops)
+MOE = Family("moe", _small_call, _slack, _comparable, label=_label, flops=_flops)

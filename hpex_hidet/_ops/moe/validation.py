@@ -2,20 +2,39 @@
 
 import typing
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from _hpex_kernels.moe.problem import MOST_EXPERTS, Activation
 from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops.moe.arguments import NOT_MATRICES, Backward, Mixture
 from hpex_hidet._ops.moe.reference import by_expert
 
 ACTIVATIONS: tuple[Activation, ...] = typing.get_args(Activation)
+GAUDIS_ACTIVATIONS: tuple[Activation, ...] = "gelu", "relu", "silu"
+GPT_OSS_ALPHA, GPT_OSS_LIMIT = 1.702, 7.0
 
 
-def check_activation(activation: object, error: type[Exception] = ValueError) -> None:
-    if activation not in ACTIVATIONS:
-        raise error(f"activation must be {' or '.join(map(repr, ACTIVATIONS))}, got {activation!r}")
+def check_activation(
+    activation: object, allowed: Sequence[Activation] = ACTIVATIONS, error: type[Exception] = ValueError
+) -> None:
+    if activation not in allowed:
+        raise error(f"activation must be {' or '.join(map(repr, allowed))}, got {activation!r}")
+
+
+def gate_constants(activation: str, alpha: object, limit: object) -> tuple[float, float]:
+    if activation != "clamped_swiglu":
+        if alpha is not None or limit is not None:
+            raise ValueError(f"alpha and limit need activation='clamped_swiglu', got {activation!r}")
+        return 0.0, 0.0
+    steepness = GPT_OSS_ALPHA if alpha is None else checks.real_number("alpha", alpha)
+    bound = GPT_OSS_LIMIT if limit is None else checks.real_number("limit", limit)
+    if not bound > 0:
+        raise ValueError(f"limit must be positive, got {limit}")
+    return float(steepness), float(bound)
 
 
 def check_dense(x: object, ids: object, router_weights: object) -> None:
@@ -39,6 +58,25 @@ def as_list(name: str, value: object) -> Sequence[Tensor]:
     if len(value) and value[0].dim() != 2:
         raise ValueError(f"{name} must hold matrices, got a tensor of shape {list(value[0].shape)}")
     return list(value)
+
+
+def as_stack(name: str, bias: object, experts: int, width: int, x: Tensor) -> Tensor:
+    """A bias for each expert, which is small enough to copy."""
+    if isinstance(bias, (list, tuple, torch.nn.ParameterList)):
+        if len(bias) != experts:
+            raise ValueError(f"{name} must have a vector for each of the {experts} experts, got {len(bias)}")
+        for number, vector in enumerate(bias):
+            _check_bias(f"vector {number} of {name}", vector, (width,), x)
+        return torch.stack([*bias])
+    return _check_bias(name, bias, (experts, width), x)
+
+
+def _check_bias(name: str, bias: Any, shape: tuple[int, ...], x: Tensor) -> Tensor:
+    checks.is_tensor(name, bias)
+    checks.has_shape(name, bias, shape)
+    checks.has_dtype(name, bias, checks.FLOATS if autocast_dtype(x) else (x.dtype,))
+    checks.is_beside(name, bias, x)
+    return bias
 
 
 def check_count(name: str, matrices: Sequence[Tensor], experts: int) -> None:
@@ -79,11 +117,7 @@ def check_gating(x: Tensor, gate: Sequence[Tensor], up: Sequence[Tensor], permut
     return experts
 
 
-def check_down(x: Tensor, down: Sequence[Tensor], experts: int, inner: int, permuted: bool) -> None:
-    _check_matrices("down (w3)", down, experts, (x.shape[1], inner) if permuted else (inner, x.shape[1]), x)
-
-
-def check_routing(x: Tensor, ids: Tensor, router_weights: Tensor) -> None:
+def _check_routing(x: Tensor, ids: Tensor, router_weights: Tensor) -> None:
     checks.has_dtype("expert_routing_table", ids, (torch.int64, torch.int32))
     if ids.dim() != 2 or ids.shape[0] != x.shape[0]:
         raise ValueError(f"expert_routing_table must have shape [{x.shape[0]}, top_k], got {list(ids.shape)}")
@@ -91,3 +125,40 @@ def check_routing(x: Tensor, ids: Tensor, router_weights: Tensor) -> None:
     checks.has_shape("router_weights", router_weights, ids.shape)
     checks.is_beside("expert_routing_table", ids, x)
     checks.is_beside("router_weights", router_weights, x)
+
+
+def _check_like(name: str, tensor: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
+    if tensor is not None:
+        checks.has_shape(name, tensor, shape)
+        checks.has_dtype(name, tensor, (x.dtype,))
+        checks.is_beside(name, tensor, x)
+
+
+def _check_either_pass(call: Mixture | Backward, x: Tensor) -> tuple[int, int]:
+    """Gives the number of experts, and their inner width."""
+    experts = check_gating(x, call.gate, call.up, call.permuted, call.activation)
+    hidden, inner = x.shape[1], inner_size(call.gate, call.up, call.permuted)
+    _check_matrices("down (w3)", call.down, experts, (hidden, inner) if call.permuted else (inner, hidden), x)
+    _check_routing(x, call.ids, call.router_weights)
+    _check_like("down_bias", call.down_bias, (experts, hidden), x)
+    if call.interleaved and call.up:
+        raise ValueError("interleaved outputs must be those of one matrix, so up must be empty")
+    return experts, inner
+
+
+def check_mixture(call: Mixture) -> None:
+    experts, inner = _check_either_pass(call, call.x)
+    _check_like("the bias of gate and up", call.gating_bias, (experts, 2 * inner), call.x)
+
+
+def check_backward(call: Backward) -> int:
+    """Gives the number of experts."""
+    experts, inner = _check_either_pass(call, call.grad)
+    _check_like("projections", call.projections, (*call.ids.shape, 2 * inner), call.grad)
+    _check_like("x", call.x, call.grad.shape, call.grad)
+    downs_from = NOT_MATRICES + len(call.gate) + len(call.up)
+    if len(call.wanted) != downs_from + len(call.down):
+        raise ValueError(f"wanted must have {downs_from + len(call.down)} entries, got {len(call.wanted)}")
+    if call.x is None and any(call.wanted[NOT_MATRICES:downs_from]):
+        raise ValueError("the gradients of gate and up need x, got None")
+    return experts

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from _hpex_kernels.moe.problem import Activation
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops.moe import validation
+from hpex_hidet._ops.moe.arguments import Mixture
 from hpex_hidet._ops.moe.op import mixture_op, peaks_op, with_autocast
 
 
@@ -26,25 +28,25 @@ def _mixture(
     router_weights: Tensor,
     named: dict[str, Sequence[Tensor]],
     permuted_weights: bool,
-    activation: str,
+    activation: Activation,
     experts_min: int,
     experts_max: int,
     measurement_mode: bool | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    validation.check_activation(activation, RuntimeError)
+    validation.check_activation(activation, validation.GAUDIS_ACTIVATIONS, RuntimeError)
     validation.check_dense(x, ids, router_weights)
-    lists = [validation.as_list(name, matrices) for name, matrices in named.items()]
-    experts = len(lists[0])
+    gate, up, down = (validation.as_list(name, matrices) for name, matrices in named.items())
+    experts = len(gate)
     if not 0 <= experts_min <= checks.MAX_EXTENT or experts_max - experts_min + 1 != experts:
         raise ValueError(
             f"experts_min and experts_max must be the ids of the first and the last of the {experts} experts, counted "
             f"from 0; got {experts_min} and {experts_max}"
         )
-    x, (gate, up, down) = with_autocast(x, *lists)
-    y: Tensor = mixture_op(x, ids, router_weights, gate, up, down, permuted_weights, activation, experts_min)
+    call = with_autocast(Mixture(x, ids, router_weights, gate, up, down, permuted_weights, activation, experts_min))
+    y: Tensor = mixture_op(*call)
     if measurement_mode is None:
         return y
     if not measurement_mode:
         return y, y.new_zeros(experts, dtype=torch.promote_types(y.dtype, torch.float32))
     with torch.no_grad():
-        return y, peaks_op(x, gate, up, permuted_weights, activation)
+        return y, peaks_op(call.x, call.gate, call.up, permuted_weights, activation)

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 from _hpex_kernels.kernel import ITEM_BYTES, Target
 from _hpex_kernels.lib.cpu.matmul.tiling import Tiling, tilings
-from _hpex_kernels.moe.problem import Problem, Scratch, Sizes
+from _hpex_kernels.moe.problem import MatrixProblem, Problem, Scratch, Sizes
 
 STRIP_FIELDS = 3
 """A strip is the pairs of one expert that a task multiplies together: the expert, its first slot, and their count."""
@@ -25,12 +25,12 @@ class CpuSchedule(NamedTuple):
     def scratch(self, problem: Problem, sizes: Sizes, workers: int) -> Scratch:
         pairs = sizes.tokens * sizes.top_k
         strips = sizes.experts + pairs // self.block_rows
-        routes = 4 * (2 * pairs + STRIP_FIELDS * strips)
+        routes = 4 * (3 * pairs + STRIP_FIELDS * strips)
         return Scratch(routes, ITEM_BYTES[problem.dtype] * pairs * sizes.inner, 4 * pairs * sizes.hidden)
 
     def peaks_scratch(self, problem: Problem, sizes: Sizes, workers: int) -> Scratch:
         return Scratch(0, 0, 4 * sizes.experts * workers)
 
 
-def space(problem: Problem, target: Target) -> list[CpuSchedule]:
+def space(problem: Problem | MatrixProblem, target: Target) -> list[CpuSchedule]:
     return [CpuSchedule(*tiling) for tiling in tilings(target)]

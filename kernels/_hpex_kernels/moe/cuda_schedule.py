@@ -3,7 +3,7 @@ from typing import Any, NamedTuple
 
 from _hpex_kernels.kernel import ITEM_BYTES, Target, ceil_div
 from _hpex_kernels.lib.tiling import Tiling
-from _hpex_kernels.moe.problem import Problem, Scratch, Sizes
+from _hpex_kernels.moe.problem import MatrixProblem, Problem, Scratch, Sizes
 
 TILE_WORDS = 4
 """What the routing says of each tile of slots."""
@@ -23,7 +23,7 @@ def most_tiles(tile_rows: int, pairs: Any, experts: Any, smaller: Callable[[Any,
 def mixture_scratch(problem: Problem, sizes: Sizes, tile_rows: int) -> Scratch:
     pairs, item_bytes = sizes.tokens * sizes.top_k, ITEM_BYTES[problem.dtype]
     counts = routing_blocks(problem, pairs) * sizes.experts
-    words = TILE_WORDS * most_tiles(tile_rows, pairs, sizes.experts) + 2 * pairs + counts
+    words = TILE_WORDS * most_tiles(tile_rows, pairs, sizes.experts) + 3 * pairs + counts
     return Scratch(4 * words, pairs * sizes.inner * item_bytes, pairs * sizes.hidden * item_bytes)
 
 
@@ -89,3 +89,10 @@ def space(problem: Problem, target: Target) -> list[CudaSchedule]:
     else:
         schedules = _NARROW_WARPS if problem.dtype == "float32" or not problem.aligned else _WIDE_WARPS + _NARROW_WARPS
     return [one for one in schedules if max(one.gating.shared_bytes(2), one.down.shared_bytes()) <= target.shared_bytes]
+
+
+def matrix_space(problem: MatrixProblem, target: Target) -> list[Tiling]:
+    wide = [Tiling(128, 128, 64, 4, 2, 4), Tiling(128, 128, 128, 3, 2, 4)]
+    narrow = [Tiling(64, 128, 128, 3, 2, 4), Tiling(64, 64, 128, 4, 2, 2)]
+    tilings = narrow if problem.dtype == "float32" or not problem.aligned else wide + narrow
+    return [one for one in tilings if one.shared_bytes() <= target.shared_bytes]

@@ -35,5 +35,7 @@ _SCHEDULES = (
 
 def space(problem: Problem, target: Target) -> list[HopperSchedule]:
     """`wgmma` would round float32, and TMA moves whole chunks. With few rows, `mma.sync` keeps up with the memory."""
+    if problem.biased or problem.keeps_projections or problem.interleaved:  # its consumers do no more than gate
+        return []
     is_served = target.is_hopper and problem.dtype != "float32" and problem.aligned and not problem.few_rows
     return [one for one in _SCHEDULES if is_served and one.tiling.shared_bytes() <= target.shared_bytes]

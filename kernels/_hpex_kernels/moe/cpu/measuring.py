@@ -10,7 +10,7 @@ from _hpex_kernels.lib.cpu.matmul.staging import NO_PICKS
 from _hpex_kernels.lib.cpu.vector import vec
 from _hpex_kernels.lib.script import script, smaller
 from _hpex_kernels.lib.table import Table
-from _hpex_kernels.moe.cpu.experts import Experts
+from _hpex_kernels.moe.cpu.experts import Gating, vector_gate
 from _hpex_kernels.moe.cpu_schedule import CpuSchedule
 from _hpex_kernels.moe.problem import Problem
 
@@ -23,7 +23,7 @@ def _raise_peak(peak: ~f32, value: f32):
 
 
 def peaks(problem: Problem, schedule: CpuSchedule, target: Target):
-    lanes, steps = target.lanes, Experts(problem, schedule, target)
+    lanes, steps, gate = target.lanes, Gating(problem, schedule, target), vector_gate(problem)
     product, pointer = steps.product, steps.elements.pointer
 
     @script
@@ -60,11 +60,13 @@ def peaks(problem: Problem, schedule: CpuSchedule, target: Target):
             while task < experts * down * across:
                 expert, top, first = task // (down * across), task % down * height, task // down % across * width
                 rows, columns = smaller(tokens - top, cast(height, i64)), smaller(inner - first, cast(width, i64))
-                gate = [steps.matrix(table[expert], gate_stride, first), gate_stride]
-                up = [steps.matrix(table[experts + expert], up_stride, first) + up_offset, up_stride]
+                more, pitch = register_tensor(vec, [product.size]), width // lanes
+                matrices = [table[expert], table[experts + expert], gate_stride, up_offset]
                 unpicked = [x + top * x_stride, x_stride, NO_PICKS]
-                steps.gate(sums, width // lanes, *unpicked, *gate, *up, rows, columns, hidden)
+                steps.project(sums, more, pitch, *unpicked, *matrices, first, rows, columns, hidden)
                 for i in range(rows):
+                    for j in range(ceil_div(columns, lanes)):
+                        sums[i * pitch + j] = gate.value(sums[i * pitch + j], more[i * pitch + j], 0.0, 0.0)
                     for j in range(columns):
                         _raise_peak(own + expert, cast(sums, ~f32)[i * width + j])
                 task += workers

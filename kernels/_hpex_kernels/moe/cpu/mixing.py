@@ -1,67 +1,41 @@
 """A task is some columns of a strip. None is large, and each goes to whichever thread is free."""
 
+from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, i64, register_tensor
 
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of
 from _hpex_kernels.lib.cpu.matmul.staging import NO_PICKS
-from _hpex_kernels.lib.cpu.vector import first_lane, splat, vec
-from _hpex_kernels.lib.script import larger, script, smaller
+from _hpex_kernels.lib.cpu.vector import vec
+from _hpex_kernels.lib.script import script, smaller
 from _hpex_kernels.lib.table import Table
-from _hpex_kernels.moe.cpu.experts import Experts
-from _hpex_kernels.moe.cpu.routing import COUNT, EXPERT, FIRST_SLOT, NO_SLOT, router
+from _hpex_kernels.moe.cpu.combine import token_summer
+from _hpex_kernels.moe.cpu.experts import Gating, block_storer, vector_gate
+from _hpex_kernels.moe.cpu.projections import Projections
+from _hpex_kernels.moe.cpu.routing import COUNT, EXPERT, FIRST_SLOT, part_of_routes, router
 from _hpex_kernels.moe.cpu_schedule import STRIP_FIELDS, CpuSchedule
-from _hpex_kernels.moe.problem import Problem
-
-_TASKS_A_WORKER = 4  # at least, so that experts of different sizes even out
-_SUMMED = 1024  # the columns of a token's result that are added up at a time
+from _hpex_kernels.moe.optional import is_given
+from _hpex_kernels.moe.problem import MOST_EXPERTS, Problem
 
 
-def _block_storer(elements: Elements, lanes: int):
+def _bias_adder(elements: Elements, lanes: int) -> Function:
     @script
-    def store_block(target: elements.pointer, stride: i64, sums: ~vec, pitch: i32, rows: i32, columns: i32):
-        for i in range(rows):
-            for column, count in chunks(columns, lanes):
-                elements.store(target + i * stride + column, sums[i * pitch + column // lanes], count)
+    def add_bias(sums: ~vec, pitch: i32, bias: elements.pointer, rows: i32, columns: i32):
+        for column, count in chunks(columns, lanes):
+            values = elements.load(bias + column, count)
+            for i in range(rows):
+                sums[i * pitch + column // lanes] += values
 
-    return store_block
-
-
-def _token_summer(problem: Problem, lanes: int):
-    """Each token adds its products in the order of its pairs, so the bits do not depend on the threads."""
-    outputs, weights, floats = (Elements(dtype, lanes) for dtype in (problem.dtype, problem.router, "float32"))
-
-    @script
-    def sum_token(y: outputs.pointer, products: ~f32, slots: ~i32, shares: weights.pointer, top_k: i64, hidden: i64):
-        sums = register_tensor(vec, [_SUMMED // lanes])
-        for first, width in chunks(hidden, _SUMMED):
-            for j in range(ceil_div(width, lanes)):
-                sums[j] = splat(0.0)
-            for k in range(top_k):
-                if slots[k] != NO_SLOT:
-                    share, row = first_lane(weights.load(shares + k, 1)), products + slots[k] * hidden + first
-                    for column, count in chunks(width, lanes):
-                        sums[column // lanes] += floats.load(row + column, count) * share
-            for column, count in chunks(width, lanes):
-                outputs.store(y + first + column, sums[column // lanes], count)
-
-    return sum_token
+    return add_bias
 
 
 def mixture(problem: Problem, schedule: CpuSchedule, target: Target):
-    lanes, steps = target.lanes, Experts(problem, schedule, target)
+    lanes, steps = target.lanes, Gating(problem, schedule, target)
     product, pointer, route = steps.product, steps.elements.pointer, router(steps.product)
-    store_gated, store_products = _block_storer(steps.elements, lanes), _block_storer(Elements("float32", lanes), lanes)
-    sum_token, router_pointer = _token_summer(problem, lanes), Elements(problem.router, lanes).pointer
-
-    @script
-    def task_columns(strips: ~i32, count: i32, columns: i64, workers: i64) -> i32:
-        longest = 1
-        for strip in range(count):
-            longest = larger(longest, strips[strip * STRIP_FIELDS + COUNT])
-        wanted = ceil_div(_TASKS_A_WORKER * workers, larger(count, i32(1))) if workers > 1 else i64(1)
-        return product.task_columns(longest, columns, wanted)
+    gate, both, add_bias = vector_gate(problem), Projections(problem, lanes), _bias_adder(steps.elements, lanes)
+    store_products, sum_token = block_storer("float32", lanes), token_summer(problem, lanes, weighted=True)
+    router_pointer = Elements(problem.router, lanes).pointer
 
     @script
     def moe(
@@ -69,7 +43,10 @@ def mixture(problem: Problem, schedule: CpuSchedule, target: Target):
         x: pointer,
         ids: ~i64,
         router_weights: router_pointer,
+        gating_bias: pointer,
+        down_bias: pointer,
         y: pointer,
+        projections: pointer,
         routes: ~i32,
         gated: pointer,
         products: ~f32,
@@ -84,32 +61,48 @@ def mixture(problem: Problem, schedule: CpuSchedule, target: Target):
         up_stride: i64,
         down_stride: i64,
         up_offset: i64,
+        alpha: f32,
+        limit: f32,
         workers: i64,
     ):
-        pairs = cast(tokens * top_k, i32)
-        slots, slot_tokens, strips = routes, routes + pairs, routes + pairs + pairs
-        strip_count = route(slots, slot_tokens, strips, ids, pairs, top_k, experts, first_expert)
+        pairs, ends = cast(tokens * top_k, i32), register_tensor(i32, [MOST_EXPERTS])
+        sources, order = part_of_routes("sources", routes, pairs), part_of_routes("order", routes, pairs)
+        slots, strips = routes, part_of_routes("strips", routes, pairs)
+        strip_count = route(routes, ends, ids, pairs, top_k, experts, first_expert)
 
-        width = task_columns(strips, strip_count, inner, workers)
-        across = cast(ceil_div(inner, width), i32)
+        width = steps.task_columns(strips, strip_count, inner, workers)
+        across, pitch = cast(ceil_div(inner, width), i32), width // lanes
         for task in parallel(strip_count * across, uneven=True):
             strip, first = strips + task // across * STRIP_FIELDS, cast(task % across * width, i64)
             expert, slot, rows = strip[EXPERT], strip[FIRST_SLOT], strip[COUNT]
-            sums, columns = register_tensor(vec, [product.size]), smaller(inner - first, cast(width, i64))
-            gate = [steps.matrix(table[expert], gate_stride, first), gate_stride]
-            up = [steps.matrix(table[experts + expert], up_stride, first) + up_offset, up_stride]
-            steps.gate(sums, width // lanes, x, x_stride, slot_tokens + slot, *gate, *up, rows, columns, hidden)
-            store_gated(gated + slot * inner + first, inner, sums, width // lanes, rows, columns)
+            sums, more = register_tensor(vec, [product.size]), register_tensor(vec, [product.size])
+            columns = smaller(inner - first, cast(width, i64))
+            matrices = [table[expert], table[experts + expert], gate_stride, up_offset]
+            steps.project(sums, more, pitch, x, x_stride, sources + slot, *matrices, first, rows, columns, hidden)
+            for i in range(rows):
+                for column, count in chunks(columns, lanes):
+                    two, bias, at = register_tensor(vec, [2]), register_tensor(vec, [2]), first + column
+                    steps.pick(two, sums, more, pitch, i, column // lanes)
+                    if is_given(gating_bias):
+                        both.load(bias, gating_bias + expert * (2 * inner), at, count, inner)
+                        two[0], two[1] = two[0] + bias[0], two[1] + bias[1]
+                    if is_given(projections):
+                        both.store(two, projections + order[slot + i] * (2 * inner), at, count, inner)
+                    steps.elements.store(
+                        gated + (slot + i) * inner + at, gate.value(two[0], two[1], alpha, limit), count
+                    )
 
-        width = task_columns(strips, strip_count, hidden, workers)
-        across = cast(ceil_div(hidden, width), i32)
+        width = steps.task_columns(strips, strip_count, hidden, workers)
+        across, pitch = cast(ceil_div(hidden, width), i32), width // lanes
         for task in parallel(strip_count * across, uneven=True):
             strip, first = strips + task // across * STRIP_FIELDS, cast(task % across * width, i64)
             expert, slot, rows = strip[EXPERT], strip[FIRST_SLOT], strip[COUNT]
             sums, columns = register_tensor(vec, [product.size]), smaller(hidden - first, cast(width, i64))
             down = [steps.matrix(table[2 * experts + expert], down_stride, first), down_stride]
-            product.multiply(sums, width // lanes, gated + slot * inner, inner, NO_PICKS, *down, rows, columns, inner)
-            store_products(products + slot * hidden + first, hidden, sums, width // lanes, rows, columns)
+            product.multiply(sums, pitch, gated + slot * inner, inner, NO_PICKS, *down, rows, columns, inner)
+            if is_given(down_bias):
+                add_bias(sums, pitch, down_bias + expert * hidden + first, rows, columns)
+            store_products(products + slot * hidden + first, hidden, sums, pitch, rows, columns)
 
         summers = smaller(workers, tokens)
         for worker in parallel(summers):

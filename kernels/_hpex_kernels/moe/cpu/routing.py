@@ -1,19 +1,25 @@
 """A counting sort of the pairs by expert. It is a pass over integers, so one thread does it."""
 
+from hidet.ir.expr import Expr
 from hidet.ir.func import Function
-from hidet.lang import cast, i32, i64, register_tensor, u64
+from hidet.lang import cast, i32, i64, u64
 
 from _hpex_kernels.lib.cpu.matmul.product import Product
 from _hpex_kernels.lib.script import script
 from _hpex_kernels.moe.cpu_schedule import STRIP_FIELDS
-from _hpex_kernels.moe.problem import MOST_EXPERTS
 
 EXPERT, FIRST_SLOT, COUNT = range(STRIP_FIELDS)
 NO_SLOT = -1
 
 
+def part_of_routes(name: str, routes: Expr, pairs: Expr) -> Expr:
+    """The `routes` scratch holds each pair's slot, each slot's token, each slot's pair, and then the strips."""
+    return routes + ["slots", "sources", "order", "strips"].index(name) * cast(pairs, i64)
+
+
 @script
-def _sort(slots: ~i32, tokens: ~i32, ends: ~i32, ids: ~i64, pairs: i32, top_k: i32, experts: i64, first_expert: i64):
+def _sort(routes: ~i32, ends: ~i32, ids: ~i64, pairs: i32, top_k: i32, experts: i64, first_expert: i64):
+    slots, sources, order = routes, part_of_routes("sources", routes, pairs), part_of_routes("order", routes, pairs)
     for expert in range(experts):
         ends[expert] = 0
     for pair in range(pairs):
@@ -30,7 +36,8 @@ def _sort(slots: ~i32, tokens: ~i32, ends: ~i32, ids: ~i64, pairs: i32, top_k: i
     for pair in range(pairs):
         chosen = slots[pair]
         if chosen != NO_SLOT:
-            slots[pair], tokens[ends[chosen]] = ends[chosen], pair // top_k
+            slot = ends[chosen]
+            slots[pair], sources[slot], order[slot] = slot, pair // top_k, pair
             ends[chosen] += 1
 
 
@@ -46,17 +53,15 @@ def _insert(strips: ~i32, count: i32, expert: i32, first_slot: i32, rows: i32):
 
 
 def router(product: Product) -> Function:
-    """`route(slots, tokens, strips, ...)` gives each pair a slot and each slot its token, and counts the strips.
+    """`route(routes, ends, ...)` fills the scratch, finds where each expert's slots end, and counts the strips.
 
     An expert's slots are consecutive, and in the order of its pairs.
     """
 
     @script
-    def route(
-        slots: ~i32, tokens: ~i32, strips: ~i32, ids: ~i64, pairs: i32, top_k: i32, experts: i64, first_expert: i64
-    ) -> i32:
-        ends = register_tensor(i32, [MOST_EXPERTS])
-        _sort(slots, tokens, ends, ids, pairs, top_k, experts, first_expert)
+    def route(routes: ~i32, ends: ~i32, ids: ~i64, pairs: i32, top_k: i32, experts: i64, first_expert: i64) -> i32:
+        strips = part_of_routes("strips", routes, pairs)
+        _sort(routes, ends, ids, pairs, top_k, experts, first_expert)
         count, slot = 0, 0
         for expert in range(experts):
             while slot < ends[expert]:

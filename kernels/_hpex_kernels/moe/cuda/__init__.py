@@ -1,12 +1,14 @@
 """The mixture on CUDA. The host does not know how the pairs fall, so each product's grid allows for the worst."""
 
-from hidet.lang import attrs, cast, i32, i64, u8
+from hidet.lang import attrs, cast, f32, i32, i64, u8
 
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.script import script
 from _hpex_kernels.lib.table import Table
 from _hpex_kernels.moe.cuda import hopper
 from _hpex_kernels.moe.cuda.combine import combiner
+from _hpex_kernels.moe.cuda.gradients import backward
+from _hpex_kernels.moe.cuda.matrix_gradients import matrix_gradient
 from _hpex_kernels.moe.cuda.measure import peaks
 from _hpex_kernels.moe.cuda.products import down_stage, gating_stage
 from _hpex_kernels.moe.cuda.routing import Router
@@ -14,7 +16,7 @@ from _hpex_kernels.moe.cuda_schedule import CudaSchedule, routing_blocks
 from _hpex_kernels.moe.hopper_schedule import HopperSchedule
 from _hpex_kernels.moe.problem import Problem
 
-__all__ = ["mixture", "peaks"]
+__all__ = ["backward", "matrix_gradient", "mixture", "peaks"]
 
 
 def mixture(problem: Problem, schedule: CudaSchedule | HopperSchedule, target: Target):
@@ -26,7 +28,10 @@ def mixture(problem: Problem, schedule: CudaSchedule | HopperSchedule, target: T
         x: ~u8,
         ids: ~i64,
         router_weights: ~u8,
+        gating_bias: ~u8,
+        down_bias: ~u8,
         y: ~u8,
+        projections: ~u8,
         routes: ~i32,
         gated: ~u8,
         products: ~u8,
@@ -41,19 +46,21 @@ def mixture(problem: Problem, schedule: CudaSchedule | HopperSchedule, target: T
         up_stride: i64,
         down_stride: i64,
         up_offset: i64,
+        alpha: f32,
+        limit: f32,
         workers: i64,
     ):
         attrs.cuda.grid_dim = routing_blocks(problem, tokens * top_k)
         attrs.cuda.block_dim = router.threads
         router.count(routes, ids, tokens * top_k, experts, first_expert)
         if problem.few_rows:  # one block has counted them all, so it need not wait for a second launch
-            router.place(routes, ids, tokens * top_k, experts, first_expert, cast(top_k, i32))
+            router.place(routes, ids, tokens * top_k, experts, first_expert, cast(top_k, i32), routes)
 
     @script
     def place_pairs(ids: ~i64, routes: ~i32, tokens: i64, top_k: i64, experts: i64, first_expert: i64):
         attrs.cuda.grid_dim = routing_blocks(problem, tokens * top_k)
         attrs.cuda.block_dim = router.threads
-        router.place(routes, ids, tokens * top_k, experts, first_expert, cast(top_k, i32))
+        router.place(routes, ids, tokens * top_k, experts, first_expert, cast(top_k, i32), routes)
 
     routing = [route] if problem.few_rows else [route, place_pairs]
     if isinstance(schedule, HopperSchedule):

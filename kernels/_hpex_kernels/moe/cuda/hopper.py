@@ -22,7 +22,7 @@ from _hpex_kernels.lib.tiling import CONSUMER_WARPS
 from _hpex_kernels.moe.cuda.routing import part_of_routes, tile_finder
 from _hpex_kernels.moe.cuda_schedule import most_tiles
 from _hpex_kernels.moe.hopper_schedule import HopperSchedule
-from _hpex_kernels.moe.maths import gate_function
+from _hpex_kernels.moe.maths import Gate
 from _hpex_kernels.moe.problem import Problem
 
 _ITEM_BYTES = 2
@@ -66,7 +66,7 @@ def gating_stage(problem: Problem, schedule: HopperSchedule) -> Function:
     tiling, result = schedule.tiling, WarpTile(WARP_ROWS, schedule.columns // 2)
     loop = MainLoop(*_operands(problem), tiling, GATHERING_WRITERS, b_parts=2)
     feed, writer = gathering_feeder(loop), TileWriter(problem.dtype, result, tiling)
-    tiles, gate = _Tiles(tiling.rows, result.columns), gate_function(problem.activation, f32, fast_exp, fast_divide)
+    tiles, gate = _Tiles(tiling.rows, result.columns), Gate(problem.activation, f32, fast_exp, fast_divide)
     roles = Roles(tiling.consumers, _GATHERING_REGISTERS.get(tiling.consumers))
 
     @script
@@ -83,6 +83,8 @@ def gating_stage(problem: Problem, schedule: HopperSchedule) -> Function:
         x_stride: i64,
         gate_stride: i64,
         up_offset: i64,
+        alpha: f32,
+        limit: f32,
     ):
         attrs.cuda.grid_dim = loop.blocks(tiles.count(tokens * top_k, experts, inner))
         attrs.cuda.block_dim = roles.threads
@@ -114,7 +116,7 @@ def gating_stage(problem: Problem, schedule: HopperSchedule) -> Function:
             while tiles.take(tile, ~index, routes, count, inner):
                 turn = loop.multiply(sums, turn, hidden, warp - CONSUMER_WARPS)
                 for r, c in result.registers():
-                    values[r, c] = gate(sums[r, c], sums[r, result.lane_columns + c])
+                    values[r, c] = gate.value(sums[r, c], sums[r, result.lane_columns + c], alpha, limit)
                 writer.write(gated_map, *tiles.window(tile, inner), tile[3], values, warp - CONSUMER_WARPS)
             await_stores()
 

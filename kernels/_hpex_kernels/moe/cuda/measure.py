@@ -51,7 +51,7 @@ def peaks(problem: Problem, schedule: CudaSchedule, target: Target):
         attrs.cuda.dynamic_smem_bytes = tiling.shared_bytes(2)
         height, width = cast(tokens, i32), cast(inner, i32)
         tiles = spatial(cast(experts, i32), ceil_div(width, tiling.columns), ceil_div(height, tiling.rows))
-        values, peak = register_tensor(f32, [lanes]), -math.inf
+        both, values, peak = register_tensor(f32, [2 * lanes]), register_tensor(f32, [lanes]), -math.inf
         for expert, across, down in tiles.on(blockIdx.x):
             top, left = down * tiling.rows, across * tiling.columns
             gate, up, rows = table[expert], table[cast(experts, i32) + expert], x + top * x_stride
@@ -60,7 +60,8 @@ def peaks(problem: Problem, schedule: CudaSchedule, target: Target):
             )
             for row, piece in product.loop.pieces(lanes):
                 if row < tiling.rows and top + row < height and left + piece * lanes < width:
-                    product.read(values, row, piece * lanes)
+                    product.read(both, row, piece * lanes)
+                    product.gate(values, both, 0.0, 0.0)
                     for i in unrolled(lanes):
                         peak = _larger_or_nan(peak, values[i])
         peak = reduce(peak)

@@ -1,0 +1,138 @@
+"""`experts_implementation="hpex_hidet"`: our mixture of experts, straight from a module's fused parameters."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from _hpex_kernels.moe.problem import MOST_EXPERTS, Activation
+from hpex_hidet._ops._core import checks
+from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops.moe import op, reference, validation
+from hpex_hidet._ops.moe.arguments import Mixture
+
+NAME = "hpex_hidet"
+_FOUND = "_hpex_hidet_gate"
+"""The attribute in which a module keeps what its gate was found to compute."""
+_HUGE = 2.0**100  # beyond any limit, and yet a float32
+# Near 0, where the activations differ, and out to where any clamp shows.
+_PROBES = [sign * size for size in (0.1, 0.5, 1.0, 2.0, 3.0, 5.0, 9.0, 30.0, 1e3, 1e6) for sign in (1, -1)]
+
+
+class _Gate(NamedTuple):
+    activation: Activation
+    interleaved: bool
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+def register() -> None:
+    try:
+        from transformers.integrations.moe import ExpertsInterface
+    except ImportError:  # before transformers 5, each expert is a module of its own
+        return
+    ExpertsInterface.register(NAME, experts_forward)
+
+
+def _row(gates: Tensor, ups: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack([gates, ups], -1 if interleaved else 0).view(1, -1)
+
+
+def _candidates(gated: Callable[[Tensor, Tensor], Tensor], interleaved: bool) -> Iterator[_Gate]:
+    yield from (_Gate(name, interleaved) for name in validation.ACTIVATIONS if name != "clamped_swiglu")
+    # With an up of 0, the clamped gate is g * sigmoid(alpha * g), where g stops at the limit.
+    small = 2.0**-4
+    at_top, at_small = gated(torch.tensor([_HUGE, small], dtype=torch.float64), torch.zeros(2).double())[0].tolist()
+    if 0 < at_small < small and at_top > 0:
+        alpha, limit = math.log(at_small / (small - at_small)) / small, at_top
+        for _ in range(64):
+            limit = (limit + at_top * (1 + math.exp(-abs(alpha) * limit))) / 2
+        yield _Gate("clamped_swiglu", interleaved, alpha, limit)
+
+
+def _judge_gate(module: Any) -> _Gate | None:
+    """What `_apply_gate` computes, if it is one of our gates. The module's own flag may misstate the layout."""
+    gates, ups = torch.cartesian_prod(*[torch.tensor(_PROBES, dtype=torch.float64)] * 2).unbind(1)
+    for interleaved in (False, True):
+
+        def gated(gates: Tensor, ups: Tensor, interleaved: bool = interleaved) -> Tensor:
+            return module._apply_gate(_row(gates, ups, interleaved)).double()
+
+        found, row = gated(gates, ups), _row(gates, ups, interleaved)
+        for gate in _candidates(gated, interleaved):
+            # Some modules go through float32, whose GELU keeps few digits of its tail.
+            expected = reference.gated(row, *gate)
+            allowed = 1e-5 * expected.abs() + 1e-6 * (ups.abs().clamp(max=gate.limit or math.inf) + 1)
+            if found.shape == expected.shape and ((found - expected).abs() <= allowed).all():
+                return gate
+    return None
+
+
+def _gate_of(module: nn.Module) -> _Gate | None:
+    try:
+        with torch.no_grad(), torch.device("cpu"):
+            return _judge_gate(module)
+    except Exception:  # a gate with weights of its own, say, does not take these numbers
+        return None
+
+
+def _obstacle_in_parameters(module: Any) -> str:
+    if not all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")):
+        return "it does not use transformers' experts interface"
+    if not module.has_gate:
+        return "it has no gate"
+    if getattr(module, "has_post_expert_norm", False):
+        return "it has a norm after each expert"
+    names = ["gate_up_proj", "down_proj", *(["gate_up_proj_bias", "down_proj_bias"] if module.has_bias else [])]
+    for name in names:
+        tensor = getattr(module, name, None)
+        if not isinstance(tensor, Tensor) or tensor.dim() != (2 if name.endswith("bias") else 3):
+            return f"its {name} is not a stack"
+        if tensor.dtype not in checks.FLOATS:
+            return f"its {name} has dtype {tensor.dtype}"
+        # FSDP's shards are plain again by the time of a call, but quantized weights never are.
+        if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "device_mesh"):
+            return f"its {name} is a {type(tensor).__name__}"
+    return f"it has more than {MOST_EXPERTS} experts" if len(module.down_proj) > MOST_EXPERTS else ""
+
+
+def forget(module: nn.Module) -> None:
+    """Removes what `serves` or a first call has left on the module."""
+    vars(module).pop(_FOUND, None)
+
+
+def obstacle(module: nn.Module) -> str:
+    """Why `experts_forward` cannot compute the module, or nothing. It judges the gate afresh, and remembers it."""
+    forget(module)
+    if reason := _obstacle_in_parameters(module):
+        return reason
+    if (gate := _gate_of(module)) is None:
+        return f"its gate is none of {', '.join(validation.ACTIVATIONS)}"
+    vars(module)[_FOUND] = tuple(gate)
+    return ""
+
+
+def serves(module: nn.Module) -> bool:
+    return not obstacle(module)
+
+
+@torch.compiler.assume_constant_result
+def _required_gate(module: nn.Module) -> tuple[Any, ...]:
+    if reason := obstacle(module):
+        raise NotImplementedError(
+            f"experts_implementation={NAME!r} cannot compute {type(module).__name__}, as {reason}. Choose another."
+        )
+    return getattr(module, _FOUND)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """As with transformers' "grouped_mm", the result has the dtype of `hidden_states` whatever the weights have."""
+    activation, interleaved, alpha, limit = getattr(module, _FOUND, None) or _required_gate(module)
+    gate_up, down = module.gate_up_proj, module.down_proj
+    gating_bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
+    x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(down.dtype)
+    routed = x, top_k_index, top_k_weights, [gate_up], [], [down], not module.is_transposed
+    call = Mixture(*routed, activation, 0, gating_bias, down_bias, interleaved, alpha, limit)
+    return op.mixture(call).to(hidden_states.dtype)
