@@ -21,6 +21,8 @@ def scaled_dot_product_attention(
     *,
     sliding_window: int | None = None,
     cu_seqlens: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`, without ever storing the scores.
 
@@ -29,6 +31,9 @@ def scaled_dot_product_attention(
     at the last key. `cu_seqlens`, of shape `[N]` or `[batch, N]`, holds the boundaries of sequences that are packed
     along the axis of tokens, and each sees only itself. All that are given apply, and a query that sees no key gets
     zeros.
+
+    With `softcap`, each scaled score s becomes `softcap * tanh(s / softcap)` before any mask. `sinks` holds one logit
+    for each head of queries, which joins the softmax of every row and has no value.
     """
     call.check_tensors(query, key, value, attn_mask)
     visible, lead = None, 0
@@ -40,7 +45,8 @@ def scaled_dot_product_attention(
         visible = spans.intersection(visible, spans.of_boundaries(cu_seqlens, query, key))
     if enable_gqa:
         key, value = _with_equal_heads(key, value)
-    return call.prepare(query, key, value, attn_mask, visible, bool(is_causal), scale, dropout_p, enable_gqa).output()
+    prepared = call.prepare(query, key, value, attn_mask, visible, bool(is_causal), scale, dropout_p, enable_gqa)
+    return prepared.output(softcap, sinks)
 
 
 def _with_equal_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,13 +11,22 @@ from hpex_hidet._ops._core import checks, fallback, layout
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.attention import isolation, reference, stock
-from hpex_hidet._ops.attention.operands import UNSCALED, Backward, Scaling, empty_like_heads, parameters
+from hpex_hidet._ops.attention.operands import (
+    UNSCALED,
+    AnyBackward,
+    Backward,
+    ExtendedBackward,
+    Scaling,
+    empty_like_heads,
+    parameters,
+    problem_of,
+)
 from hpex_hidet._ops.attention.small_calls import ATTENTION
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
 
-def allocate(call: Backward) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def allocate(call: AnyBackward) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call.check(call.causal)
     q, k, v = call.query, call.key, call.value
     for name, tensor, dtype, channels in (
@@ -33,7 +42,13 @@ def allocate(call: Backward) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return dq, dk, dv, q.new_empty(call.scores_shape if call.keeps_scores else 0, dtype=wide_dtype)
 
 
-def run(device: Device, outputs: tuple[Tensor, ...], call: Backward, scaling: Scaling = UNSCALED) -> Repeat | None:
+def _allocate_extended(call: ExtendedBackward) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The last is the sinks' gradient, or empty."""
+    dq, dk, dv, dscores = allocate(call)
+    return dq, dk, dv, dscores, dscores.new_empty(0 if call.sinks is None else call.sinks.shape)
+
+
+def run(device: Device, outputs: tuple[Tensor, ...], call: AnyBackward, scaling: Scaling = UNSCALED) -> Repeat | None:
     if not (call.output.numel() and outputs[2].numel()):
         for output in outputs:
             output.zero_()
@@ -41,26 +56,26 @@ def run(device: Device, outputs: tuple[Tensor, ...], call: Backward, scaling: Sc
     again = _launch(device, outputs, call, scaling)
     if not isolation.is_left_to_host(device, call, scaling):
         return again
-    _mend(device, outputs, *call)
-    return again._replace(mend=partial(_mend, device))
+    _mend(device, type(call), outputs, *call)
+    return again._replace(mend=partial(_mend, device, type(call)))
 
 
-def _mend(device: Device, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
-    def differentiate(call: Backward) -> tuple[Tensor, ...]:
+def _mend(device: Device, kind: type[AnyBackward], outputs: tuple[Tensor, ...], *arguments: Any) -> None:
+    def differentiate(call: AnyBackward) -> tuple[Tensor, ...]:
         _launch(device, outputs, call, UNSCALED)
         return outputs
 
-    if isolation.has_nan(*outputs[:3]):
-        fallback.copy_results(outputs, isolation.backward(differentiate, Backward(*arguments)))
+    if isolation.has_nan(*outputs[:3], *outputs[4:]):
+        fallback.copy_results(outputs, isolation.backward(differentiate, kind(*arguments)))
 
 
-def _launch(device: Device, outputs: tuple[Tensor, ...], call: Backward, scaling: Scaling) -> Repeat:
-    dq, dk, dv, dscores = outputs
+def _launch(device: Device, outputs: tuple[Tensor, ...], call: AnyBackward, scaling: Scaling) -> Repeat:
+    dq, dk, dv, dscores = outputs[:4]
     call, out, grad = call.readable(), layout.with_dense_rows(call.output), layout.with_dense_rows(call.grad)
     if not dq.numel():  # the heads have no channels, and `readable` gave them one
         dq, dk = torch.empty_like(call.query), torch.empty_like(call.key)
     deterministic = not device.target.is_cpu and torch.are_deterministic_algorithms_enabled()
-    problem = call.problem(device, call.causal, out, grad, dq, dk, dv)
+    problem = problem_of(call, device, call.causal, out, grad, dq, dk, dv)
     problem = problem._replace(
         keeps="scores" if call.keeps_scores else None, deterministic=deterministic, scaled_to=scaling.dtype
     )
@@ -71,8 +86,18 @@ def _launch(device: Device, outputs: tuple[Tensor, ...], call: Backward, scaling
     scratch = out.new_empty(chosen.schedule.scratch_floats(problem, sizes, splits), dtype=torch.float32)
     tensors, scalars = parameters(call, scaling, out=out, grad=grad, dq=dq, dk=dk, dv=dv)
     tensors |= dict(statistics=call.statistics.contiguous(), dscores=kept, scratch=scratch)
+    tensors["dsinks"] = None if call.sinks is None else outputs[4]
     launch = chosen.launch(**tensors, **scalars, splits=splits)
     return Repeat(launch, scratch, zeroed=scaling.amaxes if kept is None else kept)
 
 
 gradients_op = Op("attention_backward", Backward, allocate, run, reference.backward, ATTENTION, stock.backward)
+extended_gradients_op = Op(
+    "attention_extended_backward",
+    ExtendedBackward,
+    _allocate_extended,
+    run,
+    reference.extended_backward,
+    ATTENTION,
+    stock.backward,
+)

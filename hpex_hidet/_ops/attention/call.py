@@ -11,11 +11,20 @@ from hpex_hidet._ops._core import checks, fallback, seeds
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops._core.autograd import Function, first_derivative, gradients_for
 from hpex_hidet._ops.attention import stock
-from hpex_hidet._ops.attention.backward import gradients_op
-from hpex_hidet._ops.attention.forward import dropout_mask_op, output_op, probabilities_op, statistics_op
+from hpex_hidet._ops.attention.backward import extended_gradients_op, gradients_op
+from hpex_hidet._ops.attention.forward import (
+    dropout_mask_op,
+    extended_op,
+    extended_statistics_op,
+    output_op,
+    probabilities_op,
+    statistics_op,
+)
 from hpex_hidet._ops.attention.operands import Forward
 from hpex_hidet._ops.attention.spans import up_to_itself
 from hpex_hidet._runtime import events
+
+_LEAST_CAP, _MOST_CAP = 1e-30, 1e30  # the kernels divide by it in float32
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -96,8 +105,16 @@ class Call(NamedTuple):
     def for_caller(self, result: Tensor) -> Tensor:
         return result if self.leading is None else result.view(*self.leading, *result.shape[2:])
 
-    def output(self) -> Tensor:
-        return self.for_caller(output_op(*self.operands, *self.options))
+    def output(self, softcap: float | None = None, sinks: Tensor | None = None) -> Tensor:
+        if softcap is None and sinks is None:
+            return self.for_caller(output_op(*self.operands, *self.options))
+        if softcap is not None and not _LEAST_CAP <= (softcap := checks.real_number("softcap", softcap)) <= _MOST_CAP:
+            raise ValueError(f"softcap must be None, or positive and from {_LEAST_CAP} to {_MOST_CAP}, got {softcap}")
+        if sinks is not None:
+            checks.is_tensor("sinks", sinks)
+            checks.has_dtype("sinks", sinks)
+            sinks = sinks.to(torch.promote_types(self.q.dtype, torch.float32))
+        return self.for_caller(extended_op(*self.operands, sinks, *self.options, softcap))
 
     def probabilities(self) -> Tensor:
         return self.for_caller(probabilities_op(self.q, self.k, self.mask, self.spans, self.causal, self.scale))
@@ -204,6 +221,25 @@ class _AttentionWithStatistics(Attention):
         return out, statistics
 
 
+class _ExtendedWithStatistics(Function):
+    """With the arguments of `ExtendedForward`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        out, statistics = extended_statistics_op(*arguments)
+        ctx.save_for_backward(*arguments[:7], out, statistics)
+        ctx.options = arguments[7:]
+        ctx.mark_non_differentiable(statistics)
+        return out, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, learns_mask, learns_sinks = ctx.saved_tensors, ctx.needs_input_grad[3], ctx.needs_input_grad[6]
+        dq, dk, dv, dscores, dsinks = first_derivative(extended_gradients_op, *saved, grad, *ctx.options, learns_mask)
+        dmask = summed_for(dscores, None, saved[3].shape, saved[3].dtype) if learns_mask else None
+        return gradients_for(ctx, dq, dk, dv, dmask, None, None, dsinks if learns_sinks else None)
+
+
 def _wholly_in_torch(*arguments: Any) -> Callable[..., Tensor] | None:
     """If no kernel will serve either pass, torch's attention brings its own gradient and needs no statistics.
 
@@ -229,3 +265,5 @@ def _wholly_in_torch(*arguments: Any) -> Callable[..., Tensor] | None:
 
 output_op.differentiate_with(Attention.apply, instead=_wholly_in_torch)
 statistics_op.differentiate_with(_AttentionWithStatistics.apply)
+extended_op.differentiate_with(lambda *arguments: _ExtendedWithStatistics.apply(*arguments)[0])
+extended_statistics_op.differentiate_with(_ExtendedWithStatistics.apply)

@@ -18,7 +18,17 @@ from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.attention import dropout, isolation, reference, stock
 from hpex_hidet._ops.attention.growth import GROWING, regrower
-from hpex_hidet._ops.attention.operands import UNSCALED, Forward, Operands, Scaling, empty_like_heads, parameters
+from hpex_hidet._ops.attention.operands import (
+    UNSCALED,
+    AnyForward,
+    ExtendedForward,
+    Forward,
+    Operands,
+    Scaling,
+    empty_like_heads,
+    parameters,
+    problem_of,
+)
 from hpex_hidet._ops.attention.small_calls import ATTENTION
 from hpex_hidet._ops.attention.statistics import natural_tops
 from hpex_hidet._runtime.device import Device
@@ -48,13 +58,13 @@ class DropoutMask(Arguments):
     dropout_p: float
 
 
-def _allocate(call: Forward) -> Tensor:
+def _allocate(call: AnyForward) -> Tensor:
     call.check(call.causal)
     return empty_like_heads(call.query, call.value.shape[3])
 
 
 def _launch(
-    chosen: Plan[Any], call: Forward, out: Tensor, kept: Tensor | None, scaling: Scaling, split: Split
+    chosen: Plan[Any], call: AnyForward, out: Tensor, kept: Tensor | None, scaling: Scaling, split: Split
 ) -> Repeat:
     tensors, scalars = parameters(call, scaling, out=out)
     splits, partial_floats = cast(tuple[int, int], split(scalars["keys"]))
@@ -65,14 +75,14 @@ def _launch(
 
 def _forward(
     device: Device,
-    call: Forward,
+    call: AnyForward,
     out: Tensor,
     scaling: Scaling,
     keeps: Literal["statistics", "scores"] | None = None,
     kept: Tensor | None = None,
 ) -> Repeat:
     sizes, processors = call.sizes, device.processors()
-    whole = call.problem(device, call.causal, out)._replace(keeps=keeps, scaled_to=scaling.dtype)
+    whole = problem_of(call, device, call.causal, out)._replace(keeps=keeps, scaled_to=scaling.dtype)
     problem = whole._replace(split=is_worth_splitting(whole, sizes, device.target, processors))
     chosen, rows = plan(FORWARD, problem, device, sizes), math.prod(call.query.shape[:3])
 
@@ -88,9 +98,9 @@ def _forward(
     return _launch(chosen, call, out, kept, scaling, split)
 
 
-def _decode(device: Device, call: Forward, out: Tensor, scaling: Scaling) -> Repeat:
+def _decode(device: Device, call: AnyForward, out: Tensor, scaling: Scaling) -> Repeat:
     batch, kv_heads, group, queries, _ = sizes = call.sizes
-    problem, rows = call.problem(device, False, out)._replace(scaled_to=scaling.dtype), group * queries
+    problem, rows = problem_of(call, device, False, out)._replace(scaled_to=scaling.dtype), group * queries
     if device.target.is_cpu:  # the number of queries varies from call to call, so it gets few programs
         problem = problem._replace(rows=min(rows if queries == 1 else next_power_of_two(rows), _DECODE_ROWS))
     chosen, heads, processors = plan(DECODE, problem, device, sizes), batch * kv_heads, device.processors()
@@ -103,21 +113,21 @@ def _decode(device: Device, call: Forward, out: Tensor, scaling: Scaling) -> Rep
     return _launch(chosen, call, out, None, scaling, split)
 
 
-def _mend(device: Device, result: Tensor | tuple[Tensor, Tensor], *arguments: Any) -> None:
+def _mend(device: Device, kind: type[AnyForward], result: Tensor | tuple[Tensor, Tensor], *arguments: Any) -> None:
     """The statistics are right already, as no value goes into them."""
     out, statistics = (result, None) if isinstance(result, Tensor) else result
 
-    def attend(call: Forward) -> Tensor:
+    def attend(call: AnyForward) -> Tensor:
         unused = None if statistics is None else torch.empty_like(statistics)  # so that the same program runs
         _forward(device, call.readable(), out, UNSCALED, None if unused is None else "statistics", unused)
         return out
 
     if isolation.has_nan(out):
-        out.copy_(isolation.forward(attend, Forward(*arguments)))
+        out.copy_(isolation.forward(attend, kind(*arguments)))
 
 
 def run(
-    device: Device, out: Tensor, call: Forward, scaling: Scaling = UNSCALED, statistics: Tensor | None = None
+    device: Device, out: Tensor, call: AnyForward, scaling: Scaling = UNSCALED, statistics: Tensor | None = None
 ) -> Repeat | None:
     if not (out.numel() and call.key.shape[2]):
         out.zero_()
@@ -127,8 +137,8 @@ def run(
     call = call.readable()
     if isolation.is_left_to_host(device, call, scaling):
         again = _forward(device, call, out, scaling, None if statistics is None else "statistics", statistics)
-        _mend(device, out if statistics is None else (out, statistics), *call)
-        return again._replace(mend=partial(_mend, device))
+        _mend(device, type(call), out if statistics is None else (out, statistics), *call)
+        return again._replace(mend=partial(_mend, device, type(call)))
     if statistics is not None:
         return _forward(device, call, out, scaling, "statistics", statistics)
     _, _, group, queries, _ = call.sizes
@@ -138,11 +148,11 @@ def run(
     return _forward(device, call, out, scaling)
 
 
-def _allocate_with_statistics(call: Forward) -> tuple[Tensor, Tensor]:
+def _allocate_with_statistics(call: AnyForward) -> tuple[Tensor, Tensor]:
     return _allocate(call), call.query.new_empty((*call.query.shape[:3], 2), dtype=torch.float32)
 
 
-def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], call: Forward) -> Repeat | None:
+def _run_with_statistics(device: Device, outputs: tuple[Tensor, Tensor], call: AnyForward) -> Repeat | None:
     return run(device, outputs[0], call, statistics=outputs[1])
 
 
@@ -184,6 +194,19 @@ statistics_op = Op(
     _allocate_with_statistics,
     _run_with_statistics,
     reference.forward_with_statistics,
+    ATTENTION,
+    stock.forward_with_statistics,
+    growing=GROWING,
+)
+extended_op = Op(
+    "attention_extended", ExtendedForward, _allocate, run, reference.extended, ATTENTION, stock.forward, growing=GROWING
+)
+extended_statistics_op = Op(
+    "attention_extended_with_statistics",
+    ExtendedForward,
+    _allocate_with_statistics,
+    _run_with_statistics,
+    reference.extended_with_statistics,
     ATTENTION,
     stock.forward_with_statistics,
     growing=GROWING,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops.attention import spans as span_rules
-from hpex_hidet._ops.attention.operands import UNSCALED, Backward, Forward, Operands, Scaling
+from hpex_hidet._ops.attention.operands import UNSCALED, AnyBackward, AnyForward, Operands, Scaling
 from hpex_hidet._runtime.device import Device
 
 
@@ -65,20 +65,22 @@ def _hides_nothing(call: Operands) -> bool:
     return call.spans is None or not math.prod(call.scores_shape)
 
 
-def forward(attend: Callable[[Forward], Tensor], call: Forward) -> Tensor:
+def forward(attend: Callable[[AnyForward], Tensor], call: AnyForward) -> Tensor:
     if _hides_nothing(call):
         return attend(call)
     sight = _Sight(call, call.query)
     return _filled(attend(call.replace(**sight.operands)), sight.spoiled_rows, math.nan)
 
 
-def backward(differentiate: Callable[[Backward], Sequence[Tensor]], call: Backward) -> Sequence[Tensor]:
+def backward(differentiate: Callable[[AnyBackward], Sequence[Tensor]], call: AnyBackward) -> Sequence[Tensor]:
     if _hides_nothing(call):
         return differentiate(call)
     sight = _Sight(call, call.query, call.output, call.grad)
     idle = {name: _filled(getattr(call, name), sight.idle_rows, 0) for name in ("output", "statistics", "grad")}
-    dq, dk, dv, dscores = differentiate(call.replace(**sight.operands, **idle))
+    dq, dk, dv, dscores, *dsinks = differentiate(call.replace(**sight.operands, **idle))
     rows, keys = sight.spoiled_rows, sight.keys_seen_by(sight.spoiled_rows)
     if call.keeps_scores and call.spans is not None:
         dscores = dscores.masked_fill(rows[..., None] & span_rules.as_mask(call.spans, call.sizes.keys), math.nan)
-    return _filled(dq, rows, math.nan), _filled(dk, keys, math.nan), _filled(dv, keys, math.nan), dscores
+    if call.sinks is not None:
+        dsinks = [dsinks[0].masked_fill(rows.any(2).any(0), math.nan)]
+    return _filled(dq, rows, math.nan), _filled(dk, keys, math.nan), _filled(dv, keys, math.nan), dscores, *dsinks

@@ -5,7 +5,7 @@ Query head h uses head `h // group` of the keys and values.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -91,17 +91,13 @@ class Operands(Arguments):
         mask, spans = _with_dense_axis(mask, k.shape[2]), _with_dense_axis(spans, 2)
         return self.replace(query=q, key=k, value=v, attn_mask=mask, spans=spans)
 
-    def problem(self, device: Device, causal: bool, *others: Tensor) -> Problem:
-        q, k, v, mask, spans, seed = self.tensors
-        mask_name, aligned = None if mask is None else _MASK_NAMES[mask.dtype], layout.aligned(device, q, k, v, *others)
-        extras = spans is not None, seed is not None
-        return Problem(NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, *extras)
-
 
 class Forward(Operands):
     causal: bool
     scale: float
     dropout_p: float
+    sinks: ClassVar[None] = None
+    softcap: ClassVar[None] = None
 
 
 class Backward(Operands):
@@ -112,15 +108,63 @@ class Backward(Operands):
     scale: float
     dropout_p: float
     keeps_scores: bool
+    sinks: ClassVar[None] = None
+    softcap: ClassVar[None] = None
 
 
-def parameters(call: Forward | Backward, scaling: Scaling, **matrices: Tensor) -> tuple[Named, Named]:
+class Extended(Operands):
+    """With sinks, a soft cap, or both. Such calls have ops of their own, so that the others need not carry them."""
+
+    sinks: Tensor | None
+
+    def check(self, causal: bool, dtypes: tuple[torch.dtype, ...] = checks.FLOATS) -> None:
+        super().check(causal, dtypes)
+        if self.sinks is not None:
+            _check_beside("sinks", self.sinks, self.query, (torch.promote_types(self.query.dtype, torch.float32),))
+            checks.has_shape("sinks", self.sinks, (self.query.shape[1],))
+
+    def readable(self) -> Self:
+        return super().readable().replace(sinks=None if self.sinks is None else self.sinks.contiguous())
+
+
+class ExtendedForward(Extended):
+    causal: bool
+    scale: float
+    dropout_p: float
+    softcap: float | None
+
+
+class ExtendedBackward(Extended):
+    output: Tensor
+    statistics: Tensor
+    grad: Tensor
+    causal: bool
+    scale: float
+    dropout_p: float
+    softcap: float | None
+    keeps_scores: bool
+
+
+AnyForward = Forward | ExtendedForward
+AnyBackward = Backward | ExtendedBackward
+
+
+def problem_of(call: AnyForward | AnyBackward, device: Device, causal: bool, *others: Tensor) -> Problem:
+    q, k, v, mask, spans, seed = call.tensors
+    mask_name, aligned = None if mask is None else _MASK_NAMES[mask.dtype], layout.aligned(device, q, k, v, *others)
+    problem = Problem(NAMES[q.dtype], q.shape[3], v.shape[3], mask_name, causal, aligned, 0, spans is not None)
+    return problem._replace(dropout=seed is not None, capped=call.softcap is not None, sinks=call.sinks is not None)
+
+
+def parameters(call: AnyForward | AnyBackward, scaling: Scaling, **matrices: Tensor) -> tuple[Named, Named]:
     """The tensors and the scalars that every kernel takes, with any further matrices and their strides."""
     tensors = {"q": call.query, "k": call.key, "v": call.value, "mask": call.attn_mask, **matrices}
     scalars = {f"{name}_strides": strides(tensor) for name, tensor in tensors.items()} | call.sizes._asdict()
     scalars |= dict(span_strides=strides(call.spans), scale=call.scale, scale_numbers=scaling.numbers)
-    scalars |= dict(threshold=dropout.threshold(call.dropout_p), boost=dropout.boost(call.dropout_p))
-    return tensors | dict(spans=call.spans, seed=call.seed, scale_pointers=scaling.tensors), scalars
+    scalars |= dict(
+        threshold=dropout.threshold(call.dropout_p), boost=dropout.boost(call.dropout_p), softcap=call.softcap
+    )
+    return tensors | dict(spans=call.spans, seed=call.seed, sinks=call.sinks, scale_pointers=scaling.tensors), scalars
 
 
 def _check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

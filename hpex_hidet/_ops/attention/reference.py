@@ -8,6 +8,14 @@ from torch import Tensor
 
 from hpex_hidet._ops._core.reference import widened
 from hpex_hidet._ops.attention import dropout
+from hpex_hidet._ops.attention.operands import (
+    AnyBackward,
+    AnyForward,
+    Backward,
+    ExtendedBackward,
+    ExtendedForward,
+    Forward,
+)
 
 
 def for_every_head(tensor: Tensor, q: Tensor) -> Tensor:
@@ -16,8 +24,23 @@ def for_every_head(tensor: Tensor, q: Tensor) -> Tensor:
     return widened(tensor)
 
 
-def _logits(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
+def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor:
     scores = widened(q) @ for_every_head(k, q).mT * scale
+    return scores if softcap is None else softcap * torch.tanh(scores / softcap)
+
+
+def _logits(
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    causal: bool,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """The sinks are one more column."""
+    scores = _scores(q, k, scale, softcap)
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask.to(scores.dtype)
     if spans is not None:
@@ -26,15 +49,21 @@ def _logits(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, cau
     if causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(future, -math.inf)
+    if sinks is not None:
+        column = sinks.to(scores.dtype).view(*[-1, 1, 1][-scores.dim() :])
+        scores = torch.cat([scores, column.expand(*scores.shape[:-1], 1)], -1)
     return scores
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    sees_nothing = (logits == -math.inf).all(-1, keepdim=True)
+    return logits.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
 
 
 def probabilities(
     q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
-    scores = _logits(q, k, mask, spans, causal, scale)
-    sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
-    return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+    return _softmax(_logits(q, k, mask, spans, causal, scale))
 
 
 def dropped(weights: Tensor, seed: Tensor | None, p: float) -> Tensor:
@@ -55,43 +84,64 @@ def forward(
     causal: bool,
     scale: float,
     dropout_p: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    weights = dropped(probabilities(q, k, mask, spans, causal, scale), seed, dropout_p)
-    return (weights @ for_every_head(v, q)).to(q.dtype)
+    weights = _softmax(_logits(q, k, mask, spans, causal, scale, softcap, sinks))[..., : k.shape[-2]]
+    return (dropped(weights, seed, dropout_p) @ for_every_head(v, q)).to(q.dtype)
 
 
-def statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """Each row's largest logit, and the reciprocal of its sum of weights, or 0 if it saw nothing."""
-    scores = torch.nn.functional.pad(_logits(q, k, mask, spans, causal, scale), (0, 1), value=-math.inf)
+def statistics(*arguments: Any) -> Tensor:
+    """From the arguments of `_logits`: each row's largest, and the reciprocal of its sum of weights, or 0 for none."""
+    scores = torch.nn.functional.pad(_logits(*arguments), (0, 1), value=-math.inf)
     top = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     total = (scores - top).exp().sum(-1, keepdim=True)
     return torch.cat([top, total.reciprocal().where(total != 0, 0)], -1)
 
 
-def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, _, mask, spans, _, causal, scale, _ = arguments
-    return forward(*arguments), statistics(q, k, mask, spans, causal, scale)
+def output_of(call: AnyForward) -> Tensor:
+    return forward(*call.tensors, call.causal, call.scale, call.dropout_p, call.softcap, call.sinks)
 
 
-def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    spans: Tensor | None,
-    seed: Tensor | None,
-    out: Tensor,
-    statistics: Tensor,
-    grad: Tensor,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    keeps_scores: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """At rank 4: the gradients of q, k, v and the scores."""
-    weights, grad = probabilities(q, k, mask, spans, causal, scale), widened(grad)
-    dweights = dropped(grad @ for_every_head(v, q).mT, seed, dropout_p)
-    dscores = weights * (dweights - (weights * dweights).sum(-1, keepdim=True))
-    dq, dk, dv = dscores @ for_every_head(k, q), dscores.mT @ widened(q), dropped(weights, seed, dropout_p).mT @ grad
+def _for_logits(call: AnyForward | AnyBackward) -> tuple[Any, ...]:
+    return call.query, call.key, call.attn_mask, call.spans, call.causal, call.scale, call.softcap, call.sinks
+
+
+def statistics_of(call: AnyForward) -> Tensor:
+    return statistics(*_for_logits(call))
+
+
+def gradients_of(call: AnyBackward) -> tuple[Tensor, ...]:
+    """At rank 4: those of q, k, v and the scores, and for an extended call that of the sinks."""
+    (q, k, v, _, _, seed), grad, p = call.tensors, widened(call.grad), call.dropout_p
+    with_sinks = _softmax(_logits(*_for_logits(call)))
+    weights, dweights = with_sinks[..., : k.shape[2]], dropped(grad @ for_every_head(v, q).mT, seed, p)
+    slopes = dscores = weights * (dweights - (weights * dweights).sum(-1, keepdim=True))
+    if call.softcap is not None:
+        slopes = dscores * (1 - (_scores(q, k, call.scale, call.softcap) / call.softcap) ** 2)
+    dq, dk, dv = slopes @ for_every_head(k, q), slopes.mT @ widened(q), dropped(weights, seed, p).mT @ grad
     dk, dv = (tensor.unflatten(1, (k.shape[1], q.shape[1] // max(k.shape[1], 1))).sum(2) for tensor in (dk, dv))
-    return dq * scale, dk * scale, dv, dscores if keeps_scores else dscores.new_empty(0)
+    gradients = dq * call.scale, dk * call.scale, dv, dscores if call.keeps_scores else dscores.new_empty(0)
+    if call.sinks is not None:
+        return *gradients, -(with_sinks[..., -1] * (grad * widened(call.output)).sum(-1)).sum((0, 2))
+    return gradients if isinstance(call, Backward) else (*gradients, dscores.new_empty(0))
+
+
+def forward_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return output_of(call := Forward(*arguments)), statistics_of(call)
+
+
+def backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return gradients_of(Backward(*arguments))
+
+
+def extended(*arguments: Any) -> Tensor:
+    return output_of(ExtendedForward(*arguments))
+
+
+def extended_with_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return output_of(call := ExtendedForward(*arguments)), statistics_of(call)
+
+
+def extended_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return gradients_of(ExtendedBackward(*arguments))

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops.attention import reference, statistics, stock
-from hpex_hidet._ops.attention.operands import Forward
+from hpex_hidet._ops.attention.operands import ExtendedForward, Forward
 from hpex_hidet._runtime.device import Device
 
 _QUERIES, _KEYS = 205, 333
 _SPLIT_QUERIES, _SPLIT_KEYS = 100, 4200
 _FEW_QUERIES = 16  # up to here their number and their group choose the program
 _DROPOUT = 0.25
+_SOFTCAP, _SINKS = 1.5, (2, 6)  # at which both matter, beside a few hundred normal scores
 
 
 def _windows(make: Maker, keys: int, shape: Sequence[int]) -> Tensor:
@@ -27,9 +28,14 @@ def _windows(make: Maker, keys: int, shape: Sequence[int]) -> Tensor:
     return torch.stack([first, end], -1)[..., -ends:].reshape(tuple(shape))
 
 
+def _as_forward(call: Named) -> Forward | ExtendedForward:
+    kind = ExtendedForward if "sinks" in call else Forward
+    return kind(*(call[name] for name in kind.types()))
+
+
 def _forward_results(call: Named, device: Device) -> Named:
     """What a backward pass starts from."""
-    out, kept = reference.forward_with_statistics(*(call[name] for name in Forward.types()))
+    out, kept = reference.output_of(record := _as_forward(call)), reference.statistics_of(record)
     return {"output": out, "statistics": statistics.as_kept_on(device, kept, call["attn_mask"])}
 
 
@@ -61,6 +67,9 @@ def small_call(call: Named, make: Maker, forward: Callable[[Named, Device], Name
     )
     small["spans"] = make.broadcast(call["spans"], (*by_query, 2), partial(_windows, make, keys))
     small["scale"] = max(head, 1) ** -0.5
+    if "sinks" in call:
+        small["sinks"] = make.tensor(call["sinks"], [kv_heads * group], make.between(*_SINKS))
+        small["softcap"] = call["softcap"] and _SOFTCAP
     if "grad" in call:
         results = forward(call | small, make.device)
         small |= results | {"output": make.tensor(call["output"], results["output"].shape).copy_(results["output"])}
@@ -87,7 +96,8 @@ def _flops(call: Named) -> float:
 def _after_a_forward_pass(call: Named) -> Named:
     if "grad" not in call:
         return {}
-    output, kept = torch.ops.hpex_hidet.attention_with_statistics(*(call[name] for name in Forward.types()))
+    name = "attention_extended_with_statistics" if "sinks" in call else "attention_with_statistics"
+    output, kept = getattr(torch.ops.hpex_hidet, name)(*_as_forward(call))
     return {"output": output, "statistics": kept}
 
 
@@ -98,7 +108,7 @@ ATTENTION = Family(
     rival=stock.rival,
     label=lambda call: f"on {list(call['key'].shape)}" if "key" in call else "",
     flops=_flops,
-    flags=["causal", "attn_mask", "spans", "dropout_p"],
+    flags=["causal", "attn_mask", "spans", "dropout_p", "softcap", "sinks"],
     keeps_values=lambda name, dtype: name == "attn_mask" or not dtype.is_floating_point,
     made_valid=_after_a_forward_pass,
 )

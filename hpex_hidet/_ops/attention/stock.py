@@ -12,7 +12,7 @@ from hpex_hidet._ops._core import fallback
 from hpex_hidet._ops._core.family import Named
 from hpex_hidet._ops.attention import isolation, reference
 from hpex_hidet._ops.attention import spans as span_rules
-from hpex_hidet._ops.attention.operands import Backward, Forward, Operands
+from hpex_hidet._ops.attention.operands import AnyBackward, AnyForward, Backward, Extended, Forward, Operands
 from hpex_hidet._ops.attention.statistics import as_kept_on
 from hpex_hidet._runtime.plans import device_for
 
@@ -20,9 +20,9 @@ _MOST_SCORES = 1 << 24  # that are held at once to find the statistics
 
 
 def takes(call: Operands) -> bool:
-    """Torch's dropout would draw another mask than the other pass's, and its fused kernels take no wider bias."""
+    """Torch's dropout would draw another mask than the other pass's, and it takes no wider bias, cap or sinks."""
     q, k, v, mask, _, seed = call.tensors
-    is_plain = seed is None and (mask is None or mask.dtype in (torch.bool, q.dtype))
+    is_plain = seed is None and not isinstance(call, Extended) and (mask is None or mask.dtype in (torch.bool, q.dtype))
     return is_plain and q.dtype is not torch.float64 and all(tensor.shape.numel() for tensor in (q, k, v))
 
 
@@ -56,16 +56,16 @@ def _fused(
         return scaled_dot_product_attention(q, k, v, mask, scale=scale).masked_fill(is_blind, 0)
 
 
-def _attender(call: Forward | Backward) -> Callable[..., Tensor]:
+def _attender(call: AnyForward | AnyBackward) -> Callable[..., Tensor]:
     return partial(_fused, mask=call.attn_mask, spans=call.spans, causal=call.causal, scale=call.scale)
 
 
-def forward(call: Forward) -> Tensor:
+def forward(call: AnyForward) -> Tensor:
     return isolation.forward(_forward, call)
 
 
-def _forward(call: Forward) -> Tensor:
-    return _attender(call)(call.query, call.key, call.value) if takes(call) else reference.forward(*call)
+def _forward(call: AnyForward) -> Tensor:
+    return _attender(call)(call.query, call.key, call.value) if takes(call) else reference.output_of(call)
 
 
 def _statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -80,26 +80,28 @@ def _statistics(q: Tensor, k: Tensor, mask: Tensor | None, spans: Tensor | None,
     return torch.cat([reference.statistics(*tensors, False, scale) for tensors in parts], 2)
 
 
-def forward_with_statistics(call: Forward) -> tuple[Tensor, Tensor]:
+def forward_with_statistics(call: AnyForward) -> tuple[Tensor, Tensor]:
     q, k, _, mask, spans, _ = call.tensors
-    natural = (_statistics if takes(call) else reference.statistics)(q, k, mask, spans, call.causal, call.scale)
+    natural = _statistics(q, k, mask, spans, call.causal, call.scale) if takes(call) else reference.statistics_of(call)
     return forward(call), as_kept_on(device_for(q.device), natural, mask)
 
 
-def backward(call: Backward) -> Sequence[Tensor]:
+def backward(call: AnyBackward) -> Sequence[Tensor]:
     return isolation.backward(_backward, call)
 
 
-def _backward(call: Backward) -> tuple[Tensor, ...]:
+def _backward(call: AnyBackward) -> tuple[Tensor, ...]:
     if call.keeps_scores or not takes(call):
-        return reference.backward(*call)
+        return reference.gradients_of(call)
     gradients = fallback.gradients_of(_attender(call), (call.query, call.key, call.value), call.grad)
     return *gradients, call.query.new_empty(0)
 
 
 def rival(named: Named) -> Callable[[], object] | None:
     """Torch keeps its own statistics, so it neither finds ours nor runs the forward pass again."""
-    if "value" not in named or not takes(call := Backward(**named) if "grad" in named else Forward(**named)):
+    if "value" not in named or "sinks" in named:
+        return None
+    if not takes(call := Backward(**named) if "grad" in named else Forward(**named)):
         return None
     leaves = [tensor.detach().requires_grad_("grad" in named) for tensor in (call.query, call.key, call.value)]
     attend = partial(_attender(call), *leaves)

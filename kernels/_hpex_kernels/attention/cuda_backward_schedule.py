@@ -114,6 +114,8 @@ def _fits_registers(problem: Problem, tiles: BackwardTiles) -> bool:
     # Split operands, the addresses of `dscores`, or the scales and amax_ds, take more.
     if problem.dtype == "float32" or problem.keeps or problem.is_scaled:
         return _thread_sums(tiles) <= 128
+    if problem.capped:  # its slopes are a third tile of scores
+        return _thread_sums(tiles) + tiles.rows * tiles.keys // tiles.threads <= (144 if problem.dropout else 168)
     return _thread_sums(tiles) <= (160 if problem.dropout and tiles.head + tiles.value_head > 256 else 192)
 
 

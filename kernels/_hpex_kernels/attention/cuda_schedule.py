@@ -126,8 +126,8 @@ def _slice_width(problem: Problem) -> int:
 
 
 def is_lean(problem: Problem) -> bool:
-    """The others need registers for addresses, loaded values, random bits, scales and widened operands."""
-    return problem.aligned and problem.mask is None and not problem.dropout and not problem.is_scaled
+    """The others need registers for addresses, loaded values, random bits, scales, tangents and widened operands."""
+    return problem.aligned and problem.mask is None and not (problem.dropout or problem.is_scaled or problem.capped)
 
 
 def is_plain(problem: Problem) -> bool:

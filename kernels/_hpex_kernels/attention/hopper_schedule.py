@@ -20,7 +20,7 @@ _SPAN_SHIFTS = 5  # each begins with empty pipes, and a sixth would even out no 
 
 def is_served(problem: Problem, target: Target) -> bool:
     """The rest is left to `mma.sync`, whose threads have time to read masks and draw random bits."""
-    has_extras = problem.mask or problem.dropout or problem.is_scaled or problem.keeps == "scores"
+    has_extras = problem.mask or problem.dropout or problem.is_scaled or problem.capped or problem.keeps == "scores"
     fits = problem.aligned and max(problem.head, problem.value_head) <= _WIDEST
     return target.is_hopper and problem.dtype in ("float16", "bfloat16") and fits and not has_extras
 
@@ -83,7 +83,7 @@ def _shapes(problem: Problem) -> list[HopperTiles]:
 
 
 def forward_space(problem: Problem, target: Target) -> list[HopperTiles]:
-    if not is_served(problem, target):
+    if not is_served(problem, target) or problem.sinks:
         return []
     shapes = [tiles for tiles in _shapes(problem) if tiles.forward_bytes(problem) <= target.shared_bytes]
     space = [*(tiles._replace(shifts=_SPAN_SHIFTS) for tiles in shapes), shapes[0]] if problem.spans else shapes

@@ -1,4 +1,4 @@
-"""The scales and the amaxes of a scaled problem, on every target. For any other, they add nothing to the program."""
+"""The parameters that only some problems have, on every target. To any other problem's program they add nothing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from hidet.lang import cast, f32, meta, u32, u64
 from _hpex_kernels.attention.problem import SCALES, Problem
 from _hpex_kernels.lib.atomics import raise_to
 from _hpex_kernels.lib.lanewise import magnitude, to_bits
-from _hpex_kernels.lib.script import script
+from _hpex_kernels.lib.script import Named, script
 
 AMAX_S, AMAX_O, AMAX_DS = 0, 1, 0
 
@@ -82,7 +82,7 @@ def scales_of(pointers: Sequence[Expr], numbers: Sequence[Expr]) -> Scales:
 
 
 class Parameters:
-    """The types of what a scaled problem adds to a program's pointers and scalars, and to its last step."""
+    """The types of what scales, a cap and sinks add to a program's pointers and scalars, and to its last step."""
 
     def __init__(self, problem: Problem):
         def if_scaled(*kinds: BaseType) -> list[BaseType]:
@@ -92,3 +92,6 @@ class Parameters:
         self.Pointers, self.Numbers = meta.types(self.pointers), meta.types(self.numbers)
         self.Ending = meta.types(if_scaled(f32, f32, ~f32))
         """What multiplies the output before it is measured, what does so afterwards, and the amaxes or null."""
+        self.Cap = Named(softcap=f32) if problem.capped else Named()
+        self.Sinks = Named(sinks=~f32) if problem.sinks else Named()
+        self.SinksAndGradients = Named(sinks=~f32, dsinks=~f32) if problem.sinks else Named()

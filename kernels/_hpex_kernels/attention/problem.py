@@ -20,6 +20,9 @@ second. They may hold any values, so the kernels clamp them. `dropout.py` explai
 
 A `split` problem adds `partials` to `FORWARD`'s pointers, and `splits` to its scalars. There are at least two.
 
+A `capped` problem adds `softcap` to the scalars, and its scaled scores s become `softcap * tanh(s / softcap)` before
+any mask. One with `sinks` adds that pointer, to a float32 for each head, and `BACKWARD` then fills `dsinks` too.
+
 A problem with `scaled_to` has six scales: those of q, k and v, the two of the weights, and that of `out` going forward
 or of `grad` going back. Each is a number, times a float32 in memory unless its pointer is null. Their pointers and then
 `amaxes` follow the other pointers, and their numbers follow the other scalars. `amaxes` starts as zeros. Forward raises
@@ -74,6 +77,9 @@ class Problem(NamedTuple):
     """The dtype of `out`, if the program takes scales and measures amaxes."""
     split: bool = False
     """For `FORWARD` on CUDA: several blocks share the keys of each tile of queries, and a second stage merges them."""
+    capped: bool = False
+    sinks: bool = False
+    """Each row's softmax starts with its head's logit, which has no value. The statistics include it."""
 
     @property
     def is_scaled(self) -> bool:

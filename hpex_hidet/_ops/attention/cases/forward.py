@@ -69,10 +69,12 @@ def plain(
     dropout_p: float = 0.0,
     causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout_p else None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return reference.forward(q, k, v, mask, None, seed, causal, scale, dropout_p)
+    return reference.forward(q, k, v, mask, None, seed, causal, scale, dropout_p, softcap, sinks)
 
 
 def sample(shape: Shape, dtype: torch.dtype, mask: str = "", causal: bool = False, name: str = "") -> Sample:

@@ -46,6 +46,7 @@ def plain_with_rules(
     *rest: Any,
     sliding_window: int | None = None,
     cu_seqlens: Tensor | None = None,
+    **extensions: Any,
 ) -> Tensor:
     query, key = torch.arange(q.shape[-2], device=q.device)[:, None], torch.arange(k.shape[-2], device=q.device)
     if sliding_window is not None:
@@ -53,7 +54,7 @@ def plain_with_rules(
     if cu_seqlens is not None:
         sequence = (torch.atleast_2d(cu_seqlens).to(q.device)[:, None, None] <= query).sum(-1)
         mask = _restricted(mask, sequence[..., None] == sequence[..., None, :])
-    return plain(q, k, v, mask, *rest)
+    return plain(q, k, v, mask, *rest, **extensions)
 
 
 def sample(
@@ -78,6 +79,20 @@ def sample(
         ours, exact = seeded(ours), seeded(exact)
     gradients = (*QKV, 3) if mask_gradient else QKV
     return Sample(label, ours, exact, lambda make: (*base.arguments(make)[:4], dropout_p, causal), gradients)
+
+
+def with_sinks(case: Sample, heads: int, trains: bool = True) -> Sample:
+    """They are the last argument, and as large as the best scores."""
+
+    def taking_sinks(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *arguments: attend(*arguments[:-1], sinks=arguments[-1])
+
+    def arguments(make: Inputs) -> tuple[Any, ...]:
+        others = case.arguments(make)
+        return *others, make.normal(heads, dtype=others[0].dtype, scale=2) + 3
+
+    functions, gradients = map(taking_sinks, (case.function, case.reference)), (*case.gradients, 6) if trains else ()
+    return Sample(f"{case.label} with sinks", *functions, arguments, gradients)
 
 
 def falling(shape: Shape) -> list[int]:
@@ -129,6 +144,8 @@ SAMPLES = [
     sample(Shape(1, 1, 1, 20, 50, 512), fp16),
     sample(Shape(1, 2, 1, 300, 300, 64), bf16, causal=True, sliding_window=70),
     sample(Shape(1, 2, 2, 290, 290, 64), bf16, causal=True, cu_seqlens=[0, 1, 140, 140, 261, 290]),
+    with_sinks(sample(Shape(2, 8, 2, 70, 70, 64), bf16, causal=True, sliding_window=40, softcap=4.0), 8),
+    with_sinks(sample(Shape(2, 8, 2, 1, 300, 64), bf16, softcap=4.0), 8, trains=False),
     padded_sample(Shape(3, 2, 1, 200, 200, 64), bf16, "left"),
     padded_sample(Shape(3, 2, 1, 200, 200, 64), bf16, "right", causal=False),
     probabilities_sample(Shape(2, 2, 1, 140, 171, 64), bf16, "scattered", causal=True),
@@ -170,6 +187,17 @@ BAD_CALLS = [
     _bad("negative boundary", ValueError, "cu_seqlens.*got -1", _with(cu_seqlens=torch.tensor([-1, 5]))),
     _bad("one boundary", ValueError, r"cu_seqlens must have shape \[N\]", _with(cu_seqlens=torch.tensor(5))),
     _bad("dropout above 1", ValueError, "dropout_p must be between 0 and 1, got 1.5", _with(dropout_p=1.5)),
+    _bad("a cap of 0", ValueError, "softcap must be None, or positive.*got 0.0", _with(softcap=0)),
+    _bad("a cap in words", TypeError, "softcap must be.*got str", _with(softcap="50")),
+    _bad("sinks in a list", TypeError, "sinks must be a tensor, got list", _with(sinks=[0.0] * 4)),
+    _bad("integer sinks", TypeError, "sinks must have dtype.*int64", _with(sinks=torch.arange(4))),
+    BadCall(
+        "a sink for each head of keys",
+        lambda q, k, sinks: functional.scaled_dot_product_attention(q, k, k, enable_gqa=True, sinks=sinks),
+        lambda make: [make.normal(2, 4, 5, 8), make.normal(2, 2, 5, 8), make.normal(2)],
+        ValueError,
+        r"sinks must have shape \[4\], got \[2\]",
+    ),
 ]
 
 

@@ -2,10 +2,12 @@
 
 A task takes one head of keys, and every `splits`-th block of the rows that share it. A block's dQ is finished at once.
 dK and dV are summed in the task's own part of `scratch`, and a second stage adds up the splits, in a fixed order.
+A sink has no value, so its dS is `-P * mean`, which a third stage sums over the rows of each head.
 """
 
 from hidet.ir.expr import Expr
-from hidet.lang import cast, f32, i32, i64, register_tensor, spatial
+from hidet.ir.func import Function
+from hidet.lang import cast, f32, f64, grid, i32, i64, register_tensor, spatial
 
 from _hpex_kernels.attention.cpu.gradients import INVERSE, MEAN, NOTES, TOP, Gradients
 from _hpex_kernels.attention.cpu.rows import FIELDS, INDEX, position, row_describer
@@ -14,8 +16,9 @@ from _hpex_kernels.attention.maths import AMAX_DS, Parameters, raise_amax, scale
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
 from _hpex_kernels.lib.cpu.loops import chunks, parallel, share_of, thread_count
-from _hpex_kernels.lib.cpu.vector import add, reduce_lanes, splat, vec
+from _hpex_kernels.lib.cpu.vector import add, first_lane, reduce_lanes, splat, vec
 from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import larger, script, smaller
@@ -53,6 +56,36 @@ def _note_taker(elements: Elements, width: int, lanes: int):
     return take_notes
 
 
+def _sink_stage(problem: Problem, elements: Elements, take_notes: Function) -> Function:
+    exp = exponential(EXACT_DEGREE["float32"])
+
+    @script
+    def sum_sink_gradients(
+        out: elements.pointer,
+        statistics: ~f32,
+        grad: elements.pointer,
+        sinks: Parameters(problem).SinksAndGradients,
+        batch: i64,
+        kv_heads: i64,
+        group: i64,
+        queries: i64,
+        out_strides: Strides,
+        grad_strides: Strides,
+    ):
+        logits, dsinks = sinks
+        for head in parallel(cast(kv_heads * group, i32)):
+            notes, total = register_tensor(f32, [NOTES]), f64(0.0)
+            for sequence, query in grid(batch, queries):
+                row, index = (sequence * kv_heads * group + head) * queries + query, [sequence, head, query]
+                rows = [grad + offset_at(index, grad_strides), out + offset_at(index, out_strides)]
+                take_notes(notes, statistics + 2 * row, *rows)
+                if notes[INVERSE] != 0.0:
+                    total -= first_lane(exp(splat(logits[head] - notes[TOP]))) * notes[INVERSE] * notes[MEAN]
+            dsinks[head] = cast(total, f32)
+
+    return sum_sink_gradients
+
+
 def build(problem: Problem, blocks: Blocks, target: Target):
     rows, block_rows, steps = blocks.tile_rows, blocks.block_rows, Gradients(problem, blocks, target)
     elements, pointer = steps.words.elements, steps.words.elements.pointer
@@ -84,6 +117,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         dv: pointer,
         dscores: ~f32,
         scratch: ~f32,
+        sinks: scaled.SinksAndGradients,
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -104,6 +138,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         dk_strides: Strides,
         dv_strides: Strides,
         splits: i64,
+        cap: scaled.Cap,
         scale_numbers: scaled.Numbers,
     ):
         scales = scales_of(scale_pointers, scale_numbers)
@@ -143,10 +178,10 @@ def build(problem: Problem, blocks: Blocks, target: Target):
                     block = [row_sums, sums[0], sums[1], dscores, staged_q, staged_grad]
                     if problem.is_scaled:
                         ds_sizes = splat(0.0)
-                        steps.differentiate_block(*block, *kv, *own, *dice, ~ds_sizes)
+                        steps.differentiate_block(*block, *kv, *own, *cap, *dice, ~ds_sizes)
                         raise_amax(scales.amaxes + AMAX_DS, largest_size(~ds_sizes) * scales.of_ds)
                     else:
-                        steps.differentiate_block(*block, *kv, *own, *dice)
+                        steps.differentiate_block(*block, *kv, *own, *cap, *dice)
                     for r in range(count):
                         finished = [~row_sums[r, 0], 1, 0, scales.of_dq(scale)]
                         store_head(dq + offset_at(position(records, r), dq_strides), *finished)
@@ -176,4 +211,4 @@ def build(problem: Problem, blocks: Blocks, target: Target):
                     store_head(dk + offset_at(index, dk_strides), sums[0] + key * head_vectors, *of_dk)
                     store_value(dv + offset_at(index, dv_strides), sums[1] + key * value_vectors, *of_dv)
 
-    return [attention_backward, sum_splits]
+    return [attention_backward, sum_splits, *([_sink_stage(problem, elements, take_notes)] if problem.sinks else [])]

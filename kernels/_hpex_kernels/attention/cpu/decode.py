@@ -11,6 +11,7 @@ from hidet.lang import cast, f32, grid, i32, i64, register_tensor, spatial
 from _hpex_kernels.attention.cpu.decode_products import key_multiplier, tile_rows, value_adder
 from _hpex_kernels.attention.cpu.fp8 import words_of
 from _hpex_kernels.attention.cpu.masks import Mask
+from _hpex_kernels.attention.cpu.scores import tangent
 from _hpex_kernels.attention.cpu.softmax import NO_SCORE, OnlineSoftmax
 from _hpex_kernels.attention.cpu_schedule import Decode
 from _hpex_kernels.attention.maths import Parameters, scales_of
@@ -30,7 +31,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
     padded_rows = ceil_div(rows, tile_rows(problem, schedule)) * tile_rows(problem, schedule)
     head_vectors, out_vectors, record = words.vectors(problem.head), ceil_div(value_head, lanes), problem.partial_floats
     top_at, total_at = record - 4, record - 3  # a record's last four floats follow its output
-    stage_query, scaled = words.row_stager(problem.head), Parameters(problem)
+    stage_query, scaled, tanh = words.row_stager(problem.head), Parameters(problem), tangent(problem)
     multiply_keys, add_values = key_multiplier(problem, schedule, words), value_adder(problem, schedule, words)
 
     @script
@@ -47,6 +48,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
         mask_rows: ~i64,
         count: i32,
         scale: f32,
+        cap: scaled.Cap,
     ):
         scores, products = register_tensor(vec, [padded_rows, block_keys // lanes]), register_tensor(vec, [rows])
         tops, decays = register_tensor(vec, [rows]), register_tensor(vec, [rows])
@@ -57,6 +59,8 @@ def build(problem: Problem, schedule: Decode, target: Target):
             multiply_keys(products, q, k + key * k_step, k_step, count - key, v + key * v_step, v_step)
             for row in range(rows):
                 score = products[row] * scale
+                if problem.capped:
+                    score = tanh(products[row] * (scale / cap[0])) * cap[0]
                 if masks.given:
                     score = masks.apply(score, mask + mask_rows[row] + key, count - key)
                 scores[row, j] = keep_first(score, count - key, -math.inf)
@@ -78,6 +82,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
         mask: masks.pointer,
         out: softmax.out_pointer,
         partials: ~f32,
+        sinks: scaled.Sinks,
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -91,6 +96,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
         out_strides: Strides,
         scale: f32,
         splits: i64,
+        cap: scaled.Cap,
         scale_numbers: scaled.Numbers,
     ):
         scales = scales_of(scale_pointers, scale_numbers)
@@ -112,6 +118,10 @@ def build(problem: Problem, schedule: Decode, target: Target):
                     mask_rows[r], out_rows[r] = offset_at(index, mask_strides), offset_at(index, out_strides)
                 for r in range(rows):
                     top[r], total[r] = splat(NO_SCORE), splat(0.0)
+                    if problem.sinks:
+                        if split == 0:
+                            head = kv_head * group + smaller(first_row + r, head_rows - 1) // queries
+                            softmax.start_with(~top[r], ~total[r], sinks[0][head])
                     for j in range(out_vectors):
                         sums[r, j] = splat(0.0)
 
@@ -135,6 +145,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
                             mask_rows,
                             count,
                             scales.of_logits(scale),
+                            *cap,
                         )
                     key += block_keys
 

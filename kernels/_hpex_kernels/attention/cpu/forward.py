@@ -8,7 +8,7 @@ from hidet.lang import cast, f32, i32, i64, meta, register_tensor, spatial, u16
 
 from _hpex_kernels.attention.cpu.dropout import RandomBits, factors
 from _hpex_kernels.attention.cpu.fp8 import words_of
-from _hpex_kernels.attention.cpu.rows import FIELDS, INDEX, find_keys, position, row_describer
+from _hpex_kernels.attention.cpu.rows import FIELDS, HEAD, INDEX, find_keys, position, row_describer
 from _hpex_kernels.attention.cpu.scores import Scores
 from _hpex_kernels.attention.cpu.softmax import NO_SCORE, OnlineSoftmax
 from _hpex_kernels.attention.cpu_schedule import Blocks
@@ -112,6 +112,7 @@ class _Steps:
             records: ~i64,
             strips: i32,
             scale: f32,
+            cap: scorer.Cap,
             dice: Dice,
         ):
             staged_k, staged_v = register_tensor(vec, [keys.staged_vectors]), register_tensor(vec, [values.size])
@@ -130,7 +131,7 @@ class _Steps:
                             values.stage(staged_v, v + start * v_step, v_step, count, scorer.tile_keys)
                             is_staged = True
                         place = [strip, start, tiles]
-                        scorer.compute(scores, tops, q + row * keys.row_vectors, staged_k, mask, *place, scale)
+                        scorer.compute(scores, tops, q + row * keys.row_vectors, staged_k, mask, *place, scale, *cap)
                         if keeps_scores:
                             scorer.export(kept, scores, *place)
                         state = [sums + row * values.row_vectors, top + row, total + row]
@@ -154,6 +155,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         spans: ~i32,
         seed: ~i64,
         kept: ~f32,
+        sinks: scaled.Sinks,
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -169,6 +171,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         scale: f32,
         threshold: i64,
         boost: f32,
+        cap: scaled.Cap,
         scale_numbers: scaled.Numbers,
     ):
         scales = scales_of(scale_pointers, scale_numbers)
@@ -191,6 +194,8 @@ def build(problem: Problem, blocks: Blocks, target: Target):
                 for r in range(strips * rows):
                     products.stage_row(~staged_q[r, 0], q + offset_at(position(records, r), q_strides))
                     top[r], total[r] = splat(NO_SCORE), splat(0.0)
+                    if problem.sinks:
+                        softmax.start_with(~top[r], ~total[r], sinks[0][records[r * FIELDS + HEAD]])
                     for j in range(out_vectors):
                         sums[r, j] = splat(0.0)
 
@@ -198,7 +203,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
                 kv = [k + offset_at(head, k_strides), k_strides[2], v + offset_at(head, v_strides), v_strides[2]]
                 dice = [seed[0] if problem.dropout else 0, threshold]
                 own = [mask, kept, records, strips]
-                steps.attend_block(sums, top, total, staged_q, *kv, *own, scales.of_logits(scale), *dice)
+                steps.attend_block(sums, top, total, staged_q, *kv, *own, scales.of_logits(scale), *cap, *dice)
 
                 for r in range(count):
                     row_total = softmax.sum(~total[r])

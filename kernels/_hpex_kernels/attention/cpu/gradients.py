@@ -5,7 +5,7 @@ With weights P, dropout's factors F, and `mean`, the sum over a row of `grad * o
     dV += (P F)^T grad        dS = P (F (grad V^T) - mean)        dQ += dS K        dK += dS^T Q
 
 Each strip computes its dS and adds to its dQ. It leaves P F and dS behind, for the products that sum across all the
-rows of the block. dQ and dK still lack the scale.
+rows of the block. dQ and dK still lack the scale. With a cap, their dS is first multiplied by its slope.
 """
 
 from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u16
@@ -35,7 +35,7 @@ class Gradients:
     def __init__(self, problem: Problem, blocks: Blocks, target: Target):
         self.problem, self.blocks = problem, blocks
         self.words = words = Words(problem.dtype, target)
-        self.scores = Scores(problem, blocks, words)
+        self.scores = Scores(problem, blocks, words, keeps_slopes=problem.capped)
         self.keys, self.values = self.scores.products, RowProducts(words, blocks, problem.value_head)
         self.key_panels = Panels(words, problem.head, blocks.tile_vectors, blocks.block_keys)
         self.query_panels, self.grad_panels = (
@@ -53,6 +53,7 @@ class Gradients:
         lanes, items, tile_keys = words.lanes, words.items, self.scores.tile_keys
         exp, random = exponential(EXACT_DEGREE[problem.dtype]), RandomBits(self.blocks.block_keys, lanes)
         rows, block_keys, has_bias = self.blocks.tile_rows, self.blocks.block_keys, problem.mask not in (None, "bool")
+        keeps_plain_scores = problem.keeps == "scores" and not problem.capped
 
         @script
         def weight_of(score: vec, top: f32, inverse: f32) -> vec:
@@ -97,10 +98,14 @@ class Gradients:
                             weight[n] *= factor
                         else:
                             dscore[n] = weight[n] * (dweights[i * pitch + j] - own[n, MEAN])
+                        if problem.capped:  # a mask is added after the cap, so its gradient has no slope
+                            if problem.keeps == "scores":
+                                scores[i * pitch + j] = dscore[n]
+                            dscore[n] *= scores[(rows + i) * pitch + j]
                         words.computed.store(dscores + i * block_keys + j * lanes, dscore[n], lanes)
                         if problem.is_scaled:
                             sizes[0][0] = larger_size(sizes[0][0], dscore[n])
-                        if problem.keeps == "scores":
+                        if keeps_plain_scores:
                             scores[i * pitch + j] = dscore[n]
                     all_weights[word * left_pitch + j] = words.across(weight)
                     all_dscores[word * left_pitch + j] = words.across(dscore)
@@ -178,6 +183,7 @@ class Gradients:
         clear_skipped, find_watchers = self._bookkeeping()
         pointer, keeps_scores = words.elements.pointer, self.problem.keeps == "scores"
         left_shape, strip_shape = [block_rows // words.items, self.left_pitch], [rows, scorer.pitch]
+        scores_shape = [2 * rows, scorer.pitch] if self.problem.capped else strip_shape
 
         @script
         def differentiate_block(
@@ -196,6 +202,7 @@ class Gradients:
             records: ~i64,
             strips: i32,
             scale: f32,
+            cap: scorer.Cap,
             dice: Dice,
             sizes: self.Sizes,
         ):
@@ -208,7 +215,7 @@ class Gradients:
             staged_v = register_tensor(vec, [values.staged_vectors])
             k_panels = register_tensor(vec, [key_panels.size])
             all_weights, all_dscores = register_tensor(vec, left_shape), register_tensor(vec, left_shape)
-            scores, dweights = register_tensor(vec, strip_shape), register_tensor(vec, strip_shape)
+            scores, dweights = register_tensor(vec, scores_shape), register_tensor(vec, strip_shape)
             dscores, tops = register_tensor(words.computed.item, [rows, block_keys]), register_tensor(vec, [rows])
             reach, all_tiles = register_tensor(i32, [2]), register_tensor(i32, [block_rows // rows, 2])
             watchers = register_tensor(i32, [block_keys // rows, 2])
@@ -230,7 +237,7 @@ class Gradients:
                             values.stage_block(staged_v, v + start * v_step, v_step, count)
                             is_staged = True
                         place = [strip, start, tiles]
-                        scorer.compute(scores, tops, q + row * keys.row_vectors, staged_k, mask, *place, scale)
+                        scorer.compute(scores, tops, q + row * keys.row_vectors, staged_k, mask, *place, scale, *cap)
                         for n in range(tiles[1] - tiles[0]):
                             values.multiply(dweights, grad + row * values.row_vectors, staged_v, tiles[0] + n, 1.0)
                         through_softmax(*left, dscores, scores, dweights, notes + row * NOTES, *place, *dice, *sizes)

@@ -2,18 +2,26 @@
 
 import math
 
+from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, i64, register_tensor
 
 from _hpex_kernels.attention.cpu.masks import Mask
 from _hpex_kernels.attention.cpu.rows import ALL_END, ALL_FIRST, ANY_END, ANY_FIRST, END, FIELDS, FIRST, MASK, SCORES
 from _hpex_kernels.attention.cpu_schedule import Blocks
+from _hpex_kernels.attention.maths import Parameters
 from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.softcap import hyperbolic_tangent
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
 from _hpex_kernels.lib.cpu.loops import in_registers
 from _hpex_kernels.lib.cpu.products import Words
 from _hpex_kernels.lib.cpu.vector import keep_between, maximum, splat, vec
 from _hpex_kernels.lib.script import larger, script, smaller
+
+
+def tangent(problem: Problem) -> Function:
+    return hyperbolic_tangent(problem, vec, exponential(EXACT_DEGREE["float32"]), lambda a, b: a / b)
 
 
 class RowProducts:
@@ -41,14 +49,17 @@ class RowProducts:
 
 
 class Scores:
-    """`tiles` is a range of a block's tiles: the first, and the one after the last. The block starts at key `start`."""
+    """`tiles` is a range of a block's tiles: the first, and the one after the last. The block starts at key `start`.
 
-    def __init__(self, problem: Problem, blocks: Blocks, words: Words):
+    If it `keeps_slopes`, the strip's scores are followed by as many derivatives of the cap.
+    """
+
+    def __init__(self, problem: Problem, blocks: Blocks, words: Words, keeps_slopes: bool = False):
         lanes, rows, vectors = words.lanes, blocks.tile_rows, blocks.tile_vectors
         self.mask = masks = Mask(problem, lanes)
         self.products = products = RowProducts(words, blocks, problem.head)
         self.tile_keys, self.pitch = tile_keys, pitch = vectors * lanes, blocks.block_keys // lanes
-        floats = Elements("float32", lanes)
+        floats, tanh, self.Cap = Elements("float32", lanes), tangent(problem), Parameters(problem).Cap
 
         @script
         def hides_tile(mask: masks.pointer, strip: ~i64, key: i32) -> bool:
@@ -65,6 +76,15 @@ class Scores:
                     tiles[0] += 1
                 while tiles[0] < tiles[1] and hides_tile(mask, strip, start + (tiles[1] - 1) * tile_keys):
                     tiles[1] -= 1
+
+        @script
+        def cap_tile(scores: ~vec, softcap: f32):
+            for i in range(rows):
+                for j in in_registers(vectors):
+                    bent = tanh(scores[i * pitch + j])
+                    scores[i * pitch + j] = bent * softcap
+                    if keeps_slopes:
+                        scores[(rows + i) * pitch + j] = 1.0 - bent * bent
 
         @script
         def mask_tile(scores: ~vec, tops: ~vec, mask: masks.pointer, strip: ~i64, key: i32):
@@ -91,13 +111,18 @@ class Scores:
             start: i32,
             tiles: ~i32,
             scale: f32,
+            cap: self.Cap,
         ):
             """Fills those tiles of `scores`, and gives each row's maxima, lane by lane."""
             for i in in_registers(rows):
                 tops[i] = splat(-math.inf)
             for n in range(tiles[1] - tiles[0]):
                 t = tiles[0] + n
-                products.multiply(scores, q, keys, t, scale)
+                if problem.capped:
+                    products.multiply(scores, q, keys, t, scale / cap[0])
+                    cap_tile(scores + t * vectors, *cap)
+                else:
+                    products.multiply(scores, q, keys, t, scale)
                 mask_tile(scores + t * vectors, tops, mask, strip, start + t * tile_keys)
 
         @script

@@ -8,7 +8,7 @@ from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.exp import EXACT_DEGREE, exponential
 from _hpex_kernels.lib.cpu.fp8 import elements_of
 from _hpex_kernels.lib.cpu.loops import chunks
-from _hpex_kernels.lib.cpu.vector import add, maximum, reduce_lanes, splat, vec
+from _hpex_kernels.lib.cpu.vector import add, keep_first, maximum, reduce_lanes, splat, vec
 from _hpex_kernels.lib.lanewise import larger_size
 from _hpex_kernels.lib.script import script
 
@@ -24,6 +24,11 @@ class OnlineSoftmax:
         outputs, largest = elements_of(problem.out_dtype, lanes), reduce_lanes(maximum, lanes)
         self.sum, largest_size = reduce_lanes(add, lanes), reduce_lanes(larger_size, lanes)
         self.out_pointer, is_scaled = outputs.pointer, problem.is_scaled
+
+        @script
+        def start_with(top: ~vec, total: ~vec, sink: f32):
+            top[0] = maximum(splat(sink), splat(NO_SCORE))
+            total[0] = keep_first(exp(sink - top[0]), 1, 0.0)
 
         @script
         def raise_top(top: ~vec, block_top: vec) -> vec:
@@ -60,4 +65,4 @@ class OnlineSoftmax:
                     raise_amax(amaxes + AMAX_S, 1.0 / total)  # the top score weighs 1
                     raise_amax(amaxes + AMAX_O, largest_size(~sizes))
 
-        self.raise_top, self.weigh, self.store_output = raise_top, weigh, store_output
+        self.start_with, self.raise_top, self.weigh, self.store_output = start_with, raise_top, weigh, store_output

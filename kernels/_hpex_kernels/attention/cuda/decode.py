@@ -98,6 +98,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         mask: sweep.mask.pointer,
         out: sweep.out_pointer,
         partials: ~f32,
+        sinks: scaled.Sinks,
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -111,6 +112,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         out_strides: Strides,
         scale: f32,
         splits: i64,
+        cap: scaled.Cap,
         scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = batch * kv_heads * splits * ceil_div(group * queries, tiles.rows) * slices
@@ -139,13 +141,17 @@ def build(problem: Problem, tiles: Tiles, target: Target):
 
         sums = register_tensor(f32, sweep.outputs.shape)
         tops, totals = register_tensor(f32, [lane_rows]), register_tensor(f32, [lane_rows])
+        if problem.sinks:
+            for r in unrolled(lane_rows):
+                head = own[1] + (first_row + smaller(sweep.scores.row(r), rows - 1)) // tokens
+                sweep.softmax.start_with(tops, totals, r, sinks[0][head], split == 0 and sweep.key_warp == 0)
         state = [sums, tops, totals]
         key_rows = [k + offset_at(shared, k_strides), k_strides[2]]
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
         paired = sweep.mask.has_aligned_pairs(mask, mask_strides)
         masking = [mask + offset_at(own, mask_strides) + first_key, mask_rows, paired]
         scales = scales_of(scale_pointers, scale_numbers)
-        sweep.run(*state, *key_rows, *value_rows, seen, 0, scales.of_logits(scale), *masking)
+        sweep.run(*state, *key_rows, *value_rows, seen, 0, scales.of_logits(scale), *cap, *masking)
 
         stage_parts(*state)
         part = partials + ((cast(source, i64) * all_rows + first_row) * splits + split) * problem.partial_floats

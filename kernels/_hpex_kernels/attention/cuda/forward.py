@@ -23,7 +23,7 @@ from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.shared_tile import shared_at
 from _hpex_kernels.lib.cuda.tile_copy import Loader
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import Named, larger, script, smaller
+from _hpex_kernels.lib.script import Named, larger, script, smaller, unrolled
 
 _MERGE_LANES = 2  # there are many rows, and as a rule few splits of each
 
@@ -57,6 +57,7 @@ def _stages(problem: Problem, tiles: Tiles, target: Target):
         seed: ~i64,
         kept: ~f32,
         partials: Named(partials=~f32) if problem.split else Named(),
+        sinks: scaled.Sinks,
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -73,6 +74,7 @@ def _stages(problem: Problem, tiles: Tiles, target: Target):
         threshold: i64,
         boost: f32,
         splits: Named(splits=i64) if problem.split else Named(),
+        cap: scaled.Cap,
         scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = batch * kv_heads * ceil_div(queries, tiles.rows) * group * slices * _count(splits)
@@ -119,12 +121,15 @@ def _stages(problem: Problem, tiles: Tiles, target: Target):
 
         sums = register_tensor(f32, sweep.outputs.shape)
         tops, totals = register_tensor(f32, [lane_rows]), register_tensor(f32, [lane_rows])
+        if problem.sinks:
+            for r in unrolled(lane_rows):
+                sweep.softmax.start_with(tops, totals, r, sinks[0][head], split == 0)
         state = [sums, tops, totals]
         key_rows = [k + offset_at(shared, k_strides), k_strides[2]]
         value_rows = [v + offset_at(shared, v_strides) + first_channel, v_strides[2], channels]
         scales = scales_of(scale_pointers, scale_numbers)
         extent = [end - first_key, first_query - first_key]
-        sweep.run(*state, *key_rows, *value_rows, *extent, scales.of_logits(scale))
+        sweep.run(*state, *key_rows, *value_rows, *extent, scales.of_logits(scale), *cap)
         if problem.split:
             write_parts(*partials, *splits, first_channel, *state, boost)
         else:

@@ -14,12 +14,14 @@ from hidet.lang.cuda import blockIdx
 
 from _hpex_kernels.attention.cuda.backward.call import Call, Matrix, named, parameters
 from _hpex_kernels.attention.cuda.masks import HIDDEN, pointer_to_mask
+from _hpex_kernels.attention.cuda.softcap import tangent
 from _hpex_kernels.attention.cuda.softmax import has_bias
 from _hpex_kernels.attention.dropout import RUN_CALLS, RUN_KEYS
+from _hpex_kernels.attention.maths import Parameters
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
 from _hpex_kernels.lib.cuda.elements import Elements
-from _hpex_kernels.lib.cuda.maths import fused, maximum, precise_exp
+from _hpex_kernels.lib.cuda.maths import fast_divide, fused, maximum, precise_exp
 from _hpex_kernels.lib.cuda.reduce import WARP, add, lowest_bit, reduce_lanes, vote
 from _hpex_kernels.lib.cuda.shared_tile import THREAD
 from _hpex_kernels.lib.cuda.warp_tile import LANE
@@ -122,9 +124,14 @@ class _Pairs:
         self.pointer, self.mask_pointer = Elements(problem.dtype, 1).pointer, pointer_to_mask(problem)
         is_biased, is_flagged = has_bias(problem), problem.mask == "bool"
         biases = Elements(problem.mask if is_biased else "float32", 1)
+        tanh, Cap = tangent(problem), Parameters(problem).Cap
 
         @script
-        def logit(q: self.pointer, k: self.pointer, mask: self.mask_pointer, key: i32, scale: f32) -> f32:
+        def bent(q: self.pointer, k: self.pointer, scale: f32, softcap: f32) -> f32:
+            return tanh(self.heads.dot(q, k) * fast_divide(scale, softcap))
+
+        @script
+        def logit(q: self.pointer, k: self.pointer, mask: self.mask_pointer, key: i32, scale: f32, cap: Cap) -> f32:
             bias = 0.0
             if is_biased:
                 biases.load(~bias, mask + key)
@@ -132,6 +139,8 @@ class _Pairs:
                 bias = 0.0 if mask[key] != 0 else HIDDEN
             if bias == HIDDEN:
                 return HIDDEN
+            if problem.capped:
+                return fused(bent(q, k, scale, *cap), cap[0], bias)
             return fused(self.heads.dot(q, k), scale, bias)
 
         @script
@@ -148,7 +157,7 @@ class _Pairs:
                 factor = boost if cast(bits >> 16 * (key % 2) & 0xFFFF, i32) >= threshold else 0.0
             return factor
 
-        self.logit, self.dropout = logit, dropout
+        self.bent, self.logit, self.dropout = bent, logit, dropout
 
 
 def _is_needed(problem: Problem) -> bool:
@@ -160,7 +169,7 @@ def forward_stages(problem: Problem) -> list[Function]:
     if not _is_needed(problem) or problem.keeps == "scores":
         return []
     pairs = _Pairs(problem)
-    values = pairs.values
+    values, optional = pairs.values, Parameters(problem)
 
     @script
     def attention_mend(
@@ -171,6 +180,7 @@ def forward_stages(problem: Problem) -> list[Function]:
         out: pairs.pointer,
         spans: ~i32,
         seed: ~i64,
+        sinks: optional.Sinks,
         batch: i64,
         kv_heads: i64,
         group: i64,
@@ -185,6 +195,7 @@ def forward_stages(problem: Problem) -> list[Function]:
         scale: f32,
         threshold: i64,
         boost: f32,
+        cap: optional.Cap,
     ):
         attrs.cuda.grid_dim = ceil_div(batch * kv_heads * group * queries, _BLOCK_ROWS)
         attrs.cuda.block_dim = _THREADS
@@ -199,10 +210,14 @@ def forward_stages(problem: Problem) -> list[Function]:
             span, mask_row = Matrix(spans, span_strides).at(*own), Matrix(mask, mask_strides).at(*own)
             sums, top, total = register_tensor(f32, values.shape), HIDDEN, 0.0
             values.clear(sums)
+            if problem.sinks:
+                top = sinks[0][own[1]]
+                total = 0.0 if top == HIDDEN else 1.0
             key, end = larger(span[0], 0), smaller(span[1], cast(keys, i32))
             while key < end:
                 seen = [own[0], own[1] // cast(group, i32), key]
-                logit = pairs.logit(Matrix(q, q_strides).at(*own), Matrix(k, k_strides).at(*seen), mask_row, key, scale)
+                pair = [Matrix(q, q_strides).at(*own), Matrix(k, k_strides).at(*seen)]
+                logit = pairs.logit(*pair, mask_row, key, scale, *cap)
                 if logit != HIDDEN:
                     raised = maximum(top, logit)
                     decay, weight = precise_exp(top - raised), precise_exp(logit - raised)
@@ -223,15 +238,15 @@ def backward_stages(problem: Problem) -> list[Function]:
     if not _is_needed(problem):
         return []
     pairs, keeps_scores = _Pairs(problem), problem.keeps == "scores"
-    heads, values, Parameters = pairs.heads, pairs.values, parameters(problem, pairs.pointer, pairs.mask_pointer)
+    heads, values, Arguments = pairs.heads, pairs.values, parameters(problem, pairs.pointer, pairs.mask_pointer)
     top_unit = 1.0 if has_bias(problem) else math.log(2)
 
     @script
-    def differentiate(weight: ~f32, sequence: i32, head: i32, query: i32, key: i32, arguments: Parameters) -> f32:
+    def differentiate(weight: ~f32, sequence: i32, head: i32, query: i32, key: i32, arguments: Arguments) -> f32:
         """Gives dS, and the weight after dropout."""
         call, own = named(arguments), [sequence, head, query]
         seen, statistics = _place_of_key(call, own, key), call.statistics + 2 * call.row(*own)
-        logit = pairs.logit(call.q.at(*own), call.k.at(*seen), call.mask.at(*own), key, call.scale)
+        logit = pairs.logit(call.q.at(*own), call.k.at(*seen), call.mask.at(*own), key, call.scale, *call.cap)
         weight[0] = 0.0
         if logit == HIDDEN:
             return 0.0
@@ -240,10 +255,13 @@ def backward_stages(problem: Problem) -> list[Function]:
         plain = precise_exp(0.0 if below_top > 0.0 else below_top) * statistics[1]
         factor = pairs.dropout(call.seed, *own, key, call.threshold, call.boost)
         weight[0] = plain * factor
+        if problem.capped:
+            bent = pairs.bent(call.q.at(*own), call.k.at(*seen), call.scale, *call.cap)
+            plain *= fused(-bent, bent, 1.0)
         return plain * values.dot_with_difference(call.grad.at(*own), call.v.at(*seen), factor, call.out.at(*own))
 
     @script
-    def mend_query(row: i64, arguments: Parameters):
+    def mend_query(row: i64, arguments: Arguments):
         call = named(arguments)
         own = _place(row, call.heads, call.queries)
         span, sums, weight = call.spans.at(*own), register_tensor(f32, heads.shape), 0.0
@@ -257,7 +275,7 @@ def backward_stages(problem: Problem) -> list[Function]:
         heads.store(call.dq.at(*own), sums, call.scale)
 
     @script
-    def mend_key(row: i64, arguments: Parameters):
+    def mend_key(row: i64, arguments: Arguments):
         call = named(arguments)
         seen = _place(row, call.kv_heads, call.keys)
         dk, dv, weight = register_tensor(f32, heads.shape), register_tensor(f32, values.shape), 0.0
@@ -276,7 +294,7 @@ def backward_stages(problem: Problem) -> list[Function]:
         values.store(call.dv.at(*seen), dv, 1.0)
 
     @script
-    def clear_hidden_scores(row: i64, arguments: Parameters):
+    def clear_hidden_scores(row: i64, arguments: Arguments):
         call = named(arguments)
         span, key = call.spans.at(*_place(row, call.heads, call.queries)), LANE % _ROW_LANES
         dscores = call.dscores + row * call.keys
@@ -286,7 +304,7 @@ def backward_stages(problem: Problem) -> list[Function]:
             key += _ROW_LANES
 
     @script
-    def attention_backward_mend(arguments: Parameters):
+    def attention_backward_mend(arguments: Arguments):
         call = named(arguments)
         sizes = call.sizes
         attrs.cuda.grid_dim = ceil_div(

@@ -9,9 +9,9 @@ from hidet.ir.func import Function
 from hidet.lang import f32, i32
 
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.lib.cuda.maths import exp2, fast_exp, fused, magnitude, maximum, rounded_product
+from _hpex_kernels.lib.cuda.maths import LOG2_E, exp2, fast_exp, fused, magnitude, maximum, rounded_product
 from _hpex_kernels.lib.cuda.reduce import add, reduce_lanes
-from _hpex_kernels.lib.cuda.warp_tile import ROW_LANES, WarpTile
+from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, ROW_LANES, WarpTile
 from _hpex_kernels.lib.script import script, unrolled
 
 NO_TOP = f32.min_value
@@ -26,6 +26,11 @@ def has_bias(problem: Problem) -> bool:
 def exponential(problem: Problem):
     """Logits are in base 2, except with a bias: masks hold `finfo.min`, which log2(e) would make infinite."""
     return fast_exp if has_bias(problem) else exp2
+
+
+def in_units(problem: Problem, logit: Expr) -> Expr:
+    """From a natural logit to one for `exponential`."""
+    return logit if has_bias(problem) else rounded_product(logit, LOG2_E)
 
 
 def normalizer(total: Expr) -> Expr:
@@ -76,6 +81,13 @@ class OnlineSoftmax:
             outputs.clear(sums)
 
         @script
+        def start_with(tops: ~f32, totals: ~f32, r: i32, sink: f32, counts: bool):
+            """One lane of a row takes its sink, and only in the one part of the keys that `counts` it."""
+            logit = in_units(problem, sink)
+            tops[r] = maximum(logit, NO_TOP) if counts else NO_TOP
+            totals[r] = exp(logit - tops[r]) if counts and LANE_COLUMN == 0 else 0.0
+
+        @script
         def raise_top(tile: scores.type, r: i32, gain: f32, tops: ~f32, totals: ~f32) -> f32:
             """Takes in a row of the logits `tile * gain`, whose gain must be positive. Returns how its sums fade."""
             top = tile[r, 0]
@@ -113,4 +125,4 @@ class OnlineSoftmax:
                 totals[r] = row_sum(totals[r])
 
         self.start, self.raise_top, self.raise_tops = start, raise_top, raise_tops
-        self.weigh, self.finish = weigh, finish
+        self.start_with, self.weigh, self.finish = start_with, weigh, finish

@@ -13,9 +13,11 @@ from hidet.lang.cuda import syncthreads
 from _hpex_kernels.attention.cuda.extras import Extras
 from _hpex_kernels.attention.cuda.fp8 import QuadTile, score_multiplier, value_product
 from _hpex_kernels.attention.cuda.masks import Mask, masker
+from _hpex_kernels.attention.cuda.softcap import capper, factor_of
 from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax
 from _hpex_kernels.attention.cuda.staged_mask import StagedMask
 from _hpex_kernels.attention.cuda_schedule import Tiles, padded
+from _hpex_kernels.attention.maths import Parameters
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cuda.reduce import WARP
@@ -99,7 +101,7 @@ class Sweep:
         key_ring = _Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
         value_ring = _Ring(self.values, key_ring.end, tiles, self.problem.aligned)
         scorer, score_shortfall, add_values, value_shortfall = self._products()
-        mask_scores = masker(self.problem, scores, self.mask)
+        mask_scores, cap_scores = masker(self.problem, scores, self.mask), capper(self.problem, scores)
 
         @script
         def await_next_tile():
@@ -120,11 +122,12 @@ class Sweep:
             keys: i32,
             first_query: i32,
             scale: f32,
+            cap: Parameters(self.problem).Cap,
             masking: self.mask.Arguments,
         ):
             """`k`, `v` and the mask start at the first of `keys` keys, from which `first_query` counts too.
 
-            The sums are left to be divided by the totals.
+            The sums are left to be divided by the totals. With sinks, the caller has started the tops and the totals.
             """
             k, v = key_ring.cursor(k, k_stride), value_ring.cursor(v, v_stride)
             for stage in meta.range(stages):
@@ -133,7 +136,10 @@ class Sweep:
                     if self._fetches_mask:
                         self.mask.fetch(stage, keys)
                     v = value_ring.fetch(stage, v, v_stride, keys, channels)
-            softmax.start(sums, tops, totals)
+            if self.problem.sinks:
+                self.outputs.clear(sums)
+            else:
+                softmax.start(sums, tops, totals)
             tile, query_words = register_tensor(f32, scores.shape), register_tensor(u32, scorer.words_shape)
             if tiles.held:
                 await_next_tile()
@@ -149,11 +155,13 @@ class Sweep:
                 v = value_ring.fetch(step + (stages - 1), v, v_stride, keys, channels)
                 scores.clear(tile)
                 scorer.multiply(tile, query_words, QUERY_START, warp_row, key_ring.place(step), warp_key)
+                if self.problem.capped:
+                    cap_scores(tile, scale, *cap)
                 key = step * tiles.keys + warp_key
                 if self._fetches_mask:
                     await_next_tile()
                 place = self.mask.place(step, key, *masking)
-                gain = mask_scores(tile, scale, keys - key, first_query + warp_row - key, *place)
+                gain = mask_scores(tile, factor_of(scale, cap), keys - key, first_query + warp_row - key, *place)
                 self.extras.amend_scores(tile, scale, key)
 
                 if not self._fetches_mask:

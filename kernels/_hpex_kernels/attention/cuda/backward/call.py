@@ -1,6 +1,7 @@
 """The backward pass's sixty parameters by name. Its functions all take them whole, and the unused ones cost nothing."""
 
 from collections.abc import Sequence
+from itertools import product, starmap
 from typing import NamedTuple
 
 from hidet.ir.expr import Expr
@@ -51,6 +52,10 @@ class Call(NamedTuple):
     boost: Expr
     splits: Expr
     scales: Scales
+    cap: Sequence[Expr]
+    """The soft cap, if there is one."""
+    sinks: Expr | None
+    dsinks: Expr | None
 
     @property
     def kv_heads(self) -> Expr:
@@ -77,7 +82,9 @@ class Call(NamedTuple):
         return cast((sequence * self.heads + head) * self.queries + query, i64)
 
 
-def _parameters(is_scaled: bool, tensor: PointerType = ~f32, mask: PointerType = ~f32) -> Named:
+def _parameters(
+    is_scaled: bool, capped: bool, sinks: bool, tensor: PointerType = ~f32, mask: PointerType = ~f32
+) -> Named:
     return Named(
         **dict.fromkeys(_INPUTS, tensor) | {"mask": mask, "spans": ~i32},
         seed=~i64,
@@ -85,6 +92,7 @@ def _parameters(is_scaled: bool, tensor: PointerType = ~f32, mask: PointerType =
         **dict.fromkeys(_GRADIENTS, tensor),
         dscores=~f32,
         scratch=~f32,
+        **dict.fromkeys(("sinks", "dsinks") * sinks, ~f32),
         scale_pointers=[~f32] * (SCALES + 1) * is_scaled,
         **dict.fromkeys(Sizes._fields, i64),
         **{_strides_of(name): [i64] * 3 for name in _INPUTS},
@@ -93,6 +101,7 @@ def _parameters(is_scaled: bool, tensor: PointerType = ~f32, mask: PointerType =
         boost=f32,
         **{_strides_of(name): [i64] * 3 for name in _GRADIENTS},
         splits=i64,
+        **dict.fromkeys(("softcap",) * capped, f32),
         scale_numbers=[f32] * SCALES * is_scaled,
     )
 
@@ -101,18 +110,20 @@ def _strides_of(name: str) -> str:
     return "span_strides" if name == "spans" else f"{name}_strides"
 
 
-_UNSCALED, _SCALED = _parameters(is_scaled=False), _parameters(is_scaled=True)
+_BY_COUNT = {len(form.names): form for form in starmap(_parameters, product((False, True), repeat=3))}
+"""Each combination has its own number of parameters."""
 
 
 def parameters(problem: Problem, tensor: PointerType, mask: PointerType) -> Named:
-    return _parameters(problem.is_scaled, tensor, mask)
+    return _parameters(problem.is_scaled, problem.capped, problem.sinks, tensor, mask)
 
 
 def named(arguments: Sequence[Expr]) -> Call:
-    given = (_UNSCALED if len(arguments) == len(_UNSCALED.names) else _SCALED).by_name(arguments)
+    given = {"sinks": None, "dsinks": None} | _BY_COUNT[len(arguments)].by_name(arguments)
     given |= {name: Matrix(given[name], given[_strides_of(name)]) for name in (*_INPUTS, *_GRADIENTS)}
     given["sizes"], given["splits"] = Sizes(*(given[name] for name in Sizes._fields)), cast(given["splits"], i32)
     given["scales"] = scales_of(given["scale_pointers"], given["scale_numbers"])
+    given["cap"] = [given["softcap"]] if "softcap" in given else []
     return Call(*(given[name] for name in Call._fields))
 
 

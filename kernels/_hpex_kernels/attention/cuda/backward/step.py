@@ -16,6 +16,7 @@ from _hpex_kernels.attention.cuda.backward.call import named
 from _hpex_kernels.attention.cuda.backward.layout import DELTA, RECIPROCAL, TOP, Layout, fetcher
 from _hpex_kernels.attention.cuda.extras import dropper, score_keeper
 from _hpex_kernels.attention.cuda.masks import masker
+from _hpex_kernels.attention.cuda.softcap import capper, factor_of
 from _hpex_kernels.attention.cuda.softmax import exponential, fused, gain_applier, huge_top_finder, magnitude
 from _hpex_kernels.attention.cuda.spans import span_hider
 from _hpex_kernels.attention.cuda_backward_schedule import ROW_NOTE_BYTES
@@ -105,22 +106,28 @@ class Step:
         warp_row, warp_key = layout.scores.first_row, layout.scores.first_column
         product = RowProduct(scores, layout.queries, layout.keys, held=False)
         mask_scores, hide_outside = masker(problem, scores, layout.mask), span_hider(scores)
+        cap_scores, Slopes = capper(problem, scores), meta.types([scores.type] * problem.capped)
         spans_offset = self._notes_offset + layout.tiles.rows * ROW_NOTE_BYTES
 
         @script
-        def find_logits(tile: scores.type, meeting: Meeting, arguments: layout.Parameters) -> f32:
-            """Returns the gain that is left to apply."""
+        def find_logits(tile: scores.type, meeting: Meeting, arguments: layout.Parameters, cap_slopes: Slopes) -> f32:
+            """Returns the gain that is left to apply. With a cap, it also gives that function's derivatives."""
             query_side, key_side, sequence, head, _, first_query, first_key = meeting
             call, key, words = named(arguments), first_key + warp_key, register_tensor(u32, product.words_shape)
             scores.clear(tile)
             product.multiply(tile, words, query_side, warp_row, key_side, warp_key)
+            if problem.capped:
+                cap_scores(tile, call.scale, *call.cap)
+                for r, c in scores.registers():
+                    cap_slopes[0][r, c] = fused(-tile[r, c], tile[r, c], 1.0)
 
             mask_rows = register_tensor(i64, [scores.lane_rows])
             for r in unrolled(scores.lane_rows):  # rows past the last read its mask again
                 mask_rows[r] = smaller(first_query + warp_row + scores.row(r), call.queries - 1) * call.mask.stride
             paired = layout.mask.has_aligned_pairs(*call.mask)
             masking = [call.mask.at(sequence, head, 0) + key, mask_rows, paired]
-            gain = mask_scores(tile, call.scale, call.keys - key, first_query + warp_row - key, *masking)
+            edges = [call.keys - key, first_query + warp_row - key]
+            gain = mask_scores(tile, factor_of(call.scale, call.cap), *edges, *masking)
             if problem.spans:
                 hide_outside(tile, query_side + spans_offset, warp_row, key)
             return gain
@@ -181,8 +188,13 @@ class Step:
             query_side, key_side, sequence, head, _, first_query, first_key = meeting
             call, key, words = named(arguments), first_key + warp_key, register_tensor(u32, product.words_shape)
             weights, slopes = register_tensor(f32, scores.shape), register_tensor(f32, scores.shape)
+            if problem.capped:
+                cap_slopes = register_tensor(f32, scores.shape)
             if works:
-                self._weigh(weights, self._find_logits(weights, *meeting, *arguments), query_side)
+                if problem.capped:
+                    self._weigh(weights, self._find_logits(weights, *meeting, *arguments, cap_slopes), query_side)
+                else:
+                    self._weigh(weights, self._find_logits(weights, *meeting, *arguments), query_side)
                 if problem.dropout:
                     drop(weights, call.seed[0], call.threshold, sequence, head, first_query + warp_row, key)
             if cramped:
@@ -192,7 +204,12 @@ class Step:
                 grads, values = query_side + self.grads_offset, key_side + self._values_offset
                 product.multiply(slopes, words, grads, warp_row, values, warp_key)
                 apply_chain_rule(weights, slopes, query_side, call.boost)
-                stage(slopes_start, slopes)
+                if problem.capped:  # a mask is added after the cap, so `dscores` goes without its slope
+                    for r, c in scores.registers():
+                        cap_slopes[r, c] *= slopes[r, c]
+                    stage(slopes_start, cap_slopes)
+                else:
+                    stage(slopes_start, slopes)
                 if measures:
                     for r, c in scores.registers():
                         ds_size[0][0] = larger_size(ds_size[0][0], slopes[r, c])
