@@ -46,7 +46,7 @@ def test_trains_without_a_dense_mask(batch, window):
     with recorded(events.Launched) as launches:
         assert_as_accurate(model, stock, lambda each: logits_and_gradients(each, **BATCHES[batch]))
     assert "attention_backward" in {launch.build.kernel.name for launch in launches}
-    assert all(mask is None or mask.numel() <= 3 * TOKENS.numel() for mask in masks)
+    assert all(mask is None or mask.made is None for mask in masks)
     assert {problem.mask for problem in attention_problems(launches)} == {"bool" if batch == "with gaps" else None}
 
 

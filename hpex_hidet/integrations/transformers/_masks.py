@@ -1,30 +1,36 @@
-"""The function that makes a model's mask. It follows the contract of transformers' "sdpa", with one more form.
+"""The function that makes a model's mask.
 
-| None | Nothing is hidden, or a top-left causal triangle says it all |
-| bool `[batch, 1, queries, keys]` | As for "sdpa" |
-| int32 `[batch, 1, tokens, 2 or 3]` | Each query's span of keys; then, if padding has gaps, which keys are real |
-
-The last is one tensor of rank 4 because transformers passes only such a mask on untouched. It goes to the families
-whose attention we know, in which every query's keys lie in one run around its own position.
+It gives what the model's stock attention would have got. That is the mask of "sdpa", which is boolean or None, or for a
+model that `follows_eager` the additive one of "eager". Where each query's keys lie in one run, it is a `LazyMask`.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, eager_mask, sdpa_mask
 
 from hpex_hidet._ops._core import capture
 from hpex_hidet._ops.attention import spans
-from hpex_hidet.integrations.transformers._modules import FAMILIES
+from hpex_hidet.integrations.transformers._lazy_mask import Sight, lazy
 
-_MODEL_TYPES = tuple(family.lower() for family in FAMILIES)
+NAME = "hpex_hidet"
 _FEW_QUERIES = 16  # their mask is small, and the decoding kernel takes no spans
+_SEES_ALL = "bidirectional_mask_function"
+_RUNS = (
+    _SEES_ALL,
+    "causal_mask_function",
+    "sliding_window_overlay",
+    "sliding_window_bidirectional_overlay",
+    "chunked_overlay",
+    "packed_sequence_mask_function",
+)
+"""Transformers' rules, and makers of rules, that show each query one run of keys around its own position."""
 
 Rule = Callable[..., Any]
 """From indices of the batch, head, query and key, which broadcast, to whether that key is visible."""
@@ -47,16 +53,20 @@ def make_mask(**arguments: Any) -> Tensor | None:
     return mask
 
 
+def follows_eager(config: Any) -> bool:
+    """Whether the model was written for, or had before `patch`, an attention to which no mask means "not causal"."""
+    name = getattr(getattr(config, "_stock", config), "_attn_implementation", NAME) or "eager"
+    return _needs_eager_masks(type(config)) if name == NAME else name != "sdpa" and "flash" not in name
+
+
 def _our_mask(*, config: Any = None, mask_function: Rule = causal_mask_function, **options: Any) -> Tensor | None:
-    if _needs_eager_masks(type(config)):
-        raise NotImplementedError(
-            f'hpex_hidet\'s attention serves models that support "sdpa", and {config.model_type} does not; '
-            'use attn_implementation="eager"'
-        )
     queries = options["q_length"] if "q_length" in options else len(options["cache_position"])
-    is_known = getattr(config, "model_type", None) in _MODEL_TYPES and not options.get("use_vmap")
-    if not is_known or not _FEW_QUERIES < queries <= options["kv_length"] or _adds_keys(mask_function):
-        return sdpa_mask(config=config, mask_function=mask_function, **options)
+    shape, is_eager = (options["batch_size"], 1, queries, options["kv_length"]), follows_eager(config)
+    stock = functools.partial(eager_mask if is_eager else sdpa_mask, config=config, mask_function=mask_function)
+    has_spans = queries > _FEW_QUERIES and (queries <= shape[3] or _maker_of(mask_function) == _SEES_ALL)
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # and might go on without its class
+    if not (has_spans or is_eager) or is_recorded or options.get("use_vmap") or not _is_a_run(mask_function):
+        return stock(**options)
 
     indices: list[Tensor] = []
 
@@ -66,20 +76,19 @@ def _our_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
 
     # Transformers works out the offsets and whether any mask is needed. With this rule, it only broadcasts the padding.
     if (padding := sdpa_mask(config=config, mask_function=hide_nothing, **options)) is None:
-        return None
-    visible = _spans_of(mask_function, *indices)
-    return visible if options.get("attention_mask") is None else _with_padding(visible, padding[:, :, 0])
-
-
-def _holds_spans(mask: Tensor | None, queries: int) -> TypeGuard[Tensor]:
-    return mask is not None and mask.dtype is torch.int32 and queries > _FEW_QUERIES and mask.shape[-1] in (2, 3)
-
-
-def unpack(mask: Tensor | None, queries: int) -> tuple[Tensor | None, Tensor | None]:
-    """Attention's mask and spans."""
-    if not _holds_spans(mask, queries):
-        return mask, None  # a caller's own mask of integers goes on to be refused
-    return mask[:, :, None, :, 2].bool() if mask.shape[3] == 3 else None, mask[:, :, :queries, :2]
+        if not is_eager:
+            return None
+        if not options.get("allow_is_causal_skip", True):
+            return stock(**options)  # which is None too
+        sight = Sight(causal=bool(queries > 1))
+    elif not has_spans or (torch.compiler.is_compiling() and _takes_a_union(mask_function, *indices)):
+        return stock(**options)
+    else:
+        visible = _spans_of(mask_function, *indices)
+        is_padded = options.get("attention_mask") is not None
+        sight = _with_padding(visible, padding[:, :, 0], is_eager) if is_padded else Sight(visible=visible)
+    device = options["device"] if "device" in options else options.get("cache_position", torch.empty(0)).device
+    return lazy(sight, shape, options.get("dtype", torch.float32) if is_eager else torch.bool, device)
 
 
 def is_known(mask: Tensor | None) -> bool:
@@ -97,17 +106,6 @@ def for_flash_attention(mask: Tensor | None, name: str) -> Tensor | None:
     return forms[name]
 
 
-def for_sdpa(mask: Tensor | None, queries: int, keys: int) -> Tensor | None:
-    if not _holds_spans(mask, queries):
-        return mask
-    forms = _origins[mask].forms if is_known(mask) else {}
-    if "sdpa" not in forms:
-        real, visible = unpack(mask, queries)
-        assert visible is not None
-        forms["sdpa"] = spans.as_mask(visible, keys) if real is None else spans.as_mask(visible, keys) & real
-    return forms["sdpa"]
-
-
 def spans_of_positions(position_ids: Tensor) -> Tensor | None:
     """For one row, in which a sequence starts wherever the lowest position comes again."""
     positions = position_ids.flatten()
@@ -117,11 +115,42 @@ def spans_of_positions(position_ids: Tensor) -> Tensor | None:
     return spans.between((index * is_first).cummax(0).values, torch.full_like(index, len(index)))[None, None]
 
 
-def _adds_keys(rule: Rule) -> bool:
-    """Whether the rule is a union, as for blocks of tokens that see each other. Its keys need not be one run."""
-    if torch.compiler.is_compiling() or rule.__name__ != "and_mask":  # Dynamo cannot look into a closure
-        return rule.__name__ == "or_mask"
-    return any(map(_adds_keys, inspect.getclosurevars(rule).nonlocals["mask_functions"]))
+def _maker_of(rule: Rule) -> str | None:
+    """The function of transformers that is this rule, or made it."""
+    is_theirs = rule.__module__ == "transformers.masking_utils"
+    return rule.__qualname__.partition(".")[0] if is_theirs else None
+
+
+def _is_a_run(rule: Rule) -> bool:
+    """Runs that meet are a run, and packing only moves them. A union, or a model's own rule, could be anything."""
+    if (maker := _maker_of(rule)) == "and_masks" and torch.compiler.is_compiling():
+        return True  # Dynamo cannot look into a closure, so `_takes_a_union` must watch it run
+    if maker == "and_masks":
+        return all(_is_a_run(part) for part in _enclosed(rule, "mask_functions"))
+    if maker == "remap_positions_for_packed_sequence":
+        return _is_a_run(_enclosed(rule, "mask_function"))
+    return maker in _RUNS
+
+
+def _enclosed(rule: Any, name: str) -> Any:
+    return rule.__closure__[rule.__code__.co_freevars.index(name)].cell_contents
+
+
+class _UnionWatcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.has_seen_one = False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (Tensor.__or__, Tensor.bitwise_or, torch.bitwise_or, Tensor.new_zeros):
+            self.has_seen_one = True
+        return function(*arguments, **(keywords or {}))
+
+
+def _takes_a_union(rule: Rule, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> bool:
+    watcher, first_key = _UnionWatcher(), key[..., :1]
+    with watcher:
+        rule(batch, head, query, first_key)
+    return watcher.has_seen_one
 
 
 def _spans_of(rule: Rule, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -130,6 +159,8 @@ def _spans_of(rule: Rule, batch: Tensor, head: Tensor, query: Tensor, key: Tenso
     own = (query - offset).expand(len(batch), 1, -1, 1)
     if rule is causal_mask_function:
         return spans.between(torch.zeros_like(own[..., 0]), own[..., 0] + 1)
+    if _maker_of(rule) == _SEES_ALL:  # in cross-attention, a query has no position among the keys
+        return spans.between(torch.zeros_like(own[..., 0]), torch.full_like(own[..., 0], keys))
     ends, directions, step = own.expand(-1, -1, -1, 2), 2 * torch.arange(2, device=key.device) - 1, 1
     while 2 * step < keys:
         step *= 2
@@ -139,14 +170,14 @@ def _spans_of(rule: Rule, batch: Tensor, head: Tensor, query: Tensor, key: Tenso
     return spans.between(ends[..., 0], ends[..., 1] + 1)
 
 
-def _with_padding(visible: Tensor, real: Tensor) -> Tensor:
+def _with_padding(visible: Tensor, real: Tensor, minds_blindness: bool) -> Sight:
     """`real` is `[batch, 1, keys]`."""
     keys = real.shape[2]
     first, end = real.int().argmax(2, keepdim=True), keys - real.flip(2).int().argmax(2, keepdim=True)
     visible = spans.intersection(visible, spans.between(first, end))
-    if _can_read_values(real) and torch.equal(real.sum(2, keepdim=True), end - first):
-        return visible
-    return torch.cat([torch.nn.functional.pad(visible, (0, 0, 0, keys - visible.shape[2])), real[..., None].int()], 3)
+    if not (_can_read_values(real) and torch.equal(real.sum(2, keepdim=True), end - first)):
+        return Sight(visible=visible, real=real[:, :, None], may_be_blind=minds_blindness)
+    return Sight(visible=visible, may_be_blind=minds_blindness and bool((visible[..., 0] >= visible[..., 1]).any()))
 
 
 def _can_read_values(tensor: Tensor) -> bool:
@@ -157,7 +188,7 @@ def _can_read_values(tensor: Tensor) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _needs_eager_masks(config_class: type) -> bool:
-    """Transformers lets any model ask for us, even one whose own code takes a missing mask to mean "not causal"."""
+    """Transformers lets any model ask for us, even one that does not support "sdpa"."""
     return _lacks_sdpa(config_class)
 
 
