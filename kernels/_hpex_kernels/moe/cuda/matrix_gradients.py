@@ -8,7 +8,7 @@ from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.main_loop import MainLoop
 from _hpex_kernels.lib.cuda.operand import Operand
 from _hpex_kernels.lib.script import script
-from _hpex_kernels.lib.table import Table, pointer_to
+from _hpex_kernels.lib.table import Table
 from _hpex_kernels.lib.tiling import Tiling
 from _hpex_kernels.moe.cuda.projections import lanes_for
 from _hpex_kernels.moe.problem import MatrixProblem
@@ -41,7 +41,8 @@ def matrix_gradient(problem: MatrixProblem, tiling: Tiling, target: Target):
             start, rows, columns = ends[expert - 1] if expert > 0 else 0, all_rows - top, all_columns - first
             a, b = left + start * left_stride + top, right + start * right_stride + first
             loop.run(a, left_stride, rows, ends, b, b, right_stride, columns, ends[expert] - start)
-            result, values = cast(pointer_to(table[entries + entry]), items.pointer), register_tensor(f32, [lanes])
+            # Not `pointer_to`, with which NVRTC never finishes some of the tilings.
+            result, values = cast(table[entries + entry], items.pointer), register_tensor(f32, [lanes])
             for row, piece in loop.pieces(lanes):
                 if row < tiling.rows and row < rows and piece * lanes < columns:
                     read_sums(values, 0, row, piece * lanes)
