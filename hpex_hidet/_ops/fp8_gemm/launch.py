@@ -13,7 +13,6 @@ from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
 from _hpex_kernels.gemm.schedule import GEMM
 from _hpex_kernels.gemm.splitting import depth_splits
 from _hpex_kernels.kernel import ITEM_BYTES, Kernel, Target, ceil_div
-from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops._core import layout
 from hpex_hidet._ops._core.checks import DTYPE_NAMES, FP8_NAMES
 from hpex_hidet._ops._core.shortcuts import Repeat
@@ -41,13 +40,17 @@ def has_few_tiles(device: Device, batches: int, rows: int, columns: int) -> bool
 
 def planned(
     kernel: Kernel[Problem, Any], problem: Problem, device: Device, sizes: tuple[int, int, int, int]
-) -> tuple[Plan[Any], int]:
-    """Also the splits of the depth. The default tiling says whether to split, and the chosen one how often."""
+) -> tuple[Plan[Any], dict[str, int]]:
+    """Also the parameters that share out the work. On CUDA the default tiling says whether to split the depth, and
+    the chosen one how often."""
+    if device.target.is_cpu:
+        chosen = plan(kernel, problem, device, sizes)
+        return chosen, chosen.schedule.tasks(*sizes, device.processors())._asdict()
     work = *sizes, device.processors(), ITEM_BYTES[problem.a]
-    if device.target.is_cpu or depth_splits(_default_tiling(problem, device.target), *work) == 1:
-        return plan(kernel, problem, device, sizes), 1
+    if depth_splits(_default_tiling(problem, device.target), *work) == 1:
+        return plan(kernel, problem, device, sizes), {"splits": 1}
     chosen = plan(kernel, problem._replace(split=True), device, sizes)
-    return chosen, depth_splits(chosen.schedule, *work)
+    return chosen, {"splits": depth_splits(chosen.schedule, *work)}
 
 
 def launch(
@@ -82,13 +85,12 @@ def launch(
         few_tiles=has_few_tiles(device, batches, rows, columns),
         aligned=layout.aligned(device, out, *by_column),
     )
-    chosen, splits = planned(GEMM, problem, device, sizes)
-    partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
-    workers = useful_workers(batches * rows, columns, depth, device.processors())
+    chosen, shares = planned(GEMM, problem, device, sizes)
+    partials = out.new_empty(shares["splits"] * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
     started = chosen.launch(
         **dict(zip(_OPERANDS, (a_read, b_read, *terms), strict=True)),
         **{f"{name}_layout": strides for name, strides in zip(_OPERANDS, batch.layouts, strict=True)},
-        **dict(out=out, partials=partials, scale=scale, batch_sizes=batch.sizes[:2], workers=workers, splits=splits),
+        **dict(out=out, partials=partials, scale=scale, batch_sizes=batch.sizes[:2], **shares),
         **dict(batches=batches, rows=rows, columns=columns, depth=depth),
     )
     return Repeat(started, partials)

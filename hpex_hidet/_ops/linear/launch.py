@@ -7,7 +7,6 @@ from torch import Tensor
 
 from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
 from _hpex_kernels.gemm.schedule import LINEAR
-from _hpex_kernels.lib.cpu.matmul.tiling import useful_workers
 from hpex_hidet._ops._core import layout
 from hpex_hidet._ops._core.checks import DTYPE_NAMES
 from hpex_hidet._ops._core.shortcuts import Repeat
@@ -60,13 +59,13 @@ def launch(
         aligned=layout.aligned(device, out, bias),
         in_place=in_place,
     )
-    chosen, splits = planned(LINEAR, problem, device, (1, rows, columns, depth))
-    partials = out.new_empty(splits * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
+    chosen, shares = planned(LINEAR, problem, device, (1, rows, columns, depth))
+    partials = out.new_empty(shares["splits"] * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
     started = chosen.launch(
         **dict(a=left.memory, b=right.memory, a_scale=None, b_scale=None, bias=bias, addend=None, out=out),
         **dict(a_layout=left.layout, b_layout=right.layout, a_scale_layout=_layout(), b_scale_layout=_layout()),
         **dict(bias_layout=_layout(0, 1), addend_layout=_layout(out.stride(0) if in_place else 0, 1)),
         **dict(batches=1, batch_sizes=(1, 1), rows=rows, columns=columns, depth=depth, scale=1.0),
-        **dict(workers=useful_workers(rows, columns, depth, device.processors()), splits=splits, partials=partials),
+        **dict(partials=partials, **shares),
     )
     return Repeat(started, partials)

@@ -8,7 +8,7 @@
     batches, rows, columns, depth      i64, at most 2**30 each; only the depth can be 0
     batch_sizes                        BatchSizes
     a_layout, ..., addend_layout       a Layout for each of the first six, in their order
-    workers                            i64, for the CPU
+    task_rows, task_columns, workers   i64, for the CPU
     splits                             i64, for CUDA: the blocks that share each tile's depth, none of them idle
 
 A term of the epilogue has the output's shape, with a stride of 0 wherever it is broadcast. Its column stride is 0 or 1.

@@ -60,7 +60,6 @@ def _product_stage(problem: Problem, tiling: Tiling, target: Target) -> Function
         b_scale_layout: Layout,
         bias_layout: Layout,
         addend_layout: Layout,
-        workers: i64,
         splits: i64,
     ):
         attrs.cuda.grid_dim = splits * batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)

@@ -104,7 +104,6 @@ def product_stage(problem: Problem, tiling: HopperTiling) -> Function:
         b_scale_layout: Layout,
         bias_layout: Layout,
         addend_layout: Layout,
-        workers: i64,
         splits: i64,
     ):
         attrs.cuda.grid_dim = loop.blocks(

@@ -6,6 +6,8 @@ from _hpex_kernels.kernel import Target
 
 GROUP = 64
 """The columns that are staged together, which fill a cache line even as 8-bit floats."""
+WIDEST = 2048
+"""The most columns of a task."""
 _PRODUCTS_PER_WORKER = 1 << 18  # fewer are done sooner than another thread can be woken
 
 
