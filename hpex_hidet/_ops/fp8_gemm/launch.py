@@ -86,7 +86,9 @@ def launch(
         aligned=layout.aligned(device, out, *by_column),
     )
     chosen, shares = planned(GEMM, problem, device, sizes)
-    partials = out.new_empty(shares["splits"] * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
+    partials = (
+        out.new_empty(shares["splits"] * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
+    )
     started = chosen.launch(
         **dict(zip(_OPERANDS, (a_read, b_read, *terms), strict=True)),
         **{f"{name}_layout": strides for name, strides in zip(_OPERANDS, batch.layouts, strict=True)},

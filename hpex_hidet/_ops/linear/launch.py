@@ -60,7 +60,9 @@ def launch(
         in_place=in_place,
     )
     chosen, shares = planned(LINEAR, problem, device, (1, rows, columns, depth))
-    partials = out.new_empty(shares["splits"] * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
+    partials = (
+        out.new_empty(shares["splits"] * out.numel(), dtype=torch.float32) if chosen.build.problem.split else None
+    )
     started = chosen.launch(
         **dict(a=left.memory, b=right.memory, a_scale=None, b_scale=None, bias=bias, addend=None, out=out),
         **dict(a_layout=left.layout, b_layout=right.layout, a_scale_layout=_layout(), b_scale_layout=_layout()),

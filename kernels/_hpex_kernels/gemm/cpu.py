@@ -112,7 +112,10 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
             while task < batches * down * across:
                 batch = task // (down * across)
                 top, first = task % down * task_rows, task // down % across * task_columns
-                height, width = cast(smaller(rows - top, task_rows), i32), cast(smaller(columns - first, task_columns), i32)
+                height, width = (
+                    cast(smaller(rows - top, task_rows), i32),
+                    cast(smaller(columns - first, task_columns), i32),
+                )
                 corner = [batch, top, first, batch_sizes[0], batch_sizes[1]]
                 a_rows = a + _offset(batch, top, 0, *batch_sizes, *a_layout)
                 b_columns = b + _offset(batch, 0, first, *batch_sizes, *b_layout)

@@ -59,8 +59,10 @@ class CpuSchedule(NamedTuple):
 
 def space(problem: Problem, target: Target) -> list[CpuSchedule]:
     default, shallow, wide, narrow = tilings(target)
+    # Pairs are multiplied twice as fast, so each further pass over the sums costs twice as much.
+    depth = 384 if target.arch == "avx512_bf16" and problem.a not in ("float32", "float16") else default.depth
     schedules = [
-        CpuSchedule(*default._replace(depth=384, block_rows=96, block_columns=320), bands=11),
+        CpuSchedule(*default._replace(depth=depth, block_rows=96, block_columns=384), bands=11),
         CpuSchedule(*shallow._replace(block_rows=96, block_columns=384), bands=6),
         CpuSchedule(*wide._replace(block_rows=192, block_columns=768), bands=2),
         CpuSchedule(*narrow._replace(block_columns=192), bands=11),

@@ -67,6 +67,12 @@ INLINE words vpmuludq(words a, words b) {
     return result;
 }
 
+// Left to choose among the three forms, g++ moves a large tile's sums from register to register, and spills some.
+INLINE vec vfmadd231ps(vec sum, vec a, vec b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 // Adds to each lane the dot product of two pairs of bfloat16 values.
 INLINE vec vdpbf16ps(vec sum, vec a, vec b) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

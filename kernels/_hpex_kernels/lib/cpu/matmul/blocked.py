@@ -18,11 +18,13 @@ from _hpex_kernels.lib.cpu.matmul.operands import Operand, Reader
 from _hpex_kernels.lib.cpu.matmul.staging import NO_PICKS, stager
 from _hpex_kernels.lib.cpu.matmul.tiling import GROUP, Tiling
 from _hpex_kernels.lib.cpu.products import Words
-from _hpex_kernels.lib.cpu.vector import splat, vec
-from _hpex_kernels.lib.script import larger, script, smaller
+from _hpex_kernels.lib.cpu.vector import pin, splat, vec
+from _hpex_kernels.lib.script import larger, primitive, script, smaller
 
 _TURN = 8  # the words that a tile multiplies between two rounds of prefetches
 _STRETCH_UNIT = 64  # terms, so that every stretch starts on a cache line
+
+_add_product = primitive("add_product_in_place", [vec, vec, vec], vec, "vfmadd231ps(a, b, c)")
 
 
 class Epilogue(NamedTuple):
@@ -57,7 +59,18 @@ class _Blocks:
 
     def tile_adder(self, rows: int) -> Function:
         lanes, vectors, gain = self.words.lanes, self.tiling.tile_vectors, self.left.gain * self.right.gain
-        multiply = self.words.multiplier(rows, vectors, self.left_pitch * lanes, adds=True)
+        row_step = self.left_pitch * lanes
+        multiply_add = self.words.multiply_add if self.words.paired else _add_product
+
+        @script
+        def multiply(tile: vec[rows, vectors], factors: ~f32, words: ~vec):
+            right = register_tensor(vec, [vectors])
+            for j in in_registers(vectors):
+                right[j] = pin(words[j])
+            for i in in_registers(rows):
+                factor = splat(factors[i * row_step])
+                for j in in_registers(vectors):
+                    tile[i, j] = multiply_add(tile[i, j], factor, right[j])
 
         @out_of_line
         @script
@@ -70,7 +83,7 @@ class _Blocks:
                 lookahead.advance(queue)
                 factors, words = cast(strip, ~f32) + turn * _TURN, panel + turn * _TURN * vectors
                 for word in in_registers(_TURN):
-                    multiply(tile, factors + word, words + word * vectors, 1)
+                    multiply(tile, factors + word, words + word * vectors)
             if adds:
                 for i, j in in_registers(rows, vectors):
                     sums[i * pitch + j] += tile[i, j] * gain
@@ -176,7 +189,9 @@ def blocked_adder(left: Operand, right: Operand, tiling: Tiling, target: Target,
                 if finishes and parts == 1:
                     own_sums = sums
                 if top == 0:
-                    stage_right(own_panels, right.at(b, b_step, column, first), b_step, NO_PICKS, *right.stored(width, terms))
+                    stage_right(
+                        own_panels, right.at(b, b_step, column, first), b_step, NO_PICKS, *right.stored(width, terms)
+                    )
 
                 lookahead.clear(queue)
                 ahead, ahead_first, ahead_terms, ahead_top = group + 1, first, terms, top

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from hidet.ir.expr import Cast, Expr
 from hidet.ir.func import Function
-from hidet.lang import cast, i32, i64, register_tensor
+from hidet.lang import cast, i32, i64, register_tensor, u16
 
 from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line
@@ -23,9 +23,35 @@ _pair_neighbours = primitive(
     "(vec)__builtin_shuffle((wide_halves)a, (wide_halves)b, wide_halves{" + ", ".join(map(str, range(1, 64, 2))) + "})",
 )
 
+_weave = primitive(
+    "weave_lines",
+    [vec, vec, i32],
+    vec,
+    "(vec)__builtin_shuffle((wide_halves)a, (wide_halves)b, wide_halves{"
+    + ", ".join(str(i // 2 + i % 2 * 32) for i in range(32))
+    + "} + (uint16_t)(16 * c))",
+)
+"""`weave(first, second, half)` pairs each item in that half of 32 with the one below it."""
+
+
+def _stored_word_loader(along: bool) -> Function:
+    """For bfloat16 that is multiplied as it is."""
+
+    @script
+    def load_words(pair: ~vec, source: ~u16, step: i64):
+        line, next_line = cast(source, ~vec), cast(source + step, ~vec)
+        if along:
+            pair[0], pair[1] = line[0], line[1]
+        else:
+            pair[0], pair[1] = _weave(line[0], next_line[0], 0), _weave(line[0], next_line[0], 1)
+
+    return load_words
+
 
 def _word_loader(operand: Operand, words: Words) -> Function:
     """`load(pair, source, step)` gives two vectors of words. Each word's items are neighbours in the sum."""
+    if words.paired and operand.dtype == "bfloat16":
+        return _stored_word_loader(operand.along)
     reader, lanes = Reader(operand.dtype, words.lanes), words.lanes
 
     @script
@@ -66,15 +92,15 @@ def stager(
     def stage_patch(staged: ~vec, band: i32, patch: i32, source: reader.pointer, step: i64):
         pair = register_tensor(vec, [2])
         if transposes:
-            squares = register_tensor(vec, [2, lanes])
-            for i in in_registers(lanes):
-                load_words(pair, source + i * word_lines * step, step)
-                squares[0, i], squares[1, i] = pair[0], pair[1]
+            square = register_tensor(vec, [lanes])
             corner, row_step = staged + place(patch * 2 * lanes, band), place(1, 0)
             for half in in_registers(2):
-                transpose(~squares[half, 0])
                 for i in in_registers(lanes):
-                    corner[(half * lanes + i) * row_step] = squares[half, i]
+                    load_words(pair, source + i * word_lines * step, step)
+                    square[i] = pair[half]
+                transpose(square)
+                for i in in_registers(lanes):
+                    corner[(half * lanes + i) * row_step] = square[i]
         else:
             load_words(pair, source, step)
             corner = staged + place(band, patch * 2)

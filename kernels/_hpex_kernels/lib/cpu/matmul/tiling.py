@@ -18,7 +18,7 @@ class Tiling(NamedTuple):
     depth: int = 256
     """The words that are summed at a time. A tile's columns of them should fit the first cache."""
     block_rows: int = 288
-    """The most rows of a task. Their words should fit the second cache."""
+    """The rows that are staged together, whose words should fit the second cache. Most tasks have no more."""
     block_columns: int = 256
     """The columns of a task that has all its rows. One with fewer may be wider."""
     few_rows: int = 8
