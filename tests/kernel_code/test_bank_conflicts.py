@@ -48,7 +48,7 @@ def query_sweep(head, dtype):
 
 
 def product(rows, columns, layout, **keywords):
-    return "fp8_gemm", lambda n: fp8_gemm.sample((rows, 1024 * n, columns), layout, **keywords)
+    return "gemm", lambda n: fp8_gemm.sample((rows, 1024 * n, columns), layout, **keywords)
 
 
 def evenly_routed(sizes, dtype, **keywords):

@@ -136,7 +136,7 @@ EXCEPTIONS = [
 # With few rows, reading one operand takes all the time. `cp.async` does it, whose widths only the PTX shows.
 STREAMED = [
     (attention.sample(attention.Shape(1, 8, 2, 1, 1100, 128), bf16), ["attention_decode.k", "attention_decode.v"]),
-    (fp8_gemm.sample((4, 1024, 256)), ["fp8_gemm.b"]),
+    (fp8_gemm.sample((4, 1024, 256)), ["gemm.b"]),
     (
         moe.sample(Sizes(4, 2, 4, 256, 128), bf16),
         ["project_up.*", "project_down.*", "combine.products", "combine.y"],

@@ -92,8 +92,8 @@ def test_a_bias_that_broadcasts():
     ],
     ids=str,
 )
-def test_vectors_and_empty_axes(backend, shapes):
-    assert_like_torch(*(integers(*shape).to(backend.device) for shape in shapes))
+def test_vectors_and_empty_axes(make, shapes):
+    assert_like_torch(*(integers(*shape).to(make.device) for shape in shapes))
 
 
 def test_autocast():
@@ -120,9 +120,9 @@ def test_compiles_with_dynamic_shapes():
 
 
 @pytest.mark.parametrize("depth", [70, pytest.param(2100, marks=pytest.mark.slow)])  # CUDA splits the deeper
-def test_adding_in_place(backend, depth):
-    a, b = integers(depth, 40, dtype=bf16).T.to(backend.device), integers(depth, 24, dtype=bf16).to(backend.device)
-    whole = integers(40, 32).to(backend.device)
+def test_adding_in_place(make, depth):
+    a, b = integers(depth, 40, dtype=bf16).T.to(make.device), integers(depth, 24, dtype=bf16).to(make.device)
+    whole = integers(40, 32).to(make.device)
     expected, version = whole.clone(), whole._version
     for _ in range(3):
         add_product(whole[:, 4:28], a, b)

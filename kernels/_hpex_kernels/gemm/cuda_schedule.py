@@ -23,6 +23,8 @@ _NARROW_WARPS = Tiling(128, 128, 128, 3, 2, 4), Tiling(128, 64, 128, 4, 2, 2), T
 # A warp of 64 x 64 loads and converts the least, but has no registers for the second set of sums that short ones need.
 _WIDE_WARPS = Tiling(128, 128, 128, 3, 2, 2), Tiling(128, 256, 128, 3, 2, 4), Tiling(256, 128, 128, 3, 4, 2)
 _SHALLOW_STAGES = Tiling(128, 128, 64, 4, 2, 2)
+# float32 needs the registers to split its operands.
+_SMALL_WARPS = Tiling(64, 128, 128, 3, 2, 4), Tiling(128, 64, 128, 3, 4, 2), Tiling(64, 64, 128, 4, 2, 2)
 
 
 def _wide_warps(target: Target) -> tuple[Tiling, ...]:
@@ -35,9 +37,12 @@ def _wide_warps(target: Target) -> tuple[Tiling, ...]:
 def _tilings(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     if problem.few_rows:
         return _FEW_ROWS
+    if problem.a == "float32":
+        return (*_FEW_TILES[:3], _SMALL_WARPS[0]) if problem.few_tiles else _SMALL_WARPS
     if problem.few_tiles:
         return *_FEW_TILES, _NARROW_WARPS[0]
-    return _NARROW_WARPS if has_short_fp8_sums(target) else (*_wide_warps(target), *_NARROW_WARPS)
+    has_short_sums = problem.is_fp8 and has_short_fp8_sums(target)
+    return _NARROW_WARPS if has_short_sums else (*_wide_warps(target), *_NARROW_WARPS)
 
 
 def space(problem: Problem, target: Target) -> list[Tiling]:

@@ -70,7 +70,7 @@ class Product:
             context: context_of(epilogue),
         ):
             task = [sums, pitch, a, a_step, picks, b, b_step, rows, columns, depth]
-            if few_rows == 0:
+            if few_rows == 0:  # noqa: SIM114  only this test is made as the script is read
                 add_blocked(*task, *context)
             elif rows > few_rows:
                 add_blocked(*task, *context)
