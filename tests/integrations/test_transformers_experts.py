@@ -21,9 +21,18 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 3},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
     "deepseek_v3": {
-        "n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 24, "first_k_dense_replace": 0,
-        "n_group": 1, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 4,
-        "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 24,
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "num_key_value_heads": 4,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
     },
 }
 

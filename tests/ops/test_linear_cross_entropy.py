@@ -142,6 +142,23 @@ def test_a_bad_label_is_found_before_any_product():
     assert not counts
 
 
+def test_a_bad_label_on_a_gpu_makes_its_loss_nan():
+    x, matrix, target = operands()
+    target[-1] = CLASSES
+    with plans.override(host=plans.emulator("sm_90")):
+        losses = functional.linear_cross_entropy(x, matrix, target, reduction="none")
+    assert losses.isnan().tolist() == [False] * (TOKENS - 1) + [True]
+
+
+@pytest.mark.filterwarnings("error:.*without an HPU graph")
+def test_an_hpu_graph_replays_it_with_other_tokens_ignored():
+    x, matrix, target = (tensor.detach() for tensor in operands())
+    graphed = hpu.wrap_in_hpu_graph_func(functional.linear_cross_entropy)
+    for prompt in (0, 9, 20):
+        target[:prompt] = -100
+        assert torch.equal(graphed(x, matrix, target), functional.linear_cross_entropy(x, matrix, target))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("weight", [None, 1e-3, 1e3])
 def test_a_loss_scale_saves_float16s_small_gradients(weight):
@@ -150,9 +167,7 @@ def test_a_loss_scale_saves_float16s_small_gradients(weight):
     bias = torch.zeros(CLASSES, dtype=fp16).index_fill(0, torch.tensor(CLASSES - 1), -12)
     weights = None if weight is None else torch.full([CLASSES], weight, dtype=fp16)
     exact = [None if tensor is None else tensor.double() for tensor in (x, matrix, bias, weights)]
-    ours = fused.linear_loss(x, matrix, bias, target, ignore_index=-100, reduction="mean") if weight is None else None
-    ours = cases.head(x, matrix, bias, target, weights) if ours is None else ours
-    losses = ours, plain_head(*exact[:3], target, exact[3])
+    losses = cases.head(x, matrix, bias, target, weights), plain_head(*exact[:3], target, exact[3])
     got, expected = (torch.autograd.grad(loss, matrix, loss.new_tensor(2.0**15))[0].double() for loss in losses)
     assert got.isfinite().all()
     assert (got - expected)[-1].norm() < 0.02 * expected[-1].norm()

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import ceil_div
-from hpex_hidet._ops import linear
 from hpex_hidet._ops.cross_entropy import rows, validation
 from hpex_hidet._ops.cross_entropy.arguments import Head, settings_of, wide
+from hpex_hidet._ops.cross_entropy.products import products_for
+from hpex_hidet._runtime import plans
 
 _CHUNK_BYTES = 96 << 20
 _CPU_TOKENS = 512  # more make a CPU's products no faster
@@ -38,55 +38,26 @@ class Sums(NamedTuple):
     target: Tensor
 
 
-class _OurProducts:
-    @staticmethod
-    def product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return linear.product(a, b, bias, dtype)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
-        linear.add_product(out, a, b)
-
-
-class _TorchsProducts(_OurProducts):
-    """Only on CUDA can they give float32 from 16 bits. Elsewhere each chunk's is rounded, and then summed wide."""
-
-    @staticmethod
-    def product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        if dtype is not a.dtype and a.is_cuda:
-            return torch.mm(a, b, out_dtype=dtype)
-        out = a.new_empty((len(a), b.shape[1]))  # which also keeps autocast out
-        return (torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)).to(dtype)
-
-    @staticmethod
-    def add_product(out: Tensor, a: Tensor, b: Tensor) -> None:
-        if out.dtype is a.dtype:
-            out.addmm_(a, b)
-        elif a.is_cuda:
-            torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
-        else:
-            out += _TorchsProducts.product(a, b, None, a.dtype)
-
-
-def _products_for(head: Head) -> type[_OurProducts]:
-    would_overflow = head.dtype is torch.float16 and not head.input.is_cuda  # a chunk's sum, if it were rounded
-    is_torchs = head.fastest and not (would_overflow or linear.beats_torch(head.input.device, head.dtype))
-    return _TorchsProducts if is_torchs else _OurProducts
+def _is_on_host(head: Head) -> bool:
+    """If so, reading the labels waits for nothing. The emulator does as a GPU would."""
+    return head.input.is_cpu and (
+        isinstance(device := plans.device_for(head.input.device), str) or device.target.is_cpu
+    )
 
 
 def _most_tokens(head: Head) -> int:
     """Each chunk reads the weight and its gradient's sums, so a large weight is worth a large chunk."""
     token_bytes = max(math.prod(head.linear_weight.shape[:-1]), 1) * head.dtype.itemsize
     most = max(_CHUNK_BYTES, head.linear_weight.numel() * 4 // _SHARE_OF_WEIGHT) // token_bytes
-    return max(min(most, max(_CPU_TOKENS, _CPU_LEAST_BYTES // token_bytes)) if head.input.is_cpu else most, 1)
+    return max(min(most, max(_CPU_TOKENS, _CPU_LEAST_BYTES // token_bytes)) if _is_on_host(head) else most, 1)
 
 
 def _kept_tokens(head: Head) -> Tensor | None:
-    """Their positions, or None for all. Only the host can leave the others out without waiting for a device."""
+    """Their positions, or None for all."""
     target = head.target
-    if not target.is_cpu or target.is_floating_point() or not (is_ignored := target == head.ignore_index).any():
+    if not _is_on_host(head) or target.is_floating_point() or not (is_ignored := target == head.ignore_index).any():
         return None
-    return (~is_ignored).view(len(target), -1).any(1).nonzero()[:, 0]
+    return (~is_ignored).reshape(len(target), -1).any(1).nonzero()[:, 0]
 
 
 def _chunks(head: Head, kept: Tensor | None) -> Iterator[Tokens]:
@@ -98,7 +69,7 @@ def _chunks(head: Head, kept: Tensor | None) -> Iterator[Tokens]:
 
 def new_sums(head: Head, wanted: Wanted) -> Sums:
     input, target, dtype = head.input, head.target, wide(head.dtype)
-    positions = (len(input), *head.linear_weight.shape[:-2]) if head.reduction == "none" else ()
+    positions = (input.shape[0], *head.linear_weight.shape[:-2]) if head.reduction == "none" else ()
     shapes = positions, (), input.shape, head.linear_weight.shape, head.linear_weight.shape[:-1]
     flags = True, True, *wanted[:-1]
     wide_ones = (input.new_empty(shape if flag else 0, dtype=dtype) for shape, flag in zip(shapes, flags, strict=True))
@@ -107,17 +78,18 @@ def new_sums(head: Head, wanted: Wanted) -> Sums:
 
 class _Walk:
     def __init__(self, head: Head, grad: Tensor | None, wanted: Wanted) -> None:
-        self.head, self.grad, self.wanted, self.products = head, grad, wanted, _products_for(head)
+        self.head, self.grad, self.wanted, self.products = head, grad, wanted, products_for(head)
         self.settings = settings_of(head)._replace(reduction="none" if head.reduction == "none" else "sum")
         self.matrix = head.linear_weight.flatten(0, -2).to(head.dtype)
         self.bias = None if head.linear_bias is None else head.linear_bias.flatten().to(head.dtype)
         self.sums, self.dtype = new_sums(head, wanted), wide(head.dtype)
+        self.room: Tensor | None = None
+        """The first chunk's logits, on the host. Its allocator would give each chunk new pages, which are slow."""
 
     def add(self, tokens: Tokens) -> None:
         head, sums, products = self.head, self.sums, self.products
         x = head.input[tokens].to(head.dtype)
-        logits = products.product(x, self.matrix.mT, self.bias, head.dtype)
-        loss, divisor, slopes = self._loss(logits.view(len(x), *head.linear_weight.shape[:-1]), tokens)
+        loss, divisor, slopes = self._loss(self._logits(x).view(len(x), *head.linear_weight.shape[:-1]), tokens)
         if head.reduction == "none":
             sums.loss[tokens] = loss
         else:
@@ -131,6 +103,15 @@ class _Walk:
             products.add_product(sums.linear_weight.flatten(0, -2), slopes.mT, x)
         if self.wanted.linear_bias:
             products.add_product(sums.linear_bias.view(1, -1), x.new_ones((1, len(x))), slopes)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        if self.room is None:
+            logits = self.products.product(x, self.matrix.mT, self.bias, x.dtype)
+            self.room = logits if _is_on_host(self.head) else None
+            return logits
+        logits = self.room[: len(x)]
+        self.products.add_product(logits.zero_() if self.bias is None else logits.copy_(self.bias), x, self.matrix.mT)
+        return logits
 
     def _loss(self, logits: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
         """With its divisor, and the logits' gradient if there is a `grad`."""
@@ -148,7 +129,7 @@ class _Walk:
 
 def walk(head: Head, grad: Tensor | None, wanted: Wanted) -> Sums:
     """`grad` is the gradient of each position's loss, whatever the reduction, or one for them all."""
-    if head.input.is_cpu:  # before any of the products
+    if _is_on_host(head):  # before any of the products
         validation.check_labels(head.target, head.linear_weight.shape[-2], head.ignore_index)
     steps = _Walk(head, grad, wanted)
     for tensor in steps.sums:

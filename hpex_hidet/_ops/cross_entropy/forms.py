@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.autocast import autocast_dtype
-from hpex_hidet._ops.cross_entropy import head, rows
+from hpex_hidet._ops.cross_entropy import head, rows, validation
 from hpex_hidet._ops.cross_entropy.arguments import Settings, wide
 
 _TARGETS = torch.int64, torch.uint8, *checks.FLOATS
@@ -73,9 +73,8 @@ def _goal(shape: Sequence[int], dtype: torch.dtype, target: Tensor, weight: Tens
         dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
     weight = None if weight is None else weight.to(wide(dtype))
     if weight is not None and wants_dweight:  # it then gets its gradient through the target's
+        validation.check_settings(settings)
         smoothing = settings.label_smoothing
-        if not 0 <= smoothing <= 1:
-            raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
         target = (target.to(weight.dtype) * (1 - smoothing) + smoothing / max(classes, 1)) * weight
         weight, settings = None, settings._replace(label_smoothing=0.0)
     return Goal(target, weight, settings, wide(dtype) if autocast_dtype(target) else dtype)

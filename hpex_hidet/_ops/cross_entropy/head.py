@@ -4,6 +4,7 @@ A mean's or a sum's gradients are one number times sums that the forward pass ca
 take three products in all. Per-token gradients are not known until backward, which works out the logits again.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ def _rescaled(grad: Tensor, may_overwrite: bool, wanted: Wanted, divisor: Tensor
 def _recomputed(grad: Tensor, wanted: Wanted, *arguments: Any) -> Gradients:
     head = Head(*arguments)
     if head.reduction == "mean":  # of probabilities, as only their gradient brings a mean here
-        grad = grad / head.target.shape[:-1].numel()
+        grad = grad / math.prod(head.target.shape[:-1])
     _, _, *gradients = sums_op(grad, wanted, *head)
     return tuple(
         sums.to(like.dtype) if flag else None for flag, sums, like in zip(wanted, gradients, head, strict=False)

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from _hpex_kernels.cross_entropy.schedule import MEAN, NONE, SUM
 from hpex_hidet._ops._core import checks
-from hpex_hidet._ops.cross_entropy.arguments import Head, OverRows, settings_of, wide
+from hpex_hidet._ops.cross_entropy.arguments import Head, OverRows, Settings, settings_of, wide
 
 REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 
 
-def check_loss(call: OverRows | Head, shape: Sequence[int], dtype: torch.dtype) -> None:
-    """For logits of this shape and dtype."""
-    _, reduction, smoothing, scale, softcap = settings_of(call)
+def check_settings(settings: Settings) -> None:
+    _, reduction, smoothing, scale, softcap = settings
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
     if not 0 <= smoothing <= 1:
@@ -23,6 +22,11 @@ def check_loss(call: OverRows | Head, shape: Sequence[int], dtype: torch.dtype) 
     for name, value in ("scale", scale), ("softcap", softcap):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, got {value}")
+
+
+def check_loss(call: OverRows | Head, shape: Sequence[int], dtype: torch.dtype) -> None:
+    """For logits of this shape and dtype."""
+    check_settings(settings_of(call))
     checks.has_dtype("target", call.target, (torch.int64, *checks.FLOATS))
     checks.has_shape("target", call.target, tuple(shape if call.target.is_floating_point() else shape[:-1]))
     checks.is_beside("target", call.target, call.input)
