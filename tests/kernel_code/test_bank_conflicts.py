@@ -165,6 +165,7 @@ def test_nor_has_it_under_any_other_schedule(name, arch):
         ),
         pytest.param(labelled(ALL_CASES["rms_norm"].samples, "[5, 3584] fp16"), marks=pytest.mark.slow),
         pytest.param(labelled(ALL_CASES["softmax"].samples, "[3, 4096] fp16"), marks=pytest.mark.slow),
+        pytest.param(ALL_CASES["cross_entropy"].simplest, marks=pytest.mark.slow),
     ],
     ids=lambda case: case.label,
 )

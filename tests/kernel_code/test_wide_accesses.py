@@ -17,6 +17,9 @@ from _hpex_kernels.moe.problem import Sizes
 from hpex_hidet._cases.case import DTYPES, labelled
 from hpex_hidet._ops.activation import cases as activation
 from hpex_hidet._ops.attention.cases import forward as attention
+from hpex_hidet._ops.cross_entropy import cases as cross_entropy
+from hpex_hidet._ops.cross_entropy.rescaling import rescaled
+from hpex_hidet._ops.cross_entropy.rows import in_place_op
 from hpex_hidet._ops.ctc import cases as ctc
 from hpex_hidet._ops.embedding.cases import samples as embedding
 from hpex_hidet._ops.embedding.cases.model import Model
@@ -53,6 +56,7 @@ BOUND_BY_PRODUCTS = {"attention", "attention_backward", "moe_peaks"}
 # These take any length, so their PTX has a second path for the last few elements.
 WITH_A_TAIL = {"apply_rule", "fast_math", "check_indices", "permute_segments", "permute_segments_backward"}
 WITH_A_TAIL |= {"expand_permute", "walk"}
+WITH_A_TAIL |= {"cross_entropy"}  # a label's own logit is read singly
 
 ROWS, PARAMETERS = (40, 512), [(64, 128), (16, 512)]
 TABLES = Model(rows=(50, 30), widths=(128, 128))
@@ -64,6 +68,17 @@ def lookup(dtype, weighted):
 
 def unmasked(case):
     return dataclasses.replace(case, label="FP8 softmax", arguments=lambda make: (*case.arguments(make)[:3], None))
+
+
+def between_products(case):
+    """The kernels of a linear layer's loss, but for its products."""
+
+    def function(logits, target, weight):
+        one = logits.new_ones(())
+        in_place_op(logits, target, weight, one, -100, "sum", 0.0, 1.0, None)
+        return [rescaled(logits, one, one + 1, like, True) for like in (logits, logits.bfloat16())]
+
+    return dataclasses.replace(case, label="between products", function=function, gradients=())
 
 
 QUICK = [
@@ -80,6 +95,9 @@ THOROUGH = [
     activation.sample("gelu", "halves", ROWS, fp32),
     softmax.sample(ROWS, fp32),
     softmax.sample((2, 70000), bf16),
+    cross_entropy.sample((5, 20000), bf16),
+    cross_entropy.sample((5, 4104), fp32, soft=True, softcap=3.0),
+    between_products(cross_entropy.sample((5, 2504), fp32)),
     *[
         labelled(masked_softmax.SAMPLES, "masked [2, 3, 7, 200] bf16"),
         labelled(masked_softmax.SAMPLES, "padded triangular [3, 45, 200] bf16"),

@@ -14,7 +14,7 @@ from hpex_hidet import functional
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
 from hpex_hidet._ops.cross_entropy import cases, fused
 from hpex_hidet._ops.cross_entropy.cases import labels, plain, sample
-from schedules import assert_no_spills, emulated, run_every_schedule
+from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
 
 fp32, bf16, fp16 = DTYPES
 REDUCTIONS = "none", "mean", "sum"
@@ -164,11 +164,14 @@ def test_float64_runs_in_torch(soft, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [sample((5, 20000), bf16), sample((37, 61), fp16, soft=True, softcap=3.0)], ids=lambda case: case.label
-)
-def test_every_cuda_schedule(case):
-    assert_no_spills(run_every_schedule(case, emulated("sm_90")), "sm_90")
+def test_every_cuda_schedule():
+    assert_no_spills(run_every_schedule(sample((5, 20000), bf16), emulated("sm_90")), "sm_90")
+
+
+@pytest.mark.slow
+def test_rows_that_share_a_warp():
+    case = sample((37, 61), fp16, soft=True, softcap=3.0)
+    assert_no_spills(run_two_schedules(case, emulated("sm_90")), "sm_80", "sm_90")
 
 
 @pytest.mark.slow

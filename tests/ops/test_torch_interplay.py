@@ -86,6 +86,9 @@ def test_every_op_passes_opcheck(make):
     routed = c[0, 0], make.integers(5, 2, below=3), c[0, 1, :, :2]
     mixture = *routed, *experts, [*x[1].mT], True, "gelu", 0, None, c[1, :, 0], False, 0.0, 0.0
     of_backward = False, 0.0, 0.0, [True] * (4 + 3 * len(x[1]))
+    labels, loss = make.integers(2, 3, 5, below=64), (-100, "mean", 0.0, 1.0, None)
+    one, row_statistics = c[0, 0, 0, 0], ops.cross_entropy(x, labels, None, *loss, torch.float32)[1]
+    head = x[0, 0], c.view(30, 64), None, labels[0, 0] % 30, None, *loss, torch.float32, None, False
     calls = [
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
@@ -126,6 +129,12 @@ def test_every_op_passes_opcheck(make):
         (ops.lasting_seed, (c,)),
         (ops.ctc_loss, (*ctc, 0, "mean", False, torch.float32)),
         (ops.ctc_loss_backward, (*ctc, c[0, 0, :3, 0], 0, "none", True)),
+        (ops.cross_entropy, (transposed, labels, c[0, 0, 0], *loss, torch.float32)),
+        (ops.cross_entropy_backward, (x, labels, None, row_statistics, one, one, *loss, False)),
+        (ops.cross_entropy_in_place, (x.clone(), labels, None, one, *loss)),
+        (ops.rescale, (x.clone(), None, one, x[0, 0, 0, 0])),
+        (ops.linear_cross_entropy, head),
+        (ops.linear_cross_entropy_sums, (one, [True, True, False, False], *head)),
         (ops.permute_segments, (*jagged, None)),
         (ops.permute_segments, (*jagged, 6)),
         (ops.permute_segments_backward, (c[0, 0, 0, :6], *jagged[:2], 5)),

@@ -112,6 +112,7 @@ SAMPLES = [
     sample((19, 5000), fp32, weighted=True, reduction="none"),
     sample((37, 200), bf16, weighted=True, label_smoothing=0.1, softcap=5.0),
     sample((3, 21, 5, 7), fp16, soft=True, weighted=True, label_smoothing=0.2, reduction="sum"),
+    head_sample((37, 2504), 48, fp32),
     Sample(
         "large, infinite and NaN logits",
         partial(functional.cross_entropy, reduction="none"),
@@ -119,7 +120,6 @@ SAMPLES = [
         extremes,
         gradients=(0,),
     ),
-    head_sample((37, 2504), 48, fp32),
 ]
 
 
