@@ -32,8 +32,10 @@ def _flat(name: str, tensor: Tensor | None, shape: tuple[int, ...], axes: int) -
     if tensor is None:
         return None
     checks.is_tensor(name, tensor)
+    if axes == 1:  # the op checks its shape
+        return tensor
     checks.has_shape(name, tensor, shape)
-    return tensor if axes == 1 else tensor.flatten(-axes)
+    return tensor.flatten(-axes)
 
 
 def _normalize(

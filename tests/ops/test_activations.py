@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from helpers import assert_accurate, far_apart, property_test, quick_first, recorded, views
 from hpex_hidet import functional
 from hpex_hidet._cases.case import DTYPES, Inputs
-from hpex_hidet._ops.activation import KINDS, activate, activate_halves
+from hpex_hidet._ops.activation import KINDS, activate, activate_halves, reference
 from hpex_hidet._ops.activation.cases import ours, plain, sample
 from hpex_hidet._runtime import events, plans
 from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule
@@ -53,7 +53,9 @@ def test_the_tails_keep_their_relative_accuracy(dtype, kind, make):
 @pytest.mark.parametrize(
     ("kind", "form"), quick_first([("silu", "gate"), ("relu", "alone"), *((k, "halves") for k in KINDS)], 2)
 )
-def test_special_values_are_torchs(kind, form, make):
+def test_special_values_are_torchs(kind, form, make, monkeypatch):
+    # Torch has no such op, and the two paths through `x * sigmoid` would make NaN of an infinite gradient.
+    monkeypatch.setitem(reference.FUNCTIONS, "quick_gelu", lambda x: F.silu(1.702 * x) / 1.702)
     values = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -1.0, 2.0, 1e4], device=make.device)
     x, up, grad = (column.reshape(-1, 8).bfloat16() for column in torch.cartesian_prod(values, values, values).T)
     x = x.where(x != 1e4, 3)  # where float64 would still have a tail
