@@ -21,8 +21,8 @@ def plain(x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tenso
     summed = x if residual is None else x + residual
     # Torch's own refuses most mixtures of dtypes.
     dtype = torch.promote_types(summed.dtype, fp32)
-    parameters = [None if parameter is None else parameter.to(dtype) for parameter in (weight, bias)]
-    y = torch.layer_norm(summed.to(dtype), x.shape[-1:], *parameters).to(summed.dtype)
+    weight, bias = (None if parameter is None else parameter.to(dtype) for parameter in (weight, bias))
+    y = torch.layer_norm(summed.to(dtype), x.shape[-1:], weight, bias).to(summed.dtype)
     return y if residual is None else (y, summed)
 
 
