@@ -190,8 +190,8 @@ def _head_peers(device: torch.device) -> dict[str, Callable[..., Tensor]]:
 
 def _benchmarks(device: torch.device) -> list[Benchmark]:
     batch = 16 if device.type == "cuda" else 1
-    shapes = {"ImageNet": (1024, 1000), "GPT-2": (256 * batch, 50257), "Llama-3": (128 * batch, 128256)}
-    shapes["segmentation"] = batch, 21, 256, 256
+    shapes: dict[str, tuple[int, ...]] = {"ImageNet": (1024, 1000), "segmentation": (batch, 21, 256, 256)}
+    shapes |= {"GPT-2": (256 * batch, 50257), "Llama-3": (128 * batch, 128256)}
     benchmarks = []
     for dtype in (bf16, fp32):
         for name, shape in shapes.items():

@@ -85,7 +85,7 @@ def cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, settings
     checks.has_rows("input", input)
     target, weight, settings, dtype = _goal(input.shape, input.dtype, target, weight, settings)
     logits = _classes_last(input.double() if dtype is torch.float64 else input)
-    return rows.forward_op(logits, target, weight, *settings, dtype)[0]  # type: ignore[no-any-return]
+    return rows.forward_op(logits, target, weight, *settings, dtype)[0]
 
 
 def product_dtype(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:
@@ -107,7 +107,7 @@ def _chunk_size(options: Any) -> int | None:
         raise TypeError(f"options must be a LinearCrossEntropyOptions or None, got {type(options).__name__}")
     if (size := options.batch_chunk_size) is not None and (not isinstance(size, int) or size < 1):
         raise ValueError(f"options.batch_chunk_size must be a positive integer or None, got {size!r}")
-    return size  # type: ignore[no-any-return]
+    return size
 
 
 def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> None:

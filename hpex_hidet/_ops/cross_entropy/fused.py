@@ -23,10 +23,10 @@ def linear_loss(
         forms.settings_from(ignore_index, reduction, 0.0, scale, softcap),
         forms.product_dtype(x, weight, bias),
     )
-    return head.loss_op(x, weight, bias, target, None, *settings, dtype, None, fastest)  # type: ignore[no-any-return]
+    return head.loss_op(x, weight, bias, target, None, *settings, dtype, None, fastest)
 
 
 def logits_loss(logits: Tensor, target: Tensor, *, ignore_index: int, reduction: str) -> Tensor:
     """The classes are on the last axis. The logits are read in place, and their gradient has their dtype."""
     settings = forms.settings_from(ignore_index, reduction, 0.0, 1.0, None)
-    return rows.forward_op(logits, target, None, *settings, wide(logits.dtype))[0]  # type: ignore[no-any-return]
+    return rows.forward_op(logits, target, None, *settings, wide(logits.dtype))[0]

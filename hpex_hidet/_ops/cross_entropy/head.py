@@ -108,7 +108,7 @@ class LinearCrossEntropy(Function):
         ctx.wanted, ctx.options = wanted, arguments[_TENSORS:]
         if not any(wanted) or head.reduction == "none" or wanted.target:
             ctx.save_for_backward(*arguments[:_TENSORS])
-            return loss_op(*arguments)  # type: ignore[no-any-return]
+            return loss_op(*arguments)
         loss, divisor, *gradients, _ = _early_sums(head, wanted)
         ctx.save_for_backward(*arguments[:_TENSORS], divisor, *gradients)
         return loss

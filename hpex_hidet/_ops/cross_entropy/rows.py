@@ -161,7 +161,7 @@ class CrossEntropy(Function):
         ctx.mark_non_differentiable(statistics, divisor)
         ctx.set_materialize_grads(False)
         ctx.settings = options[:-1]
-        return results  # type: ignore[no-any-return]
+        return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
