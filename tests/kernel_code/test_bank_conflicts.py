@@ -11,7 +11,7 @@ import torch
 
 from _hpex_kernels.moe.problem import Sizes
 from hpex_hidet._cases.accuracy import deterministic_mode
-from hpex_hidet._cases.case import DTYPES, labelled
+from hpex_hidet._cases.case import DTYPES, Sample, labelled
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._ops.attention.cases import forward as attention
 from hpex_hidet._ops.attention.cases import training as attention_training
@@ -20,6 +20,7 @@ from hpex_hidet._ops.ctc import cases as ctc
 from hpex_hidet._ops.fp8_attention import cases as fp8_attention
 from hpex_hidet._ops.fp8_cast import cases as fp8_cast
 from hpex_hidet._ops.fp8_gemm import cases as fp8_gemm
+from hpex_hidet._ops.linear import product as linear_product
 from hpex_hidet._ops.moe.cases import samples as moe
 from watching import watch
 
@@ -49,6 +50,17 @@ def query_sweep(head, dtype):
 
 def product(rows, columns, layout, **keywords):
     return "gemm", lambda n: fp8_gemm.sample((rows, 1024 * n, columns), layout, **keywords)
+
+
+def layer(rows, dtype, layout):
+    def multiply(a, b):
+        return linear_product(a.T if layout[0] == "T" else a, b.T if layout[1] == "T" else b, None, dtype)
+
+    def case(n):
+        shapes = [(rows, 512 * n)[:: -1 if layout[0] == "T" else 1], (512 * n, 528)[:: -1 if layout[1] == "T" else 1]]
+        return Sample(layout, multiply, multiply, lambda make: [make.normal(*shape, dtype=dtype) for shape in shapes])
+
+    return "gemm", case
 
 
 def evenly_routed(sizes, dtype, **keywords):
@@ -102,6 +114,11 @@ THOROUGH = {
     **{f"GEMM, {layout}": product(144, 272, layout) for layout in ("NN", "TN", "TT")},
     **{f"GEMM of few rows, {layout}": product(16, 512, layout) for layout in ("NT", "NN", "TN")},
     "GEMM of few tiles": product(64, 256, "NT"),  # still enough that the depth is not split
+    **{
+        f"linear, {rows} rows, {dtype}, {layout}": layer(rows, dtype, layout)
+        for dtype in (fp32, bf16)
+        for rows, layout in ((8, "NT"), (8, "NN"), (48, "NT"), (144, "TN"))
+    },
     "experts, few rows": up(4, bf16),
     "experts, few rows, down": down(4, bf16),
     "experts, transposed": up(150, bf16, permuted=False),

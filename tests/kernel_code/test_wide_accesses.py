@@ -29,6 +29,7 @@ from hpex_hidet._ops.fp8_gemm import cases as fp8_gemm
 from hpex_hidet._ops.int4 import cases as int4
 from hpex_hidet._ops.kv_cache import cases as kv_cache
 from hpex_hidet._ops.layer_norm import cases as layer_norm
+from hpex_hidet._ops.linear import cases as linear
 from hpex_hidet._ops.masked_softmax import cases as masked_softmax
 from hpex_hidet._ops.moe.cases import samples as moe
 from hpex_hidet._ops.multi_tensor.cases import samples as optimizers
@@ -155,6 +156,7 @@ EXCEPTIONS = [
 STREAMED = [
     (attention.sample(attention.Shape(1, 8, 2, 1, 1100, 128), bf16), ["attention_decode.k", "attention_decode.v"]),
     (fp8_gemm.sample((4, 1024, 256)), ["gemm.b"]),
+    (linear.sample([4], 512, 256, bf16, trains=False), ["gemm.a", "gemm.b", "gemm.out"]),
     (
         moe.sample(Sizes(4, 2, 4, 256, 128), bf16),
         ["project_up.*", "project_down.*", "combine.products", "combine.y"],

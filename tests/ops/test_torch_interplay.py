@@ -21,6 +21,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 CALLS = {
     "FusedRMSNorm": lambda x, c: FusedRMSNorm.apply(x, c[0, 0, 0], 1e-6),
     "FusedRMSNorm, all arguments": lambda x, c: FusedRMSNorm.apply(x, c[0, 0, 0], 1e-6, False, 1, True),
+    "linear": lambda x, c: functional.linear(x, c[0, 0, :1].expand(64, 64).tril(), c[0, 1, 0]),
     "rms_norm": lambda x, c: functional.rms_norm(x, (64,), c[0, 0, 0]),
     "CustomSoftmax": lambda x, c: kernels.CustomSoftmax.apply(x, 0),
     "softmax": lambda x, c: functional.softmax(x, -1),
@@ -154,6 +155,9 @@ def test_every_op_passes_opcheck(make):
             ops.fp8_gemm,
             (x.to(torch.float8_e5m2), c.mT.to(torch.float8_e5m2), None, None, c[..., :5], None, 2.0, x.dtype),
         ),
+        (ops.linear, (transposed, c[0, 0], c[0, 0, :, 0])),
+        (ops.product, (x, c[0, 0].T, None, torch.float32)),
+        (ops.add_product, (make.normal(64, 64), x[0, 0].T, c[0, 0])),
         (ops.int4, (nibbles, c[0, 0, :2], nibbles[:2], False, torch.float32)),
         (ops.moe, mixture),
         (ops.moe_with_projections, mixture),
