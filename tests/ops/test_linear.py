@@ -96,6 +96,7 @@ def test_vectors_and_empty_axes(make, shapes):
     assert_like_torch(*(integers(*shape).to(make.device) for shape in shapes))
 
 
+@pytest.mark.slow
 def test_autocast():
     def lowered(linear):
         return torch.autocast("cpu", bf16)(linear)
@@ -103,6 +104,15 @@ def test_autocast():
     arguments = integers(2, 37, 40), integers(24, 40), integers(24)
     ours, expected = (both_passes(lowered(f), *arguments) for f in (functional.linear, torch.nn.functional.linear))
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_a_bias_gradient_stays_accurate_over_many_rows():
+    grad, bias = (
+        torch.randn(16384, 64, generator=torch.Generator().manual_seed(0)) + 1,
+        torch.zeros(64).requires_grad_(),
+    )
+    functional.linear(torch.zeros(16384, 8), torch.zeros(64, 8), bias).backward(grad)
+    torch.testing.assert_close(bias.grad.double(), grad.double().sum(0), rtol=8 * torch.finfo(fp32).eps, atol=0)
 
 
 def test_a_frozen_weight_keeps_no_input():

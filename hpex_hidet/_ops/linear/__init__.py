@@ -67,7 +67,7 @@ def _allocate_layer(call: Layer) -> Tensor:
 
 
 def _run_layer(device: Device, y: Tensor, call: Layer) -> Repeat | None:
-    return launch(device, y, *call, transposes_b=True, in_place=False)
+    return launch(device, y, call.input, call.weight, call.bias, transposes_b=True, in_place=False)
 
 
 def _allocate_product(call: Product) -> Tensor:
@@ -91,7 +91,7 @@ def _check_added(call: AddedProduct) -> None:
 
 
 def _run_added(device: Device, nothing: None, call: AddedProduct) -> Repeat | None:
-    return launch(device, *call, None, transposes_b=False, in_place=True)
+    return launch(device, call.out, call.a, call.b, None, transposes_b=False, in_place=True)
 
 
 def _layer_in_torch(call: Layer) -> Tensor:

@@ -44,6 +44,8 @@ def launch(
     left = _operand(device, a, a.reshape(rows, depth), -1)
     right = _operand(device, b, b.mT if transposes_b else b, -2)
     bias, dtype, output = None if bias is None else bias.contiguous(), DTYPE_NAMES[a.dtype], DTYPE_NAMES[out.dtype]
+    # A bias's gradient, whose long sums the CPU's program for many rows keeps more accurate.
+    sums_rows = device.target.is_cpu and a.dim() == 1 and not right.along_depth
     problem = Problem(
         dtype,
         dtype,
@@ -54,7 +56,7 @@ def launch(
         bias=None if bias is None else DTYPE_NAMES[bias.dtype],
         addend=output if in_place else None,
         output=output,
-        few_rows=rows <= FEW_ROWS,
+        few_rows=rows <= FEW_ROWS and not sums_rows,
         few_tiles=has_few_tiles(device, 1, rows, columns),
         aligned=layout.aligned(device, out, bias),
         in_place=in_place,
