@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from hpex_hidet._placement import nests
 from hpex_hidet._placement.accelerator import move
 from hpex_hidet._placement.layout import Border, Layout, Site, label
+from hpex_hidet._runtime import sides
 
 _ORIGIN = "_hpex_hidet_origin"
 
@@ -62,7 +63,7 @@ class _Outwards(_Crossing):
 
 
 def needed(layout: Layout) -> dict[nn.Module, Border]:
-    if all(site.device.type == "cpu" for site in layout.sites.values()):
+    if all(sides.is_same(site.device, sides.HOST) for site in layout.sites.values()):
         return {}
     borders = {module: border for module, border in layout.borders.items() if any(border)}
     for module in borders:

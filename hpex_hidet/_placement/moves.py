@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hpex_hidet._placement.layout import Layout
+from hpex_hidet._runtime import sides
 
 
 def _exchange(param: Tensor, data: Tensor, grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -42,7 +43,7 @@ class Moves(ExitStack):
     @torch.no_grad()
     def tensor(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A parameter moves in place. Anything else is copied, once however many refer to it."""
-        if tensor.device == device:
+        if sides.is_same(tensor.device, device):
             return tensor
         if isinstance(tensor, nn.Parameter):
             grad = None if tensor.grad is None else tensor.grad.to(device)

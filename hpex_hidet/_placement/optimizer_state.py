@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hpex_hidet._placement import nests
 from hpex_hidet._placement.moves import Moves
+from hpex_hidet._runtime import sides
 from hpex_hidet.optimizers._base import FusedOptimizer
 from hpex_hidet.optimizers._step import Group
 from hpex_hidet.optimizers.distributed import FusedAdamW as DistributedAdamW
@@ -38,7 +39,7 @@ def move(optimizer: AnyOptimizer, moves: Moves) -> None:
     if isinstance(optimizer, FusedOptimizer):
         optimizer._read_counters()
         for index, counter in list(optimizer._counters.items()):
-            if any(param.device != counter.tensor.device for param in counter.params):
+            if not all(sides.is_same(param.device, counter.tensor.device) for param in counter.params):
                 del optimizer._counters[index]  # the next step makes a new one
     for group in [optimizer.param_group] if isinstance(optimizer, DistributedAdamW) else optimizer.param_groups:
         counts_on_host = not _counts_on_device(optimizer, group)

@@ -1,7 +1,7 @@
 """Host and card where both are the CPU. Gaudi mode keeps them apart, and elsewhere they are one.
 
 Torch must see one device, so each side is an ordinary `cpu` device that is known by identity. One that is neither, such
-as a storage's, names no side: a tensor that is sent to it stays where it is.
+as a fake tensor's, names no side: a tensor that is sent to it stays where it is.
 """
 
 import threading
@@ -34,6 +34,11 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
         return None
     is_a_side = device is HOST or device is CARD
     return autocast.dtypes[device is CARD] if autocast.dtypes and is_a_side else _get_autocast_dtype("cpu")
+
+
+def is_same(a: torch.device, b: torch.device) -> bool:
+    """For deciding whether to move a tensor. To our code `==` finds the sides equal, so that ops take both."""
+    return a is b or (a == b and a is not CARD and b is not CARD)
 
 
 def keep_apart() -> None:

@@ -50,6 +50,8 @@ def side_named(device: Any) -> torch.device | None:
     """Where the card is the CPU, the side that a real device or its name stands for."""
     if device is CARD or device is HOST:
         return device
+    if type(device) is torch.device:
+        return HOST if true_index(device) == 0 and true_type(device) == "cpu" else None
     return HOST if isinstance(device, str) and device.partition(":")[0] == "cpu" else None
 
 

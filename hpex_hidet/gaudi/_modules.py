@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -23,19 +24,15 @@ def _our_name(name: str) -> str | None:
     return None
 
 
-class Finder:
-    """A finder and loader, for `sys.meta_path`."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if (ours := _our_name(name)) and (spec := importlib.util.find_spec(ours)):
-            return ModuleSpec(name, self, origin=spec.origin, is_package=bool(spec.submodule_search_locations))  # type: ignore[arg-type]
-        return None
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
+class _Loader(Loader):
     def exec_module(self, placeholder: ModuleType) -> None:
         share_modules(placeholder.__name__)
+
+
+def find(name: str, path: object) -> ModuleSpec | None:
+    if (ours := _our_name(name)) and (spec := importlib.util.find_spec(ours)):
+        return ModuleSpec(name, _Loader(), origin=spec.origin, is_package=bool(spec.submodule_search_locations))
+    return None
 
 
 def share_modules(theirs: str) -> None:

@@ -2,19 +2,18 @@
 
 import functools
 import os
-import sys
 
 import torch
 
 from hpex_hidet import hpu
 from hpex_hidet._runtime import card, settings, sides
-from hpex_hidet.gaudi import _backend, _modules, _operators, _optimum, _patches, _paths
-from hpex_hidet.gaudi._sides import autocast, compiled, generator, pinning, tensors
+from hpex_hidet.gaudi import _backend, _imports, _modules, _operators, _optimum, _patches, _paths
+from hpex_hidet.gaudi._sides import autocast, compiled, exported, generator, pinning, saving, tensors
 
 
 def _keep_sides_apart() -> None:
     sides.keep_apart()
-    for patch in (tensors, autocast, generator, pinning, compiled):
+    for patch in (tensors, autocast, generator, pinning, saving, compiled, exported):
         _patches.apply(patch)
 
 
@@ -24,8 +23,8 @@ def start() -> None:
     torch._register_device_module("hpu", hpu)
     card.poses_as_gaudi = True
     os.environ.update(_paths.child_variables())
-    sys.meta_path.insert(0, _modules.Finder())
-    _optimum.install()
+    _imports.install(_modules.find, _optimum.find)
+    _optimum.warn_if_too_late()
     _operators.install()
     _backend.install()
     _patches.install()

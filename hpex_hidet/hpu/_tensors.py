@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, sides
 from hpex_hidet.hpu._untraced import untraced
 
 
@@ -19,7 +19,7 @@ class _TensorType(type):
         return torch.empty(0, dtype=cls.dtype, device=card.device()).new(*arguments)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, Tensor) and value.dtype is cls.dtype and value.device == card.device()
+        return isinstance(value, Tensor) and value.dtype is cls.dtype and sides.is_same(value.device, card.device())
 
 
 def _tensor_type(name: str, dtype: torch.dtype) -> _TensorType:

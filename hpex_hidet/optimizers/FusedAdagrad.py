@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from hpex_hidet._ops import multi_tensor
 from hpex_hidet._ops._core import capture
 from hpex_hidet._ops.multi_tensor import Batch
+from hpex_hidet._runtime import sides
 from hpex_hidet.optimizers import _arguments, _checkpoint, _counts
 from hpex_hidet.optimizers._base import Closure, FusedOptimizer
 from hpex_hidet.optimizers._step import Group, State, Step, new_remainder, wide_dtype, with_gradients
@@ -60,7 +61,7 @@ class FusedAdagrad(FusedOptimizer):
         batches = []
         for index, group in enumerate(self.param_groups):
             params, grads = with_gradients(group)
-            if params and group["step_t"].device != params[0].device:
+            if params and not sides.is_same(group["step_t"].device, params[0].device):
                 with capture.only_once("A first step", "step_t must move to the device: take a step before capturing"):
                     group["step_t"] = group["step_t"].to(params[0].device)
             settings = _arguments.numbers(group, "lr_decay", "weight_decay", "eps")

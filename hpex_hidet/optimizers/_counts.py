@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpex_hidet._runtime import sides
+
 Group = dict[str, Any]
 State = dict[str, Any]
 
@@ -68,7 +70,7 @@ class Counter:
     def fits(self, group: Group, device: torch.device) -> bool:
         params = group["params"]
         is_same = len(params) == len(self.params) and all(map(operator.is_, params, self.params))
-        return is_same and self.tensor.device == device
+        return is_same and sides.is_same(self.tensor.device, device)
 
     def cells(self, params: Sequence[Tensor]) -> list[Tensor]:
         return self._cells if len(params) == len(self._cells) else [self._cell_by_id[id(param)] for param in params]

@@ -13,6 +13,7 @@ from _hpex_kernels.delayed_scaling import schedule
 from _hpex_kernels.delayed_scaling.schedule import AT_ONCE, AT_THE_INTERVAL, DUE
 from hpex_hidet._ops._core import capture, checks
 from hpex_hidet._ops.delayed_scaling import record_op, update_op
+from hpex_hidet._runtime import sides
 from hpex_hidet.experimental.transformer_engine import _context
 from hpex_hidet.experimental.transformer_engine._context import Region
 from hpex_hidet.experimental.transformer_engine._reduction import Direction, buffer
@@ -122,10 +123,11 @@ class Scaler:
 
     def _adapt(self, recipe: DelayedScaling, device: torch.device) -> None:
         state, length = self.state, int(recipe.amax_history_len)
-        if state.scales.device == device and state.length == length and self.format is recipe.fp8_format:
+        is_there = sides.is_same(state.scales.device, device)
+        if is_there and state.length == length and self.format is recipe.fp8_format:
             return
         with lasting():
-            if state.scales.device != device:
+            if not is_there:
                 state = state.copied_to(device)
             if state.length != length:
                 state = state.resized(length)

@@ -53,18 +53,16 @@ class _Loader(SourceFileLoader):
                 change.apply_to(module)
 
 
-class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith(PACKAGE) or not _changes_to(name):
-            return None
-        spec = PathFinder.find_spec(name, path)
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
+def find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    if not name.startswith(PACKAGE) or not _changes_to(name):
+        return None
+    spec = PathFinder.find_spec(name, path)
+    if spec and isinstance(spec.loader, SourceFileLoader):
+        spec.loader = _Loader(name, spec.loader.path)
+    return spec
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+def warn_if_too_late() -> None:
     for name in [name for name in sys.modules if name.startswith(PACKAGE)]:
         for repair in _changes_to(name):
             _go_without(repair, "was imported before habana_frameworks.torch")

@@ -9,8 +9,8 @@ from hpex_hidet import hpu
 from hpex_hidet._runtime import card
 from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import real
-from hpex_hidet.gaudi._patches.replacing import Function, assign, wrap
-from hpex_hidet.hpu._untraced import never_compiled, untraced
+from hpex_hidet.gaudi._patches.replacing import Function, replace_constructor, wrap
+from hpex_hidet.hpu._untraced import untraced
 
 _TorchStream = torch.Stream
 _TorchEvent = torch.Event
@@ -53,28 +53,16 @@ class _CardEvent(hpu.Event, _TorchEvent):  # type: ignore[misc]
         super().__init__(enable_timing)
 
 
-class _SameInstances(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return type.__instancecheck__(vars(cls).get("_stands_for", cls), instance)
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return type.__subclasscheck__(vars(cls).get("_stands_for", cls), subclass)
-
-
-def _taking_the_card(kind: Any, on_the_card: type) -> type:
-    """A class that makes torch's own `kind`, whose constructor is in C and cannot be wrapped."""
-
-    @never_compiled
+def _taking_the_card(kind: Any, on_the_card: type) -> Function:
     def new(cls: type, *arguments: Any, **keywords: Any) -> Any:
-        if cls is not stand_in or "stream_id" in keywords or len(arguments) > 2:
-            return kind.__new__(kind if cls is stand_in else cls, *arguments, **keywords)
+        if cls is not kind or "stream_id" in keywords or len(arguments) > 2:
+            return kind.__new__(cls, *arguments, **keywords)
         given = arguments[0] if arguments else keywords.pop("device", None)
-        is_default = given is None and _callers.sees_a_gaudi(sys._getframe(1).f_globals)
+        is_default = given is None and _callers.sees_a_gaudi(sys._getframe(2).f_globals)
         device = card.device() if is_default else real(given)
         return (on_the_card if card.is_open and device is card.device() else kind)(device, *arguments[1:], **keywords)
 
-    stand_in = _SameInstances(kind.__name__, (kind,), {"__new__": new, "__module__": "torch", "_stands_for": kind})
-    return stand_in
+    return new
 
 
 _ANSWERS: dict[str, Function] = {name: getattr(hpu, name) for name in _SHARED_NAMES.split()} | {
@@ -116,8 +104,8 @@ def _get_device_module(original: Function) -> Function:
 
 def install() -> None:
     wrap(torch, "get_device_module", _get_device_module)
-    assign(torch, "Stream", _taking_the_card(_TorchStream, _CardStream))
-    assign(torch, "Event", _taking_the_card(_TorchEvent, _CardEvent))
+    replace_constructor(torch, "Stream", _taking_the_card(_TorchStream, _CardStream))
+    replace_constructor(torch, "Event", _taking_the_card(_TorchEvent, _CardEvent))
     for name in _ANSWERS:
         if hasattr(torch.accelerator, name):
             wrap(torch.accelerator, name, _answering(name))

@@ -9,7 +9,7 @@ from torch.utils._device import _device_constructors
 from hpex_hidet._runtime import sides
 from hpex_hidet.gaudi._alias import real, side_named
 from hpex_hidet.gaudi._patches.replacing import Function, check, wrap
-from hpex_hidet.gaudi._sides import transfers
+from hpex_hidet.gaudi._sides import marks, transfers
 
 _FACTORIES = {
     torch: (
@@ -48,7 +48,7 @@ def _factory(original: Function) -> Function:
 
 def _converter(original: Function) -> Function:
     """Its result may share memory with its arguments, so where the card is the CPU it is made first and then moved."""
-    is_method = original.__name__.startswith("new")
+    is_method, is_dlpack = original.__name__.startswith("new"), original.__name__ == "from_dlpack"
 
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         if (device := keywords.get("device")) is not None:
@@ -57,6 +57,8 @@ def _converter(original: Function) -> Function:
             return original(*arguments, **keywords)
         is_pinned = keywords.pop("pin_memory", False)
         result = original(*arguments, **keywords)
+        if is_dlpack and marks.is_on_card(_first(arguments, keywords)):
+            marks.put(result, sides.CARD)
         if isinstance(result, Tensor) and (
             side := side_named(arguments[0].device if is_method and not device else device)
         ):
@@ -75,11 +77,12 @@ def _to(original: Function) -> Function:
             target = keywords.pop("device")
         else:
             return original(self, **keywords)
+        target = real(target)  # first, as taking the card may be what parts the sides
         if not sides.are_apart or type(target) is torch.dtype:
-            return original(self, real(target), *arguments, **keywords)
-        if isinstance(target, Tensor) and not transfers.sees_one_cpu():
-            return transfers.moved(original, self, target.device, target.dtype, *arguments, **keywords)
-        return transfers.moved(original, self, real(target), *arguments, **keywords)
+            return original(self, target, *arguments, **keywords)
+        if type(target) is not torch.device and isinstance(target, Tensor) and not transfers.sees_one_cpu():
+            target, arguments = target.device, (target.dtype, *arguments)
+        return transfers.moved(original, self, target, arguments, keywords)
 
     return wrapper
 

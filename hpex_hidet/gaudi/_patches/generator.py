@@ -4,31 +4,36 @@ from typing import Any
 
 import torch
 
+from hpex_hidet._runtime import sides
+from hpex_hidet._runtime.sides import CARD, HOST
 from hpex_hidet.gaudi._alias import real
-from hpex_hidet.gaudi._patches.replacing import assign, check
-from hpex_hidet.hpu._untraced import never_compiled
+from hpex_hidet.gaudi._patches.replacing import Function, check, replace_constructor, wrap_getter
 
 _TorchGenerator = torch.Generator
 
 
-class _SameInstances(type(_TorchGenerator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return type.__instancecheck__(_TorchGenerator if cls is Generator else cls, instance)
+class _CardGenerator(_TorchGenerator):
+    """Where the card is the CPU, only its class tells it from the host's."""
 
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return type.__subclasscheck__(_TorchGenerator if cls is Generator else cls, subclass)
+    def __reduce__(self) -> Any:
+        return _CardGenerator, *super().__reduce__()[1:]
 
 
-class Generator(_TorchGenerator, metaclass=_SameInstances):
-    """Makes torch's own generators, whose constructor is in C and cannot be wrapped."""
+def _new(cls: type, device: Any = "cpu") -> Any:
+    device = real(device)
+    return _TorchGenerator.__new__(_CardGenerator if device is CARD and cls is _TorchGenerator else cls, device)  # type: ignore[call-arg]
 
-    __module__ = "torch"
 
-    @never_compiled
-    def __new__(cls, device: Any = "cpu") -> Any:
-        return _TorchGenerator.__new__(_TorchGenerator if cls is Generator else cls, real(device))  # type: ignore[call-arg]
+def _device(original: Function) -> Function:
+    def getter(self: Any) -> torch.device:
+        if not sides.are_apart or original(self) != HOST:
+            return original(self)
+        return CARD if type(self) is _CardGenerator or self is sides.generator else HOST
+
+    return getter
 
 
 def install() -> None:
-    assign(torch, "Generator", Generator)
+    wrap_getter(_TorchGenerator, "device", _device)
+    replace_constructor(torch, "Generator", _new)
     check(isinstance(torch.default_generator, torch.Generator), "torch's generators stay instances of the class")

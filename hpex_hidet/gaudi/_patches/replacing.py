@@ -118,6 +118,31 @@ def wrap_bound_method(owner: type, name: str, make_wrapper: Function) -> None:
     setattr(owner, name, functools.update_wrapper(never_compiled(wrapper), original))
 
 
+def replace_constructor(module: ModuleType, name: str, new: Function) -> None:
+    """A constructor in C cannot be wrapped. So a subclass stands in, which has the same instances as the original.
+
+    `new` is given the original class, or a subclass that the program has made.
+    """
+    kind = getattr(module, name)
+
+    class SameInstances(type(kind)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return type.__instancecheck__(meant(cls), instance)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return type.__subclasscheck__(meant(cls), subclass)
+
+    def meant(cls: Any) -> Any:
+        return kind if cls is stand_in else cls
+
+    @never_compiled
+    def construct(cls: type, *arguments: Any, **keywords: Any) -> Any:
+        return new(meant(cls), *arguments, **keywords)
+
+    stand_in = SameInstances(name, (kind,), {"__new__": construct, "__module__": module.__name__})
+    assign(module, name, stand_in)
+
+
 def translate(owner: Any, name: str, parameter: str, translation: Function, position: int | None = None) -> None:
     """Passes one argument of `owner.name` through `translation`. A function written in C needs its `position` given."""
     if position is None:

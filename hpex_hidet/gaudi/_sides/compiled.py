@@ -5,6 +5,7 @@ backend gets a graph for one CPU, and the results are marked after it has run.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
+from hpex_hidet._runtime import sides
 from hpex_hidet._runtime.sides import CARD, HOST
 from hpex_hidet.gaudi._alias import names, real, side_named
 from hpex_hidet.gaudi._patches.replacing import Function, assign, patch_on_import
@@ -25,6 +27,8 @@ Call = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
 
 _ORIGIN = "hpex_hidet_origin"
 _CPU = torch.device("cpu")
+"""It names no side, as it is made before the patches."""
+_PRODUCTS = "__matmul__", "einsum", "multi_head_attention_forward", "tensordot"
 
 
 def _example(node: fx.Node) -> Any:
@@ -58,9 +62,19 @@ def _origin_of_input(node: fx.Node) -> Origin:
     return next((_origin_of(other) for other in outer if _example(other) is _example(node)), CARD)
 
 
+def _origin_of_constant(node: fx.Node) -> Origin:
+    """Export and freezing keep parameters in the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    name, *attributes = str(node.target).split(".")
+    held = (InstructionTranslator.current_tx().output.nn_modules or {}).get(name)
+    return CARD if held is not None and marks.is_on_card(reduce(getattr, attributes, held)) else frozenset()
+
+
 def _origin_of(node: fx.Node) -> Origin:
     if _ORIGIN not in node.meta:
-        node.meta[_ORIGIN] = _origin_of_input(node) if node.op == "placeholder" else _origin_of_operation(node)
+        find = {"placeholder": _origin_of_input, "get_attr": _origin_of_constant}.get(node.op, _origin_of_operation)
+        node.meta[_ORIGIN] = find(node)
     return node.meta[_ORIGIN]
 
 
@@ -118,10 +132,40 @@ def _for_one_cpu(kind: str, target: Any, arguments: tuple[Any, ...], keywords: d
     return None, (kind, target, arguments, keywords)
 
 
+def _heeds_autocast(name: str) -> bool:
+    operator = f"aten::{'matmul' if name in _PRODUCTS else name}"
+    is_atens = name.isidentifier() and torch._C._dispatch_has_kernel(operator)
+    return is_atens and torch._C._dispatch_has_kernel_for_dispatch_key(operator, "AutocastCPU")
+
+
+def _with_own_autocast(tracer: Any, call: Call) -> Call:
+    """Fake tensors all get torch's one autocast. A call whose side has another gets a region to itself."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    kind, target, arguments, keywords = call
+    name = target if kind == "call_method" else getattr(target, "__name__", "") if kind == "call_function" else ""
+    if not ((common := sides.autocast_dtype(_CPU)) and _heeds_autocast(name)):
+        return call
+    module = tracer.output_graph.root_tx.import_source(sides.__name__)
+    install_guard(AttrSource(AttrSource(module, "autocast"), "dtypes").make_guard(GuardBuilder.EQUALS_MATCH))
+    operands = [operand.node for operand in tree_leaves((arguments, keywords)) if _is_tensor(operand)]
+    dtype = sides.autocast_dtype(CARD if any(side_of(operand) is CARD for operand in operands) else HOST)
+    if dtype is common:
+        return call
+
+    def in_own_region(*arguments: Any, **keywords: Any) -> Any:
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            function = getattr(Tensor, target) if kind == "call_method" else target
+            return function(*arguments, **keywords)
+
+    return "call_function", in_own_region, arguments, keywords
+
+
 def _adding_a_node(original: Function) -> Function:
     def wrapper(self: Any, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Proxy:
         side, call = _for_one_cpu(kind, target, tuple(args), dict(kwargs))
-        proxy = original(self, *call, *more, **options)
+        proxy = original(self, *_with_own_autocast(self, call), *more, **options)
         for operand in proxy.node.all_input_nodes:  # now, or the first question would recurse through the whole graph
             _origin_of(operand)
         if side:

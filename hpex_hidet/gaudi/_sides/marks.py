@@ -143,8 +143,8 @@ def set_autocast(dtypes: tuple[torch.dtype | None, torch.dtype | None] | None) -
 @contextmanager
 def in_card_graph() -> Iterator[None]:
     """For compiled code, whose tensors have no marks. It gets the card's generator and autocast."""
-    was_in, thread.is_in_card_graph = thread.is_in_card_graph, True
     _loaded().set_in_card_graph(True)
+    was_in, thread.is_in_card_graph = thread.is_in_card_graph, True
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from hpex_hidet._runtime.sides import HOST
+from hpex_hidet._runtime.sides import CARD, HOST
 from hpex_hidet.gaudi._alias import true_type
 from hpex_hidet.gaudi._patches.replacing import Function, wrap, wrap_getter
 from hpex_hidet.gaudi._sides import marks
@@ -44,16 +44,15 @@ def _numpy(original: Function) -> Function:
     return wrapper
 
 
-def _clone_storage(original: Function) -> Function:
-    """`copy.deepcopy` of a tensor ends here."""
+def _storages_device(original: Function) -> Function:
+    """`copy.deepcopy` of a tensor makes its new storage there."""
 
-    def wrapper(self: UntypedStorage) -> UntypedStorage:
-        clone = original(self)
-        if marks.is_storage_on_card(self):
-            marks.put_storage_on_card(clone)
-        return clone
+    def getter(self: UntypedStorage) -> torch.device:
+        if true_type(truth := original(self)) != "cpu" or sees_one_cpu():
+            return truth
+        return CARD if marks.is_storage_on_card(self) else HOST
 
-    return wrapper
+    return getter
 
 
 def install() -> None:
@@ -61,4 +60,4 @@ def install() -> None:
     wrap(Tensor, "cpu", _cpu)
     wrap(Tensor, "type_as", _type_as)
     wrap(Tensor, "numpy", _numpy)
-    wrap(UntypedStorage, "clone", _clone_storage)
+    wrap_getter(UntypedStorage, "device", _storages_device)

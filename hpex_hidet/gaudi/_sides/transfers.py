@@ -38,7 +38,7 @@ def _send_back(side: torch.device, grads: tuple[Tensor | None, ...], _: object) 
     return tuple(grad if grad is None else grad.to(side) for grad in grads)
 
 
-def moved(to: Function, tensor: Tensor, device: Any, *arguments: Any, **keywords: Any) -> Any:
+def moved(to: Function, tensor: Tensor, device: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """`to` is torch's own, which would pass the gradient back as it is."""
     result = to(tensor, destination := for_factory(device, tensor), *arguments, **keywords)
     if destination is not device and isinstance(result, Tensor) and result.requires_grad and result.grad_fn:

@@ -2,18 +2,22 @@
 
 import copy
 import io
+import pickle
 import threading
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from habana_frameworks.torch.hpex.experimental import transformer_engine as te
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from habana_frameworks.torch.hpex.optimizers import FusedAdamW
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import hpex_hidet
 
 
 def on_card(*shape, **options):
@@ -35,6 +39,9 @@ TO_HOST = {
     "cpu": lambda x: x.cpu(),
     "to": lambda x: x.to("cpu"),
     "to a device": lambda x: x.to(device=torch.device("cpu"), non_blocking=True),
+    "to a numbered device": lambda x: x.to(torch.device("cpu", 0)),
+    "to a generator's device": lambda x: x.to(torch.Generator().device),
+    "to a storage's device": lambda x: x.to(torch.UntypedStorage(1).device),
     "to with its dtype": lambda x: x.to("cpu", torch.float32),
     "to a tensor": lambda x: x.to(torch.ones(1)),
     "to a tensor's device": lambda x: x.to(torch.ones(1).device),
@@ -53,6 +60,9 @@ TO_CARD = {
     "to a tensor's device": lambda x: x.to((on_card() * 2).device),
     "type_as": lambda x: x.type_as(on_card()),
     "type": lambda x: x.type(torch.hpu.FloatTensor),
+    "to a generator's device": lambda x: x.to(copy.deepcopy(torch.Generator("hpu")).device),
+    "to a storage's device": lambda x: x.to(on_card().untyped_storage().device),
+    "place": lambda x: hpex_hidet.place(x, accelerator="hpu"),
     "hpu": lambda x: x.hpu(),
     "as_tensor": lambda x: torch.as_tensor(x, device="hpu"),
     "asarray": lambda x: torch.asarray(x, device="hpu"),
@@ -95,9 +105,9 @@ def gradient(x):
     return leaf.grad
 
 
-def reloaded(x):
+def reloaded(x, **options):
     torch.save(x, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), map_location=x.device)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
 def assigned(x):
@@ -127,6 +137,9 @@ STEPS = {
     "parameter": lambda x: nn.Parameter(x).data,
     "deepcopy": copy.deepcopy,
     "reloaded": reloaded,
+    "mapped": lambda x: reloaded(x.cpu(), map_location=x.device),
+    "pickled": lambda x: pickle.loads(pickle.dumps(x)),
+    "dlpack": lambda x: torch.from_dlpack(x.contiguous()),
     "gradient": gradient,
     "thread": lambda x: in_a_thread(torch.neg, x),
     "vmap": torch.vmap(lambda row: torch.ones(4, device=row.device)),
@@ -180,6 +193,34 @@ def test_moving_a_module_keeps_its_ties_and_its_optimizer():
     assert all(tensor.is_cpu for tensor in (*model.cpu().state_dict().values(), weight.grad))
 
 
+def test_a_file_keeps_the_sides_unless_they_are_mapped():
+    def loaded(location):
+        saved = [nn.Parameter(on_card()), on_card().to(torch.float8_e4m3fn), torch.ones(1)]
+        return [x.device.type for x in reloaded(saved, map_location=location)]
+
+    assert loaded(None) == loaded({"cuda:0": "cpu"}) == ["hpu", "hpu", "cpu"] and loaded("hpu") == ["hpu"] * 3
+    assert loaded("cpu") == loaded({"hpu:0": "cpu"}) == loaded(lambda storage, _: storage) == ["cpu"] * 3
+
+
+def test_place_moves_a_model_and_its_optimizer_between_the_sides():
+    model = nn.Linear(4, 4)
+    optimizer = FusedAdamW(model.parameters())
+    for device in ("hpu", "cpu", "hpu"):
+        hpex_hidet.place(model, optimizer, accelerator=device)
+        assert all(x.device.type == device for x in (model.weight, *optimizer.state[model.weight].values()))
+        model(torch.ones(4, device=device)).sum().backward()
+        optimizer.step()
+    assert isinstance(model.weight, torch.hpu.FloatTensor) and not isinstance(torch.ones(1), torch.hpu.FloatTensor)
+
+
+def test_fp8_scales_follow_their_layer():
+    layer = te.Linear(16, 16)
+    with te.fp8_autocast(enabled=True):
+        layer(on_card(16, 16))
+    scale = layer.fp8_meta["scaling_fwd"].scale
+    assert scale.is_hpu and are_apart(scale, scale.cpu())
+
+
 def test_a_gradient_goes_back_across_a_transfer():
     host, card = torch.ones(2, requires_grad=True), on_card(2, requires_grad=True)
     (host.to("hpu") * 3).sum().backward()
@@ -208,6 +249,31 @@ def test_compiled_and_replayed_code_makes_the_same_transfers(way):
         assert [result.device.type for result in results] == ["hpu", "cpu", "cpu", "hpu", first]
         assert [result[0].item() for result in (*results[:2], cache, host)] == [2, 4, 2, 1 + (first == "hpu")]
         assert are_apart(card, results[2])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_makes_the_same_copies(strict):
+    class Moving(nn.Linear):
+        def forward(self, host, card, cache):
+            made = torch.ones(4, device=card.device), host + 1, self.weight.T * 2, card.cpu()
+            assert [x.device.type for x in made] == ["hpu", "cpu", "hpu", "cpu"]
+            return moving(host, card, cache)
+
+    program = torch.export.export(Moving(4, 4).to("hpu"), (torch.ones(4), on_card(), on_card()), strict=strict)
+    host, card, cache = torch.ones(4), on_card(), on_card()
+    results = program.module()(host, card, cache)
+    assert [result[0].item() for result in (*results[:2], cache, host)] == [2, 4, 2, 1] and are_apart(card, results[2])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("hpu_backend", marks=pytest.mark.slow)])
+def test_each_side_has_its_own_autocast_when_compiled(backend):
+    def products(*tensors):
+        return [product for x in tensors for product in (x @ x, x.mm(x), F.linear(x, x))]
+
+    compiled, tensors = torch.compile(products, backend=backend, fullgraph=True), (torch.rand(2, 2), on_card(2, 2))
+    for device in ("hpu", "cpu"):
+        with torch.autocast(device):
+            torch.testing.assert_close(compiled(*tensors), products(*tensors))
 
 
 def test_a_compiled_model_and_its_gradients_stay_on_the_card():
