@@ -1,7 +1,7 @@
 """Host and card where both are the CPU. Gaudi mode keeps them apart, and elsewhere they are one.
 
 Torch must see one device, so each side is an ordinary `cpu` device that is known by identity. One that is neither, such
-as a fake tensor's, names no side: a tensor that is sent to it stays where it is.
+as a fake tensor's, names no side.
 """
 
 import threading

@@ -55,6 +55,11 @@ def side_named(device: Any) -> torch.device | None:
     return HOST if isinstance(device, str) and device.partition(":")[0] == "cpu" else None
 
 
+def is_plain_cpu(device: Any) -> bool:
+    """Also of one that names no side. A tracer's may be either, and in eager code it was made before Gaudi mode."""
+    return type(device) is torch.device and true_index(device) is None and true_type(device) == "cpu"
+
+
 def real_type(device_type: Any) -> Any:
     """Like `real`, for arguments that take a device's type alone."""
     if isinstance(device_type, str) and device_type.partition(":")[0] in names:

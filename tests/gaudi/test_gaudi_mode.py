@@ -128,6 +128,18 @@ def test_enabling_after_the_compiler_has_run():
     """)
 
 
+def test_what_was_made_before_it_is_on_the_host_and_a_gpu_may_be_hidden_later():
+    run_python("""
+        import torch, hpex_hidet._runtime.card
+        host, early = torch.device("cpu"), torch.ones(1)
+        torch.cuda.device_count, hpex_hidet._runtime.card._cuda_is_available = (lambda: 1), (lambda: False)
+        hpex_hidet.gaudi.enable()
+        on_card = early.to("hpu").add_(1)
+        on_card.to(host).add_(1)
+        assert (early.item(), on_card.item()) == (1, 2) and host.type != "hpu"
+    """)
+
+
 def test_gpu_migration_runs_a_cuda_program():
     code = """
         import torch

@@ -9,8 +9,9 @@ import torch
 from hpex_hidet._runtime import card, sides
 from hpex_hidet._runtime.sides import CARD, CARD_NAME, HOST
 from hpex_hidet.gaudi import _callers, _cpython
-from hpex_hidet.gaudi._alias import is_own_index, names, true_index, true_type
+from hpex_hidet.gaudi._alias import is_own_index, is_plain_cpu, names, true_index, true_type
 from hpex_hidet.gaudi._patches.replacing import Function, assign_in_builtin_type, check, wrap_getter
+from hpex_hidet.gaudi._sides.transfers import sees_one_cpu
 from hpex_hidet.hpu._untraced import never_compiled
 
 _GAUDI = torch.device("hpu", 0)
@@ -20,9 +21,9 @@ _true_new = _cpython.constructor_of(torch.device)
 
 
 def is_card(device: torch.device) -> bool:
-    """Of a real device. A CPU that names no side may be the card."""
+    """Of a real device. A tracer's CPU, which names no side, may be the card."""
     if sides.are_apart:
-        return device is not HOST and _true_eq(device, CARD)
+        return device is CARD or (device is not HOST and is_plain_cpu(device) and sees_one_cpu())
     return true_type(device) == "cuda" and (not card.is_open or true_index(device) in (None, true_index(card.device())))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hpex_hidet._runtime import sides
 from hpex_hidet._runtime.sides import CARD, HOST
-from hpex_hidet.gaudi._alias import side_named
+from hpex_hidet.gaudi._alias import is_plain_cpu, side_named
 from hpex_hidet.gaudi._patches.replacing import Function
 from hpex_hidet.gaudi._sides import marks
 
@@ -28,7 +28,7 @@ def sees_one_cpu() -> bool:
 
 def for_factory(device: Any, like: Any = None) -> Any:
     """The real `device` as a factory must get it. Its result would otherwise be on the side of `like`."""
-    side = device if device is CARD else side_named(device)
+    side = device if device is CARD else side_named(device) or (HOST if is_plain_cpu(device) else None)
     if side is None or not sides.are_apart or marks.is_on_card(like) == (side is CARD) or sees_one_cpu():
         return device
     return marks.onto(side)

@@ -8,6 +8,7 @@ import threading
 import numpy
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from habana_frameworks.torch.hpex.experimental import transformer_engine as te
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
@@ -211,6 +212,24 @@ def test_place_moves_a_model_and_its_optimizer_between_the_sides():
         model(torch.ones(4, device=device)).sum().backward()
         optimizer.step()
     assert isinstance(model.weight, torch.hpu.FloatTensor) and not isinstance(torch.ones(1), torch.hpu.FloatTensor)
+
+
+@pytest.mark.parametrize("start", ["cpu", "hpu"])
+def test_sharding_moves_tensors_to_the_card(start):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import distribute_tensor
+
+    dist.init_process_group("hccl", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        mesh = dist.init_device_mesh("hpu", (1,))
+        assert distribute_tensor(torch.ones(2, device=start), mesh).is_hpu
+        for options in ({}, {"mesh": mesh}):
+            model = fully_shard(nn.Linear(4, 4).to(start), **options)
+            model(on_card()).sum().backward()
+            for tensor in (model.weight.detach(), model.weight.grad):
+                assert tensor.is_hpu and are_apart(tensor.to_local(), tensor.cpu().to_local())
+    finally:
+        dist.destroy_process_group()
 
 
 def test_fp8_scales_follow_their_layer():
