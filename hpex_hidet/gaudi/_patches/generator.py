@@ -11,24 +11,21 @@ from hpex_hidet.gaudi._patches.replacing import Function, check, replace_constru
 
 _TorchGenerator = torch.Generator
 
-
-class _CardGenerator(_TorchGenerator):
-    """Where the card is the CPU, only its class tells it from the host's."""
-
-    def __reduce__(self) -> Any:
-        return _CardGenerator, *super().__reduce__()[1:]
+_cards: set[int] = set()
+"""The addresses of those made for the card, where it is the CPU. A subclass would be refused by dynamo."""
 
 
 def _new(cls: type, device: Any = "cpu") -> Any:
-    device = real(device)
-    return _TorchGenerator.__new__(_CardGenerator if device is CARD and cls is _TorchGenerator else cls, device)  # type: ignore[call-arg]
+    generator = _TorchGenerator.__new__(cls, device := real(device))  # type: ignore[call-arg]
+    (_cards.add if device is CARD else _cards.discard)(generator._cdata)
+    return generator
 
 
 def _device(original: Function) -> Function:
     def getter(self: Any) -> torch.device:
         if not sides.are_apart or original(self) != HOST:
             return original(self)
-        return CARD if type(self) is _CardGenerator or self is sides.generator else HOST
+        return CARD if self._cdata in _cards or self is sides.generator else HOST
 
     return getter
 

@@ -61,7 +61,7 @@ TO_CARD = {
     "to a tensor's device": lambda x: x.to((on_card() * 2).device),
     "type_as": lambda x: x.type_as(on_card()),
     "type": lambda x: x.type(torch.hpu.FloatTensor),
-    "to a generator's device": lambda x: x.to(copy.deepcopy(torch.Generator("hpu")).device),
+    "to a generator's device": lambda x: x.to(torch.Generator("hpu").device),
     "to a storage's device": lambda x: x.to(on_card().untyped_storage().device),
     "place": lambda x: hpex_hidet.place(x, accelerator="hpu"),
     "hpu": lambda x: x.hpu(),
