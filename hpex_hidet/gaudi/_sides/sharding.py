@@ -1,5 +1,7 @@
 """FSDP and DTensor move tensors to a mesh of cards. They would take it for a mesh of hosts, and find them there."""
 
+import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._runtime.sides import CARD, CARD_NAME
-from hpex_hidet.gaudi._patches.replacing import Function, patch_on_import, wrap
+from hpex_hidet.gaudi._patches.replacing import Function, assign, patch_on_import
 
 
 def _is_on_host(tensor: Tensor) -> bool:
@@ -40,14 +42,20 @@ def _distributing(original: Function) -> Function:
     return wrapper
 
 
+def _replace(module: ModuleType, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+    """`wrap` needs dynamo, which may be half imported, as it imports these modules."""
+    original = getattr(module, name)
+    assign(module, name, functools.update_wrapper(make_wrapper(original), original))
+
+
 def _patch_fsdp(module: ModuleType) -> None:
-    wrap(module, "init_device_mesh", _default_mesh)
-    wrap(module, "_get_device_from_mesh", _device_of_mesh)
-    wrap(module, "_move_states_to_device", _moving_states)
+    _replace(module, "init_device_mesh", _default_mesh)
+    _replace(module, "_get_device_from_mesh", _device_of_mesh)
+    _replace(module, "_move_states_to_device", _moving_states)
 
 
 def _patch_dtensor(module: ModuleType) -> None:
-    wrap(module, "distribute_tensor", _distributing)
+    _replace(module, "distribute_tensor", _distributing)
 
 
 def install() -> None:
