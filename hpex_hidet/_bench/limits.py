@@ -1,16 +1,20 @@
 """What the hardware can do at best: a copy for a case that moves bytes, a large matmul for one that computes."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from hpex_hidet import functional
 from hpex_hidet._bench import clocks
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Limit, Timing
 from hpex_hidet._cases.case import SHORT_NAMES, Benchmark
+from hpex_hidet._ops._core.checks import DTYPE_NAMES
 
 _LARGEST_COPY = 1 << 30  # far beyond any cache, so a larger one has the same rate
 
@@ -33,26 +37,31 @@ def _copy(bytes_moved: int, device: torch.device, copies: int) -> Yardstick:
     return Yardstick("copy", "B", [source.clone for source in sources], 2 * sources[0].nbytes, bytes_moved)
 
 
-def _product(size: int, dtype: torch.dtype, device: torch.device) -> Call:
-    a, b = torch.randn(2, size, size, device=device).to(dtype)
-    return functools.partial(torch.mm, a, b.T)
+def _product(linear: Callable[..., Tensor], size: int, dtype: torch.dtype, device: torch.device) -> Call:
+    return functools.partial(linear, *torch.randn(2, size, size, device=device).to(dtype))
 
 
 @functools.cache
-def _quicker_on_cpu(dtype: torch.dtype) -> torch.dtype:
-    """A CPU with no 16-bit arithmetic does better to widen, as a good kernel would."""
-    products = {"own": [_product(384, dtype, torch.device("cpu"))]}
-    products["widened"] = [_product(384, torch.float32, torch.device("cpu"))]
-    timings = race(products, Rules(clocks.host_time, seconds=0.1))
-    return dtype if timings["own"].median < timings["widened"].median else torch.float32
+def _quickest_on_cpu(dtype: torch.dtype) -> tuple[Callable[..., Tensor], torch.dtype]:
+    """Torch's or ours. A CPU with no 16-bit arithmetic does better to widen, as a good kernel would."""
+    linears: list[Callable[..., Tensor]] = [torch.nn.functional.linear, functional.linear]
+    ways = {str(way): way for way in itertools.product(linears, {dtype, torch.float32} & DTYPE_NAMES.keys())}
+    products = {name: [_product(linear, 512, own, torch.device("cpu"))] for name, (linear, own) in ways.items()}
+    for (product,) in products.values():
+        product()  # ours may compile
+    timings = race(products, Rules(clocks.host_time, seconds=0.2))
+    return ways[min(timings, key=lambda name: timings[name].median)]
 
 
-def _matmul(flops: int, dtype: torch.dtype, device: torch.device) -> Yardstick:
-    size, dtype = (4096, dtype) if device.type == "cuda" else (1536, _quicker_on_cpu(dtype))
-    return Yardstick(f"{SHORT_NAMES[dtype]} matmul", "FLOP", [_product(size, dtype, device)], 2 * size**3, flops)
+def matmul(flops: int, dtype: torch.dtype, device: torch.device) -> Yardstick:
+    size = 4096 if device.type == "cuda" else 1536
+    linear, dtype = (torch.nn.functional.linear, dtype) if device.type == "cuda" else _quickest_on_cpu(dtype)
+    return Yardstick(
+        f"{SHORT_NAMES[dtype]} matmul", "FLOP", [_product(linear, size, dtype, device)], 2 * size**3, flops
+    )
 
 
 def yardstick(benchmark: Benchmark, dtype: torch.dtype, device: torch.device, copies: int) -> Yardstick | None:
     if benchmark.flops:
-        return _matmul(benchmark.flops, dtype, device)
+        return matmul(benchmark.flops, dtype, device)
     return _copy(benchmark.bytes_moved, device, copies) if benchmark.bytes_moved else None

@@ -1,11 +1,12 @@
 """What each name given to `bench` stands for."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
-from hpex_hidet._bench import case, clocks, gaudi_mode
+from hpex_hidet._bench import case, clocks, gaudi_mode, limits
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result
@@ -13,6 +14,9 @@ from hpex_hidet._cases.case import Benchmark
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet._runtime.program import CompileError
+
+if TYPE_CHECKING:  # it needs transformers
+    from hpex_hidet._cases.whole_model import Contest
 
 ONLY_WHEN_NAMED = ("model", "gaudi")
 NAMES = (*ALL_CASES, "host", *ONLY_WHEN_NAMED)
@@ -30,15 +34,19 @@ def host_benchmarks() -> list[Benchmark]:
     return [benchmark for cases in ALL_CASES.values() for benchmark in cases.host_benchmarks()]
 
 
-def _time_model(label: str, patched: Call, stock: Call) -> Result:
-    timings = race({"ours": [patched], "stock": [stock]}, _MODEL_RULES)
-    return Result(_MODEL_GROUP, label, timings.pop("ours"), timings)
+def _time_model(contest: "Contest", device: torch.device) -> Result:
+    yardstick = limits.matmul(contest.flops, contest.dtype, device) if contest.flops else None
+    contenders: dict[str, Sequence[Call]] = {name: [call] for name, call in contest.peers.items()}
+    contenders |= {"ours": [contest.patched]} | ({"limit": yardstick.calls} if yardstick else {})
+    timings = race(contenders, _MODEL_RULES)
+    limit = yardstick.limit(timings.pop("limit")) if yardstick else None
+    return Result(_MODEL_GROUP, contest.label, timings.pop("ours"), timings, limit)
 
 
-def _model_jobs(workloads: Iterable[tuple[str, Call, Call]]) -> Iterator[Job]:
+def _model_jobs(contests: Iterable["Contest"], device: torch.device) -> Iterator[Job]:
     try:
-        for workload in workloads:
-            yield partial(_time_model, *workload)
+        for contest in contests:
+            yield partial(_time_model, contest, device)
     except CompileError:
         raise
     except RuntimeError as error:  # each workload checks its logits as it is made
@@ -56,7 +64,7 @@ def jobs(name: str, device: torch.device) -> Iterable[Job]:
     if name == "model":
         from hpex_hidet._cases.whole_model import model_workloads
 
-        return _model_jobs(model_workloads(device))
+        return _model_jobs(model_workloads(device), device)
     if name == "gaudi":
         return [partial(_time_gaudi_mode, model, device) for model in gaudi_mode.MODELS]
     if name == "host":

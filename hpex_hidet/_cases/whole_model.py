@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -27,6 +27,15 @@ _SMOLLM2: dict[str, Any] = {
 _LONG_PROMPT, _SHORT_PROMPT, _NEW_TOKENS, _TRAINING_TOKENS = 2048, 512, 32, 1024
 
 Workload = Callable[[], Tensor]
+
+
+class Contest(NamedTuple):
+    label: str
+    patched: Workload
+    peers: dict[str, Workload]
+    dtype: torch.dtype
+    flops: int
+    """Of the products, or 0 where memory sets the limit."""
 
 
 def patched_twin(model: Any) -> Any:
@@ -61,13 +70,18 @@ def _generation(model: Any, tokens: Tensor) -> Workload:
     return generate
 
 
-def _training(model: Any, tokens: Tensor) -> Workload:
+def _training(model: Any, tokens: Tensor, is_compiled: bool = False) -> Workload:
     """At a rate of 0 a step does all its work, and the next one does the same again. It returns one gradient."""
     tokens = tokens[:, :_TRAINING_TOKENS]
     update = (fused_update if model.config._attn_implementation == "hpex_hidet" else pytorch_update)(model, 0.0)
 
+    def loss() -> Tensor:
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    forward = torch.compile(loss) if is_compiled else loss
+
     def step() -> Tensor:
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        forward().backward()
         gradient = model.model.layers[0].self_attn.k_proj.weight.grad
         update()
         return gradient
@@ -85,7 +99,14 @@ def _has_fast_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" or dtype is torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Workload, Workload]]:
+def _training_flops(model: Any) -> int:
+    """Three products for each linear layer, and causal attention's two forward and five backward."""
+    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
+    attention = 7 * _TRAINING_TOKENS * model.config.hidden_size * model.config.num_hidden_layers
+    return _TRAINING_TOKENS * (6 * weights + attention)
+
+
+def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[Contest]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         config = transformers.LlamaConfig(**_SMOLLM2)
@@ -103,11 +124,14 @@ def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, 
         label = f"SmolLM2-135M {SHORT_NAMES[dtype]}, {work}"
         run_patched, run_stock = prepare(patched, tokens), prepare(stock, tokens)
         _check(label, run_patched(), run_stock(), prepare(exact, tokens)())
-        yield label, run_patched, run_stock
+        peers = {"stock": run_stock}
+        if prepare is _training:
+            peers["compiled"] = _training(stock, tokens, is_compiled=True)
+        yield Contest(label, run_patched, peers, dtype, _training_flops(stock) if prepare is _training else 0)
 
 
-def model_workloads(device: torch.device) -> Iterator[tuple[str, Callable[[], object], Callable[[], object]]]:
-    """Yields `(label, patched, stock)`, each after checking the patched result against a run in a wider dtype."""
+def model_workloads(device: torch.device) -> Iterator[Contest]:
+    """Yields each after checking the patched result against a run in a wider dtype."""
     yield from _workloads(device, torch.bfloat16)
     if device.type == "cpu":  # many have no 16-bit matmul
         yield from _workloads(device, torch.float32)

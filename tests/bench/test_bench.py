@@ -152,12 +152,14 @@ def test_kernel_time_is_taken_again_if_the_gpu_caught_up_with_the_host(monkeypat
 
 
 def test_a_model_whose_logits_are_wrong_is_a_failure(monkeypatch):
+    from hpex_hidet._cases.whole_model import Contest
+
     def workloads():
-        yield "prompt", int, int
+        yield Contest("prompt", int, {"stock": int}, torch.float32, 0)
         raise RuntimeError("the logits are off")
 
     monkeypatch.setattr(suites, "_MODEL_RULES", Rules(a_second_a_call, seconds=0))
-    timed, failed = (job() for job in suites._model_jobs(workloads()))
+    timed, failed = (job() for job in suites._model_jobs(workloads(), torch.device("cpu")))
     assert (timed.label, list(timed.peers), timed.ratio) == ("prompt", ["stock"], 1.0)
     assert failed.failure == "RuntimeError: the logits are off"
 

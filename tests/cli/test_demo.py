@@ -54,7 +54,13 @@ def test_the_built_in_model_runs_on_our_kernels(backend, capsys):
     with recorded(events.Launched) as launches:
         assert run_demo("--tokens", 2, "--dtype", "float32") == 0
     output = capsys.readouterr().out
-    assert {launch.build.kernel.family for launch in launches} == {"rms_norm", "rope", "attention"}
+    assert {launch.build.kernel.family for launch in launches} == {
+        "rms_norm",
+        "rope",
+        "attention",
+        "gemm",
+        "activation",
+    }
     assert "random weights" in output
     pytorch, ours = errors_in(output)
     assert 0 < ours <= 2 * pytorch
@@ -71,7 +77,15 @@ def assert_both_learn_alike(output):
 def test_the_built_in_model_trains_on_our_kernels(backend, capsys):
     with recorded(events.Launched) as launches:
         assert run_demo("--train", "--dtype", "float32") == 0
-    assert {launch.build.kernel.family for launch in launches} == {"rms_norm", "rope", "attention", "multi_tensor"}
+    assert {launch.build.kernel.family for launch in launches} == {
+        "rms_norm",
+        "rope",
+        "attention",
+        "gemm",
+        "activation",
+        "cross_entropy",
+        "multi_tensor",
+    }
     assert_both_learn_alike(capsys.readouterr().out)
 
 
@@ -116,9 +130,6 @@ def test_bad_models(tmp_path):
         run_demo("--model", tmp_path / "missing")
     with pytest.raises(UsageError, match="cannot load the model"):
         run_demo("--model", tmp_path)
-    save(tmp_path / "gemma", "gemma")
-    with pytest.raises(UsageError, match="is a gemma model, and --model takes one of Llama"):
-        run_demo("--model", tmp_path / "gemma")
     save(tmp_path / "llama", "llama")
     with pytest.raises(UsageError, match="at least one token"):
         run_demo("--model", tmp_path / "llama", "--prompt", "")
@@ -154,8 +165,8 @@ def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads, monk
     monkeypatch.setattr(models, "_has_fast_matmul", lambda device, dtype: True)
     workloads = list(small_workloads)
     assert len(workloads) == 6
-    for _, patched, stock in workloads:
-        for workload in (patched, stock):
+    for _, patched, peers, *_ in workloads:
+        for workload in (patched, *peers.values()):
             with recorded(events.Launched) as launches:
                 torch.testing.assert_close(workload(), workload())
             assert bool(launches) == (workload is patched)

@@ -13,7 +13,8 @@ from transformers.models.llama import modeling_llama
 
 from helpers import recorded, run_python
 from hpex_hidet._runtime import events
-from hpex_hidet.integrations.transformers import patch, unpatch
+from hpex_hidet.integrations.transformers import patch, report, unpatch
+from places import ROOT
 from tiny_models import SIZES, assert_as_accurate, build, left_padded, randomised
 
 FAMILIES = {
@@ -22,7 +23,7 @@ FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {},
 }
-ALL_KERNELS = {"rms_norm", "rope", "attention"}
+ALL_KERNELS = {"rms_norm", "rope", "attention", "gemm", "activation"}
 TOKENS = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
@@ -67,7 +68,7 @@ def hide_forward(module):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_norm_rope_and_attention_is_ours(family):
+def test_each_step_of_a_layer_is_one_launch(family):
     stock = build(family, **FAMILIES[family])
     with warnings.catch_warnings(action="error"):
         model = patched_copy(stock)
@@ -75,7 +76,7 @@ def test_every_norm_rope_and_attention_is_ours(family):
         assert_as_accurate(model, stock, lambda model: model(TOKENS).logits)
     families = [launch.build.kernel.family for launch in launches]
     counts = {family: families.count(family) for family in families}
-    assert counts == {"rms_norm": 9 if family == "qwen3" else 5, "rope": 4, "attention": 2}
+    assert counts == {"rms_norm": 9 if family == "qwen3" else 5, "rope": 4, "attention": 2, "gemm": 15, "activation": 2}
 
 
 def test_generates_the_stock_tokens_on_each_backend(llama, make):
@@ -136,14 +137,13 @@ def test_an_edit_to_a_parents_config_reaches_the_patched_model(duplicate):
     vision = {"model_type": "clip_vision_model", "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.LlavaConfig(text_config={"model_type": "llama", **SIZES}, vision_config=vision)
     stock = randomised(transformers.LlavaForConditionalGeneration(config))
-    with pytest.warns(UserWarning, match="skipped CLIPAttention"):
-        model = duplicate(patched_copy(stock))
+    model = duplicate(patched_copy(stock))
     model.config.text_config.use_cache = stock.config.text_config.use_cache = False
     assert kernels_run_by(model) == ALL_KERNELS
     assert_as_accurate(model, stock, lambda model: model(**PACKED).logits)
     torch.testing.assert_close(model(**PACKED).logits[:, 4:], model(TOKENS[:1, 4:]).logits)
     model.config.text_config._attn_implementation = "eager"
-    assert kernels_run_by(model) == {"rms_norm", "rope"}
+    assert kernels_run_by(model) == ALL_KERNELS - {"attention"}
 
 
 def test_a_config_from_before_patch_is_still_the_models():
@@ -288,32 +288,54 @@ def test_our_norm_and_rope_work_beside_torchs_attention(llama):
 
     model = patched_copy(llama)
     model.set_attn_implementation("sdpa")
-    assert kernels_run_by(model) == {"rms_norm", "rope"}
+    assert kernels_run_by(model) == ALL_KERNELS - {"attention"}
     assert_as_accurate(model, llama, gradients)
 
 
-def test_another_family_is_named_and_left_alone():
-    gemma = build("gemma")
-    before = snapshot(gemma)
-    with pytest.warns(UserWarning, match="skipped GemmaAttention, GemmaRMSNorm"):
-        assert patch(gemma) is gemma
-    assert snapshot(gemma) == before
+def test_attention_in_a_models_own_code_is_named_and_left():
+    stock = build("bloom", "eager")
+    with pytest.warns(UserWarning, match=r"skipped BloomAttention\."):
+        model = patched_copy(stock)
+    assert kernels_run_by(model) == {"rms_norm", "gemm", "activation"}  # LayerNorm is a form of that kernel
+    assert_as_accurate(model, stock, lambda model: model(TOKENS).logits)
 
 
-def test_a_subclass_is_skipped_and_keeps_the_mask_that_it_had(llama):
-    class Custom(modeling_llama.LlamaAttention):
-        pass
-
-    llama.model.layers[1].self_attn.__class__ = Custom
-    with pytest.warns(UserWarning, match=r"skipped Custom\."):
+def test_one_attention_that_is_left_keeps_the_mask_for_all(llama):
+    hide_forward(llama.model.layers[1].self_attn)
+    with pytest.warns(UserWarning, match="skipped LlamaAttention"):
         patch(llama)
-    assert kernels_run_by(llama) == {"rms_norm", "rope"}
+    assert kernels_run_by(llama) == ALL_KERNELS - {"attention"}
+
+
+def test_the_report_says_what_was_replaced_and_why_the_rest_was_left(llama):
+    assert {entry.why_left for entry in report(llama)} == {"it is not patched"}
+    llama.model.layers[0].mlp.act_fn = torch.nn.Mish()
+    entries = {entry.name: entry for entry in report(patch(llama))}
+    assert [entries[name].op for name in ("", "lm_head", "model.norm", "model.layers.1.mlp")] == [
+        "loss",
+        "linear",
+        "rms_norm",
+        "gate",
+    ]
+    rows = [row.split(maxsplit=2) for row in str(report(llama)).splitlines()]
+    assert ["LlamaRMSNorm", "5", "rms_norm"] in rows and ["LlamaAttention", "2", "attention"] in rows
+    assert rows[-1][:2] == ["Mish", "1"] and rows[-1][2].startswith("it is none of silu")
+
+
+@pytest.mark.parametrize(("version", "kernels"), [(1, {"rms_norm", "rope", "attention"}), (2, ALL_KERNELS)])
+def test_a_stored_pickle_opens_patched(version, kernels):
+    model = torch.load(ROOT / "tests" / "stored" / f"patched_model_{version}.pt", weights_only=False)
+    with recorded(events.Launched) as launches:
+        logits = model(TOKENS % 8).logits
+    assert {launch.build.kernel.family for launch in launches} == kernels
+    torch.testing.assert_close(logits, unpatch(model)(TOKENS % 8).logits)
+    assert type(model.model.norm) is modeling_llama.LlamaRMSNorm
 
 
 def test_an_error_changes_nothing(llama):
-    llama.model.norm = torch.nn.LayerNorm(SIZES["hidden_size"])
+    llama.model.norm = torch.nn.GroupNorm(1, 9)
     before = snapshot(llama)
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="skipped LayerNorm"):
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="skipped GroupNorm"):
         patch(llama)
     llama.set_attn_implementation("eager")
     llama.config.output_attentions = True
@@ -327,7 +349,7 @@ def test_a_model_inside_a_wrapper_is_found(llama):
     assert kernels_run_by(llama) == ALL_KERNELS
 
 
-@pytest.mark.parametrize("function", [patch, unpatch])
+@pytest.mark.parametrize("function", [patch, unpatch, report])
 @pytest.mark.parametrize("model", ["meta-llama/Llama-3.2-1B", torch.nn.Linear(1, 1)], ids=["name", "module"])
 def test_what_is_no_model_is_refused(function, model):
     with pytest.raises(TypeError, match="model must be a transformers model"):

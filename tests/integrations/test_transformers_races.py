@@ -14,11 +14,11 @@ from hpex_hidet import tuning
 from hpex_hidet._cases.accuracy import deterministic_mode
 from hpex_hidet._cli import info
 from hpex_hidet._runtime import cpu, events, plans, verdicts
-from hpex_hidet.integrations.transformers import _race, patch
+from hpex_hidet.integrations.transformers import _linear, _race, patch
 from stand_in_card import Card, our_warnings
 from tiny_models import TOKENS, build
 
-ALL = {"rms_norm", "rope", "attention"}
+ALL = {"rms_norm", "rope", "attention", "activation"}
 LONG = torch.randint(1, 64, (2, 24), generator=torch.Generator().manual_seed(0))
 PACKED = torch.cat([torch.arange(9), torch.arange(15)])[None]
 
@@ -27,6 +27,12 @@ class FastCard(cpu.Cpu):
     """The CPU's kernels in a GPU's place, as they compile sooner than the emulator's."""
 
     driver, is_hardware = "no driver", True
+
+
+@pytest.fixture(autouse=True)
+def torchs_products(monkeypatch):
+    """As on a GPU, where they are not timed."""
+    monkeypatch.setattr(_linear, "beats_torch", lambda device, dtype: False)
 
 
 @pytest.fixture
@@ -62,9 +68,9 @@ def kernels_of(model, tokens=TOKENS, **options):
 def test_each_kind_of_call_is_timed_once_for_all_processes(races):
     model = patch(build("llama"))
     for expected in (sorted(ALL), []):
-        run = races("rms_norm", "rope")
+        run = races("rms_norm", "rope", "activation")
         with our_warnings() as said:
-            assert kernels_of(model) == kernels_of(model, TOKENS[:, :11]) == {"rms_norm", "rope"}
+            assert kernels_of(model) == kernels_of(model, TOKENS[:, :11]) == ALL - {"attention"}
         assert sorted(run) == expected
         assert len(said) == 1 and "keeps the model's own attention" in said[0]
     kernels_of(model, LONG)

@@ -108,7 +108,13 @@ def test_lora(patched_first):
     model = adapted(patch(build("llama"))) if patched_first else patch(adapted(build("llama")))
     with recorded(events.Launched) as launches:
         assert_as_accurate(model, adapted(build("llama")), logits_and_gradients)
-    assert {launch.build.kernel.family for launch in launches} == {"rms_norm", "rope", "attention"}
+    assert {launch.build.kernel.family for launch in launches} == {
+        "rms_norm",
+        "rope",
+        "attention",
+        "gemm",
+        "activation",
+    }
 
 
 def test_trainer_in_bfloat16_follows_the_stock_model(tmp_path):

@@ -1,5 +1,6 @@
 """What generation and training share."""
 
+import importlib
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -34,15 +35,10 @@ class Settings:
 
 
 def load_tokenizer(name: str) -> Any:
-    """First checks that `patch` serves the model."""
     try:
-        from hpex_hidet.integrations.transformers._modules import FAMILIES
-
-        family = _load("AutoConfig", name).model_type
+        importlib.import_module("hpex_hidet.integrations.transformers")
     except ImportError as error:
         raise UsageError(f"--model needs transformers 5 or later: pip install -U transformers ({error})") from None
-    if family not in map(str.lower, FAMILIES):
-        raise UsageError(f"{name} is a {family} model, and --model takes one of {', '.join(FAMILIES)}")
     return _load("AutoTokenizer", name)
 
 

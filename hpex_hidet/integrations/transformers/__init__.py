@@ -1,11 +1,11 @@
 """Our kernels in Hugging Face models.
 
-`patch` puts our norm, RoPE and attention into one loaded model. Importing this module also lets other models ask
+`patch` puts our kernels into one loaded model. Importing this module also lets other models ask
 for our attention alone, with `attn_implementation="hpex_hidet"`.
 """
 
 try:
-    from hpex_hidet.integrations.transformers import _attention
+    from hpex_hidet.integrations.transformers import _attention, _experts
 except ModuleNotFoundError as _error:
     if _error.name != "transformers":
         raise
@@ -13,8 +13,9 @@ except ModuleNotFoundError as _error:
         "hpex_hidet's Hugging Face integration needs transformers: pip install transformers", name="transformers"
     ) from None
 
-from hpex_hidet.integrations.transformers._patch import patch, unpatch
+from hpex_hidet.integrations.transformers._patch import patch, report, unpatch
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["patch", "report", "unpatch"]
 
 _attention.register()
+_experts.register()

@@ -1,98 +1,133 @@
-"""For each norm and attention class that `patch` knows, a subclass of the same name that runs our kernels.
+"""A module is replaced by giving it a subclass of the same name. It keeps its state, so its hooks and checkpoints need
+no care.
 
-A module changes class and keeps its state, so its hooks, copies and checkpoints need no care. Pickles of patched
-models name these classes, so they must stay importable from here.
+A copy or a pickle holds the stock class, and is examined again as it is loaded.
 """
 
+import functools
 import importlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 
-from _hpex_kernels.kernel import next_power_of_two
-from hpex_hidet._ops.rms_norm import forward_op as rms_norm
-from hpex_hidet._ops.rope import rotate_op
-from hpex_hidet.integrations.transformers._race import Race, run
-from hpex_hidet.integrations.transformers._rebind import with_global
-
-FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-
-FUSED: dict[type[nn.Module], type[nn.Module]] = {}
-"""From a class of transformers to ours."""
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _our_norm(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight
-    dtype = torch.promote_types(x.dtype, weight.dtype)  # as the stock module's last product has
-    return rms_norm(x, weight, module.variance_epsilon, dtype)
+@dataclass(frozen=True, eq=False)
+class Replacement:
+    what: str
+    """For the report."""
+    members: Mapping[str, Any] = field(repr=False)
+    """Of the subclass. They find the stock `forward` as `stock_forward`."""
 
 
-def _rows_kind(x: Tensor) -> str:
-    return f"up to {next_power_of_two(x.shape[:-1].numel())} rows of {x.shape[-1]}"
+Finding = Replacement | str | None
+"""What an examiner makes of a module: a replacement, the reason why there is none, or None if it is not its kind."""
 
 
-_NORM = Race("rms_norm", _our_norm, lambda module, x: module.stock_forward(x), lambda module, x: (_rows_kind(x),))
-
-
-class _Norm:
-    """Only a home for `forward`: a pickled bound method is looked up again by its function's name."""
-
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        return run(_NORM, self, hidden_states)
-
-
-class _Rotation(NamedTuple):
-    stock: Callable[..., tuple[Tensor, Tensor]]
-    cos: Tensor
-    sin: Tensor
-    unsqueeze_dim: int
-
-
-def _our_rope(rotation: _Rotation, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    _, cos, sin, unsqueeze_dim = rotation
-    if unsqueeze_dim != 1 or cos.shape[0] != 1:  # one row of positions broadcasts as it is
-        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+def is_plain(tensor: Any) -> bool:
+    """Whether our kernels take it. A subclass, such as a DTensor or a quantized weight, has its own meaning of ops."""
     return (
-        rotate_op(q, cos, sin, None, "halves", False, torch.promote_types(q.dtype, cos.dtype)),
-        rotate_op(k, cos, sin, None, "halves", False, torch.promote_types(k.dtype, cos.dtype)),
+        type(tensor) in _PLAIN_TYPES
+        and tensor.dtype in _DTYPES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
     )
 
 
-def _stock_rope(rotation: _Rotation, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    return rotation.stock(q, k, rotation.cos, rotation.sin, unsqueeze_dim=rotation.unsqueeze_dim)
+def is_observed(module: nn.Module) -> bool:
+    """Whether anything would notice if the module were not called, or gave something else."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or "forward" in module.__dict__ or bool(torch_modules._has_any_global_hook())
 
 
-_ROPE = Race("rope", _our_rope, _stock_rope, lambda rotation, q, k: (_rows_kind(q),))
+def replacement_of(module: nn.Module) -> Replacement | None:
+    return getattr(type(module), "hpex_hidet_replacement", None)
 
 
-def _rotator(stock: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """What stands in for a modeling file's `apply_rotary_pos_emb`."""
+def stock_class(kind: type) -> type:
+    """FSDP and parametrizations put a class of their own on top of ours, which is then built again."""
+    if "hpex_hidet_replacement" in vars(kind):
+        return kind.__bases__[0]
+    if not hasattr(kind, "hpex_hidet_replacement"):
+        return kind
+    return type(kind.__name__, tuple(map(stock_class, kind.__bases__)), dict(vars(kind)))
 
-    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-        return run(_ROPE, _Rotation(stock, cos, sin, unsqueeze_dim), q, k)
 
-    return rotate
-
-
-def _define(stock: type[nn.Module], forward: Callable[..., Any]) -> None:
-    # The name stays, because device maps and wrapping policies list classes by name.
-    FUSED[stock] = globals()[stock.__name__] = type(
-        stock.__name__, (stock,), {"forward": forward, "stock_forward": stock.forward, "__module__": __name__}
+def _subclass(stock: type, members: Mapping[str, Any]) -> type:
+    # The names stay, because device maps, wrapping policies and `save_pretrained` go by them.
+    return type(
+        stock.__name__, (stock,), {**members, "__module__": stock.__module__, "__qualname__": stock.__qualname__}
     )
 
 
-def _define_family(family: str) -> None:
-    modeling = importlib.import_module(f"transformers.models.{family.lower()}.modeling_{family.lower()}")
-    _define(getattr(modeling, f"{family}RMSNorm"), _Norm.forward)
-    # Attention's forward changes from release to release, so ours is the installed one with another RoPE.
-    attention = getattr(modeling, f"{family}Attention")
-    if forward := with_global(attention.forward, "apply_rotary_pos_emb", _rotator(modeling.apply_rotary_pos_emb)):
-        _define(attention, forward)
+def _reduce(module: nn.Module, protocol: object) -> tuple[Any, ...]:
+    return arrival, (stock_class(type(module)),), module.__getstate__()
 
 
-for _family in FAMILIES:
-    _define_family(_family)
+@functools.cache
+def _fused_class(stock: Any, replacement: Replacement) -> type:
+    own = {"hpex_hidet_replacement": replacement, "stock_forward": stock.forward, "__reduce_ex__": _reduce}
+    _our_forwards.add(replacement.members["forward"])
+    return _subclass(stock, {**replacement.members, **own})
 
-STOCK = {fused: stock for stock, fused in FUSED.items()}
+
+_our_forwards: set[Callable[..., Any]] = set()
+
+
+def _bound_forwards(module: nn.Module) -> list[str]:
+    """The attributes in which a wrapper, such as accelerate's, keeps the class's forward bound to this module."""
+    forwards = {type(module).forward, *_our_forwards}
+    methods = {name: value for name, value in vars(module).items() if isinstance(value, MethodType)}
+    return [name for name, method in methods.items() if method.__self__ is module and method.__func__ in forwards]
+
+
+def can_change_class(module: nn.Module) -> bool:
+    """Whether another class's forward would really run."""
+    return "forward" not in vars(module) or bool(_bound_forwards(module))
+
+
+def _change_class(module: nn.Module, kind: Any) -> None:
+    vars(module).update(dict.fromkeys(_bound_forwards(module), MethodType(kind.forward, module)))
+    module.__class__ = kind
+
+
+def replace(module: nn.Module, replacement: Replacement) -> None:
+    stock: Any = type(module)
+    _change_class(module, _fused_class(stock, replacement))
+
+
+def restore(module: nn.Module) -> None:
+    _change_class(module, stock_class(type(module)))
+
+
+@functools.cache
+def _arriving_class(stock: type) -> type:
+    def set_state(module: Any, state: dict[str, Any]) -> None:
+        from hpex_hidet.integrations.transformers._examining import examine
+
+        module.__class__ = stock
+        module.__setstate__(state)
+        if isinstance(finding := examine(module), Replacement):
+            replace(module, finding)
+
+    return _subclass(stock, {"__setstate__": set_state})
+
+
+def arrival(stock: type) -> nn.Module:
+    """Pickles of patched models name this function."""
+    return object.__new__(_arriving_class(stock))
+
+
+def __getattr__(name: str) -> type:
+    """Pickles of version 1 name the norm and attention classes of four families as if they were defined here."""
+    family = name.removesuffix("RMSNorm").removesuffix("Attention").lower()
+    if family not in ("llama", "mistral", "qwen2", "qwen3"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _arriving_class(getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name))

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,33 +9,42 @@ from transformers import PreTrainedModel
 
 from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
 from hpex_hidet.integrations.transformers._config import stock_of, view_of
-from hpex_hidet.integrations.transformers._modules import FAMILIES, FUSED, STOCK
+from hpex_hidet.integrations.transformers._examining import examine
+from hpex_hidet.integrations.transformers._modules import (
+    Replacement,
+    can_change_class,
+    replace,
+    replacement_of,
+    restore,
+)
+from hpex_hidet.integrations.transformers._rebind import globals_of
+from hpex_hidet.integrations.transformers._report import Entry, Report
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch(model: Model) -> Model:
-    """Puts our RMSNorm, RoPE and attention into a Llama, Mistral, Qwen2 or Qwen3 model, in place, and returns it.
+    """Puts our kernels into a transformers model, in place, and returns it.
 
-    Only those families' own classes are replaced, and a warning names the norms and attention modules that were
-    skipped. No other model changes, even one with the same config. Patching twice is patching once.
+    A module is replaced if its own `forward` is found to compute a linear layer, a norm, an activation, a gate, RoPE,
+    attention, a mixture of experts or a language model's loss. A warning names the norms and attention modules that
+    were left, and `report` says more. No other model changes, even one with the same config. Patching twice is
+    patching once.
 
     On a GPU, each kind of call is timed once against what the model had, and keeps the faster.
     """
     modules = _modules_of(model)
-    chosen = [module for module in modules if type(module) in FUSED and _can_change_class(module)]
-    skipped = [module for module in modules if _is_norm_or_attention(module) and not _ends_up_fused(module)]
-    configs = _views_of_configs(chosen, skipped)
-    if skipped or not any(map(_ends_up_fused, modules)):
-        warnings.warn(
-            f"hpex_hidet's patch skipped {_describe(skipped or [model])}. "
-            f"It replaces only the norm and attention classes of {', '.join(FAMILIES)}.",
-            stacklevel=2,
-        )
+    findings = {module: examine(module) for module in modules if not replacement_of(module)}
+    obstacles = _obstacles_to_attention(modules)
+    configs = {id(c): _with_our_attention(c) for c in _configs_to_change(obstacles)}
+    norms = [module for module, finding in findings.items() if isinstance(finding, str) and _is_a(module, "Norm")]
+    if left := [*norms, *(module for module, obstacle in obstacles.items() if obstacle)]:
+        warnings.warn(f"hpex_hidet's patch skipped {_describe(left)}. `print(report(model))` says why.", stacklevel=2)
 
     # All that can raise is above, a warning that was made an error included.
-    for module in chosen:
-        _change_class(module, FUSED[type(module)])
+    for module, finding in findings.items():
+        if isinstance(finding, Replacement):
+            replace(module, finding)
     for module in modules:
         if view := configs.get(id(_config_of(module))):
             vars(module).update({STOCK_CONFIG: stock_of(view), "config": view})
@@ -46,17 +54,33 @@ def patch(model: Model) -> Model:
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, in place, and returns the model. A model that is not patched is left as it is."""
     modules = _modules_of(model)
-    fused = [module for module in modules if type(module) in STOCK]
-    if wrapped := [module for module in fused if not _can_change_class(module)]:
+    fused = list(filter(replacement_of, modules))
+    if wrapped := [module for module in fused if not can_change_class(module)]:
         warnings.warn(
             f"{_describe(wrapped)} may go on calling hpex_hidet's kernels until that forward is removed", stacklevel=2
         )
     for module in fused:
-        _change_class(module, STOCK[type(module)])
+        restore(module)
     for module in modules:
         if stock := vars(module).pop(STOCK_CONFIG, None):
             vars(module)["config"] = _restored_config(module.config, stock)
     return model
+
+
+def report(model: nn.Module) -> Report:
+    """What `patch` has replaced in the model, and what it has left and why. Print it."""
+    modules, entries = _modules_of(model), []
+    obstacles = _obstacles_to_attention(modules)
+    for name, module in model.named_modules():
+        kind, finding = type(module).__name__, replacement_of(module) or examine(module)
+        if isinstance(finding, Replacement):
+            entries.append(Entry(name, kind, finding.what, "" if replacement_of(module) else "it is not patched"))
+        elif finding:
+            entries.append(Entry(name, kind, "", finding))
+        if module in obstacles:
+            is_ours = getattr(_config_of(module), "_attn_implementation", None) == NAME and not obstacles[module]
+            entries.append(Entry(name, kind, "attention", "" if is_ours else obstacles[module] or "it is not patched"))
+    return Report(entries)
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:
@@ -66,20 +90,8 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def _is_norm_or_attention(module: nn.Module) -> bool:
-    return _is_attention(module) or _descends_from(module, "Norm")
-
-
-def _is_attention(module: nn.Module) -> bool:
-    return _descends_from(module, "Attention")
-
-
-def _descends_from(module: nn.Module, suffix: str) -> bool:
+def _is_a(module: nn.Module, suffix: str) -> bool:
     return any(base.__name__.endswith(suffix) for base in type(module).__mro__)
-
-
-def _ends_up_fused(module: nn.Module) -> bool:
-    return type(module) in STOCK or (type(module) in FUSED and _can_change_class(module))
 
 
 def _describe(modules: Iterable[nn.Module]) -> str:
@@ -87,33 +99,35 @@ def _describe(modules: Iterable[nn.Module]) -> str:
     return ", ".join(sorted(names))
 
 
-def _bound_forwards(module: nn.Module) -> list[str]:
-    """The attributes in which a wrapper, such as accelerate's, keeps the class's forward bound to this module."""
-    forward = MethodType(type(module).forward, module)
-    return [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == forward]
+def _asks_for_attention(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in globals_of(type(module).forward)
 
 
-def _can_change_class(module: nn.Module) -> bool:
-    """Whether another class's forward would really run."""
-    return "forward" not in vars(module) or bool(_bound_forwards(module))
+def _obstacles_to_attention(modules: list[nn.Module]) -> dict[nn.Module, str]:
+    """For each module that attends, why it cannot have ours, or nothing."""
+    obstacles = {}
+    for module in modules:
+        if _asks_for_attention(module):
+            obstacles[module] = "" if can_change_class(module) else "its forward was replaced"
+        elif _is_a(module, "Attention") and not any(
+            _is_a(m, "Attention") or _asks_for_attention(m) for m in [*module.modules()][1:]
+        ):
+            obstacles[module] = "it does not use transformers' attention interface"
+    # All layers share one mask, and one that is left may not understand ours.
+    blocked = {id(_config_of(module)) for module, obstacle in obstacles.items() if obstacle}
+    for module, obstacle in obstacles.items():
+        if not obstacle and (id(_config_of(module)) in blocked or _config_of(module) is None):
+            obstacles[module] = "it shares its mask with a module that was left"
+    return obstacles
 
 
-def _change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
-    vars(module).update(dict.fromkeys(_bound_forwards(module), MethodType(new_class.forward, module)))
-    module.__class__ = new_class
+def _configs_to_change(obstacles: dict[nn.Module, str]) -> list[Any]:
+    configs = [_config_of(module) for module, obstacle in obstacles.items() if not obstacle]
+    return [config for config in configs if config._attn_implementation != NAME]
 
 
 def _config_of(module: nn.Module) -> Any:
     return vars(module).get("config")
-
-
-def _views_of_configs(chosen: list[nn.Module], skipped: list[nn.Module]) -> dict[int, Any]:
-    """Views that ask for our attention, by the id of the config that each replaces."""
-    configs = {id(module.config): _config_of(module) for module in filter(_is_attention, chosen)}
-    # All layers share one mask, and a skipped one may not understand ours.
-    for module in filter(_is_attention, skipped):
-        configs.pop(id(_config_of(module)), None)
-    return {key: _with_our_attention(config) for key, config in configs.items() if config._attn_implementation != NAME}
 
 
 def _with_our_attention(config: Any) -> Any:

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops._core import fallback
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._runtime import compiler, events, plans, settings, tuned, verdicts
@@ -39,6 +40,10 @@ class Race(NamedTuple):
     stock: Contender
     kind: Callable[..., Hashable]
     """From the same arguments, what the winner may depend on. It must read the same in every process."""
+
+
+def rows_kind(x: Tensor) -> str:
+    return f"up to {next_power_of_two(x.shape[:-1].numel())} rows of {x.shape[-1] if x.dim() else 1}"
 
 
 def run(race: Race, context: Any, *tensors: Tensor, trains: bool = False) -> Any:
