@@ -123,6 +123,14 @@ def test_other_architectures_match_stock_transformers(stock, scripts, tmp_path):
     assert [models[kind]["launches"]["moe"] for kind in ("mixtral", "qwen2_moe", "qwen3_moe")] == [2, 2, 2]
 
 
+def test_mixtures_of_experts_have_stock_transformers_gradients(scripts, in_gaudi_mode, tmp_path):
+    expected = findings_of(tmp_path, scripts / "python", PROGRAMS / "train_experts.py")
+    for kind, found in in_gaudi_mode(PROGRAMS / "train_experts.py").items():
+        assert found["launches"]["moe_backward"] == 2, kind
+        for part in ("loss", "gradients"):
+            torch.testing.assert_close(found[part], expected[kind][part], atol=1e-5, rtol=0)
+
+
 RAISING = {
     *((family, "generate", "reused") for family in ("gemma3_text", "falcon, alibi")),
     *((family, "generate", "buckets") for family in ("deepseek_v2", "deepseek_v3", "falcon_mamba", "olmo, fused")),

@@ -82,6 +82,16 @@ def down(tokens, dtype, **keywords):
     return "project_down", lambda n: evenly_routed(Sizes(tokens, 2, 3, 64, 512 * n), dtype, **keywords)
 
 
+def back(stage, tokens=75, hidden=0, inner=0):
+    """The size that is given grows."""
+
+    def case(n):
+        sizes = Sizes(tokens * (1 if hidden or inner else n), 2, 3, hidden * n or 64, inner * n or 64)
+        return evenly_routed(sizes, bf16, trained=True)
+
+    return stage, case
+
+
 QUICK = {
     "attention, bf16": prompt(128, bf16),
     "decode, bf16": decoding(128, bf16),
@@ -126,6 +136,9 @@ THOROUGH = {
     "experts, few rows, transposed": up(4, bf16, permuted=False),
     "experts, fp32": up(150, fp32),
     "experts, fp32, transposed": up(150, fp32, permuted=False),
+    "experts, back through down": back("back_through_down", hidden=512),
+    "experts, back through up": back("back_through_up", inner=512),
+    "experts' matrix gradients": back("sum_outer_products", tokens=384),
     "experts' peaks": ("peak_of_tile", up(70, bf16, measured=True)[1]),
 }
 

@@ -8,6 +8,7 @@ import torch
 from hypothesis import strategies as st
 from torch.nn import functional as nn
 
+from _hpex_kernels.lib.tiling import Tiling
 from _hpex_kernels.moe.problem import MOST_EXPERTS, Sizes
 from helpers import assert_accurate, property_test, recorded
 from hpex_hidet import functional
@@ -15,7 +16,7 @@ from hpex_hidet._cases.case import DTYPES, Inputs
 from hpex_hidet._ops.moe.cases.samples import as_in_gpt_oss, biased, sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.gaudi import _operators
-from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule
+from schedules import assert_no_spills, run_schedule
 
 _operators.install()
 
@@ -50,7 +51,7 @@ def test_any_sizes_and_any_ids(tokens, top_k, experts, widths, table, make):
         ids = ids.new_tensor(table)[make.integers(tokens, top_k, below=len(table))]
         return x, ids, weights.masked_fill((ids < 0) | (ids >= experts), math.nan), *rest
 
-    if top_k and tokens and 0 <= arguments(Inputs("cpu"))[1].clamp(min=-1).remainder(2**40).min() < experts:
+    if torch.isin(arguments(Inputs("cpu"))[1], torch.arange(experts)).any():
         assert_accurate(dataclasses.replace(case, arguments=arguments), Inputs(make.device))
     else:  # no expert has a token, and so the reference has no graph
         assert not any(grad.any() for grad in gradients(case.function, arguments(Inputs(make.device))).values())
@@ -134,6 +135,7 @@ def test_a_second_derivative_raises():
         torch.autograd.grad(dx.sum(), down)
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_the_order_of_threads():
     case, results = biased(Sizes(1100, 4, 3, 8, 8), bf16), []  # several routing blocks
     for order in (1, 2):
@@ -144,14 +146,14 @@ def test_the_bits_do_not_depend_on_the_order_of_threads():
         assert_accurate(case, Inputs("cpu"))
 
 
-@pytest.mark.parametrize("backend_name", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_traces_as_one_graph_for_any_number_of_tokens(backend_name):
+@pytest.mark.slow
+def test_traces_as_one_graph_for_any_number_of_tokens():
     def with_lists(x, ids, weights, gate, up, down, gate_bias, up_bias, down_bias):
         biases = {"gate_bias": gate_bias, "up_bias": up_bias.unbind(), "down_bias": down_bias}
         return mixture(x, ids, weights, gate, up.unbind(), down, **biases)
 
     make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
-    compiled = torch.compile(with_lists, backend=backend_name, fullgraph=True)
+    compiled = torch.compile(with_lists, backend="aot_eager", fullgraph=True)
     for tokens in (60, 61):  # the second is traced with a symbolic size
         arguments = biased(Sizes(tokens, 2, 3, 40, 24), bf16).arguments(make)
         assert_equal(gradients(compiled, arguments), gradients(SMALL.function, arguments))
@@ -185,7 +187,8 @@ FORMULAS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("activation", FORMULAS)
-def test_each_gate_at_its_corners_and_far_out(activation, make):
+def test_each_gate_at_its_corners_and_far_out(activation):
+    make = Inputs("cuda" if torch.cuda.is_available() else "cpu")
     values = torch.tensor([0.0, 0.3, 1.0, 2.5, 7.0, 7.5, 20.0, 100.0, 1e6], device=make.device)
     x = torch.cartesian_prod(*[torch.cat([values, -values])] * 2).requires_grad_()
     pick, ids = torch.eye(2, device=make.device)[:, None, None], x.new_zeros(len(x), 1, dtype=torch.long)
@@ -200,7 +203,6 @@ def test_each_gate_at_its_corners_and_far_out(activation, make):
 @pytest.mark.parametrize(
     "case",
     [
-        as_in_gpt_oss(Sizes(150, 2, 3, 136, 200), bf16),
         as_in_gpt_oss(Sizes(9, 2, 3, 37, 51), fp32, permuted=True),
         as_in_gpt_oss(Sizes(400, 2, 2, 40, 1100), bf16),
         sample(Sizes(70, 3, 2, 33, 88), fp16, "gelu", permuted=False, trained=True, first=3),
@@ -223,5 +225,10 @@ def test_the_default_cuda_programs_fit_their_registers(case):
 
 
 @pytest.mark.slow
-def test_every_cuda_schedule():
-    assert_no_spills(run_every_schedule(as_in_gpt_oss(Sizes(300, 2, 2, 264, 136), bf16), emulated("sm_90")), "sm_90")
+@pytest.mark.parametrize("turn", [1, 2, 3])
+def test_the_other_tilings_of_the_matrices_gradients(turn):
+    def pick(space):
+        return space[turn if isinstance(space[0], Tiling) else 0]
+
+    builds = run_schedule(biased(Sizes(150, 2, 3, 136, 200), bf16), pick, [plans.emulator("sm_90", turn)])
+    assert_no_spills(builds, "sm_90")

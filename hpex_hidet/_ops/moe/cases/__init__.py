@@ -15,7 +15,7 @@ _HOPPER = Hopper(
         _MIXTURE.expanded("one token and one expert's weights", {0: 0, 3: 0, 4: 0, 5: 0}),
     ],
     [sample(Sizes(3000, 2, 8, 1032, 1400), bf16), sample(Sizes(2000, 8, 64, 512, 264), bf16, fused=True)],
-    compute_bound(benchmarks),
+    lambda device: [case for case in compute_bound(benchmarks)(device) if not case.sample.gradients],
 )
 
 CASES = Cases("moe", SAMPLES, BAD_CALLS, benchmarks, hopper=_HOPPER)

@@ -10,6 +10,7 @@ from hpex_hidet._ops.moe import reference
 fp32, bf16, _ = DTYPES
 
 _COMPUTE_BOUND_ROWS = 32
+_TRAINED = 0, 2, 3, 4, 5
 
 
 def _loop(x: Tensor, ids: Tensor, router_weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -17,10 +18,12 @@ def _loop(x: Tensor, ids: Tensor, router_weights: Tensor, gate: Tensor, up: Tens
     y, order = torch.zeros_like(x), ids.flatten().argsort()
     counts = torch.bincount(ids.flatten(), minlength=len(gate)).tolist()
     tokens, weights = (order // ids.shape[1]).split(counts), router_weights.flatten()[order, None].split(counts)
+    # Autograd gives each indexed matrix a whole stack of zeros, and joins unbound ones only once.
+    gates, ups, downs = (stack.unbind() if stack.requires_grad else stack for stack in (gate, up, down))
     for expert, count in enumerate(counts):
         if count:
             rows = x[tokens[expert]]
-            outputs = linear(silu(linear(rows, gate[expert])) * linear(rows, up[expert]), down[expert])
+            outputs = linear(silu(linear(rows, gates[expert])) * linear(rows, ups[expert]), downs[expert])
             y.index_add_(0, tokens[expert], outputs * weights[expert])
     return y
 
@@ -44,7 +47,7 @@ def _routing(sizes: Sizes) -> tuple[Tensor, Tensor]:
     return ids, weights
 
 
-def _benchmark(name: str, sizes: Sizes, dtype: torch.dtype) -> Benchmark:
+def _benchmark(name: str, sizes: Sizes, dtype: torch.dtype, trained: bool = False) -> Benchmark:
     tokens, top_k, experts, hidden, inner = sizes
     ids, weights = _routing(sizes)
 
@@ -60,11 +63,11 @@ def _benchmark(name: str, sizes: Sizes, dtype: torch.dtype) -> Benchmark:
     label = f"{name}, {tokens} tokens to {top_k} of {experts} experts of {hidden} x {inner}, {SHORT_NAMES[dtype]}"
     is_prompt, expert_size = tokens * top_k >= _COMPUTE_BOUND_ROWS * experts, 3 * hidden * inner
     return Benchmark(
-        "Mixture of experts, prompts" if is_prompt else "Mixture of experts, decoding",
-        Sample(label, functional.mixture_of_experts, _plain, arguments),
+        f"Mixture of experts, {'backward' if trained else 'prompts' if is_prompt else 'decoding'}",
+        Sample(label + ", backward" * trained, functional.mixture_of_experts, _plain, arguments, _TRAINED * trained),
         lambda device: {"a loop over experts": _loop, "grouped_mm": _grouped},
         bytes_moved=(len(ids.unique()) * expert_size + 2 * tokens * hidden) * dtype.itemsize,
-        flops=2 * tokens * top_k * expert_size if is_prompt else 0,
+        flops=(4 if trained else 2) * tokens * top_k * expert_size if is_prompt else 0,
     )
 
 
@@ -73,7 +76,14 @@ def benchmarks(device: torch.device) -> list[Benchmark]:
     if device.type == "cpu":
         models = {"Mixtral / 8": (2, 8, 512, 1792), "OLMoE / 4": (8, 64, 512, 256)}
         runs = (1, fp32), (1, bf16), (16, fp32), (16, bf16), (256, fp32), (256, bf16)
+        trained = [(256, fp32), (256, bf16)]
     else:
         models = {"Mixtral": (2, 8, 4096, 14336), "OLMoE": (8, 64, 2048, 1024)}
         runs = (1, bf16), (16, bf16), (16, fp32), (512, bf16), (512, fp32), (4096, bf16)
-    return [_benchmark(name, Sizes(tokens, *shape), dtype) for tokens, dtype in runs for name, shape in models.items()]
+        trained = [(4096, bf16)]
+    return [
+        _benchmark(name, Sizes(tokens, *shape), dtype, is_trained)
+        for is_trained, listed in ((False, runs), (True, trained))
+        for tokens, dtype in listed
+        for name, shape in models.items()
+    ]
