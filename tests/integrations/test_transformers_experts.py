@@ -131,7 +131,7 @@ OTHER_GATES = {
     "a clamp far out": lambda gate, up: nn.silu(gate) * up.clamp(max=500),
     "no shift": lambda gate, up: clamped(gate, up, 1.0, 7.0, shift=0),
     "a norm": lambda gate, up: nn.normalize(nn.silu(gate) * up),
-    "weights of its own": lambda gate, up: nn.silu(gate) * up * torch.ones(32),
+    "weights of its own": lambda gate, up: nn.silu(gate) * up * torch.ones(32, requires_grad=True),
 }
 
 

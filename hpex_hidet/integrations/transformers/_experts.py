@@ -1,12 +1,13 @@
 """`experts_implementation="hpex_hidet"`: our mixture of experts, straight from a module's fused parameters."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.moe.problem import MOST_EXPERTS, Activation
 from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.autocast import autocast_dtype
@@ -17,6 +18,7 @@ NAME = "hpex_hidet"
 _FOUND = "_hpex_hidet_gate"
 """The attribute in which a module keeps what its gate was found to compute."""
 _HUGE = 2.0**100  # beyond any limit, and yet a float32
+_SMALL = 2.0**-4
 # Near 0, where the activations differ, and out to where any clamp shows.
 _PROBES = [sign * size for size in (0.1, 0.5, 1.0, 2.0, 3.0, 5.0, 9.0, 30.0, 1e3, 1e6) for sign in (1, -1)]
 
@@ -36,35 +38,36 @@ def register() -> None:
     ExpertsInterface.register(NAME, experts_forward)
 
 
-def _row(gates: Tensor, ups: Tensor, interleaved: bool) -> Tensor:
-    return torch.stack([gates, ups], -1 if interleaved else 0).view(1, -1)
+def _rows(gates: Tensor, ups: Tensor, inner: int, interleaved: bool) -> Tensor:
+    """Projections of the module's own width, in which the numbers go round until the last row is full."""
+    places = torch.arange(ceil_div(len(gates), inner) * inner).view(-1, inner) % len(gates)
+    return torch.stack([gates[places], ups[places]], -1 if interleaved else -2).flatten(1).double()
 
 
-def _candidates(gated: Callable[[Tensor, Tensor], Tensor], interleaved: bool) -> Iterator[_Gate]:
+def _candidates(module: Any, inner: int, interleaved: bool) -> Iterator[_Gate]:
     yield from (_Gate(name, interleaved) for name in validation.ACTIVATIONS if name != "clamped_swiglu")
     # With an up of 0, the clamped gate is g * sigmoid(alpha * g), where g stops at the limit.
-    small = 2.0**-4
-    at_top, at_small = gated(torch.tensor([_HUGE, small], dtype=torch.float64), torch.zeros(2).double())[0].tolist()
-    if 0 < at_small < small and at_top > 0:
-        alpha, limit = math.log(at_small / (small - at_small)) / small, at_top
-        for _ in range(64):
+    rows = _rows(torch.tensor([_HUGE, _SMALL], dtype=torch.float64), torch.zeros(2), inner, interleaved)
+    at_top, at_small = module._apply_gate(rows).flatten()[:2].tolist()
+    if 0 < at_small < _SMALL and at_top > 0:
+        alpha, limit = math.log(at_small / (_SMALL - at_small)) / _SMALL, at_top
+        for _ in range(64):  # solves at_top = limit * sigmoid(alpha * limit)
             limit = (limit + at_top * (1 + math.exp(-abs(alpha) * limit))) / 2
         yield _Gate("clamped_swiglu", interleaved, alpha, limit)
 
 
 def _judge_gate(module: Any) -> _Gate | None:
     """What `_apply_gate` computes, if it is one of our gates. The module's own flag may misstate the layout."""
+    inner = module.down_proj.shape[1 if module.is_transposed else 2]
     gates, ups = torch.cartesian_prod(*[torch.tensor(_PROBES, dtype=torch.float64)] * 2).unbind(1)
     for interleaved in (False, True):
-
-        def gated(gates: Tensor, ups: Tensor, interleaved: bool = interleaved) -> Tensor:
-            return module._apply_gate(_row(gates, ups, interleaved)).double()
-
-        found, row = gated(gates, ups), _row(gates, ups, interleaved)
-        for gate in _candidates(gated, interleaved):
+        rows, sizes = _rows(gates, ups, inner, interleaved), _rows(ups, ups, inner, False)[:, :inner].abs()
+        if (found := module._apply_gate(rows.clone())).requires_grad:  # it has weights of its own to train
+            return None
+        for gate in _candidates(module, inner, interleaved):
             # Some modules go through float32, whose GELU keeps few digits of its tail.
-            expected = reference.gated(row, *gate)
-            allowed = 1e-5 * expected.abs() + 1e-6 * (ups.abs().clamp(max=gate.limit or math.inf) + 1)
+            expected = reference.gated(rows, *gate)
+            allowed = 1e-5 * expected.abs() + 1e-6 * (sizes.clamp(max=gate.limit or math.inf) + 1)
             if found.shape == expected.shape and ((found - expected).abs() <= allowed).all():
                 return gate
     return None
@@ -72,9 +75,9 @@ def _judge_gate(module: Any) -> _Gate | None:
 
 def _gate_of(module: nn.Module) -> _Gate | None:
     try:
-        with torch.no_grad(), torch.device("cpu"):
+        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
             return _judge_gate(module)
-    except Exception:  # a gate with weights of its own, say, does not take these numbers
+    except Exception:  # it needs another device or dtype, say, and so is more than a function of these numbers
         return None
 
 
