@@ -161,6 +161,14 @@ STREAMED = [
         moe.sample(Sizes(4, 2, 4, 256, 128), bf16),
         ["project_up.*", "project_down.*", "combine.products", "combine.y"],
     ),
+    (
+        moe.biased(Sizes(150, 2, 3, 136, 200), bf16),
+        [
+            *("project_up.projections", "back_through_down.gated", "back_through_up.products", "sum_for_tokens.dx"),
+            *(f"back_through_gate.{name}" for name in ("projections", "d_projections", "gated", "sorted_x")),
+            *("sum_for_biases.d_projections", "sum_outer_products.left", "sum_outer_products.right"),
+        ],
+    ),
 ]
 
 

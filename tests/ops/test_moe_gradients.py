@@ -17,6 +17,7 @@ from hpex_hidet._ops.moe.cases.samples import as_in_gpt_oss, biased, sample
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.gaudi import _operators
 from schedules import assert_no_spills, run_schedule
+from stand_in_card import Card, our_warnings
 
 _operators.install()
 
@@ -232,3 +233,14 @@ def test_the_other_tilings_of_the_matrices_gradients(turn):
 
     builds = run_schedule(biased(Sizes(150, 2, 3, 136, 200), bf16), pick, [plans.emulator("sm_90", turn)])
     assert_no_spills(builds, "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [SMALL, as_in_gpt_oss(Sizes(9, 2, 3, 40, 24), bf16)], ids=lambda case: case.label)
+def test_the_programs_pass_their_check_at_first_use_when_few_gradients_are_wanted(case, start_process):
+    start_process(Card())
+    with recorded(events.Checked) as checked, our_warnings() as said:
+        for positions in ([0], case.gradients):  # the first call's check covers the matrices' program too
+            gradients(case.function, case.arguments(Inputs("cpu")), positions)
+    assert not said
+    assert [check.build.kernel.name for check in checked] == ["moe", "moe_backward"]

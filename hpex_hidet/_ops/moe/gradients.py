@@ -21,7 +21,7 @@ from hpex_hidet._runtime.plans import Plan, plan
 def allocate(call: Backward) -> list[Tensor]:
     """A matrix's gradient is dense along the same axis as the matrix, or autograd would copy it."""
     experts, grad = validation.check_backward(call), call.grad
-    rows = [(grad, grad.shape), (call.router_weights, call.ids.shape)]
+    rows: list[tuple[Tensor, Sequence[int]]] = [(grad, grad.shape), (call.router_weights, call.ids.shape)]
     rows += [(grad, (experts, like.shape[-1])) for like in (call.projections, grad)]
     results = [like.new_empty(shape) for like, shape in compress(rows, call.wanted)]
     wanted = iter(call.wanted[NOT_MATRICES:])

@@ -60,7 +60,7 @@ class _Mixing(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, wanted = iter(ctx.saved_tensors), [*ctx.needs_input_grad[1:]]
         tensors = dict(zip(("x", "ids", "router_weights", "projections", "down_bias"), saved, strict=False))
-        lists = {name: [*islice(saved, count)] for name, count in ctx.counts.items()}
+        lists: dict[str, Any] = {name: [*islice(saved, count)] for name, count in ctx.counts.items()}
         call = Backward(grad=grad, **tensors, **lists, **ctx.settings, wanted=wanted)
         results = iter(first_derivative(_gradients_of, *call, *call.gate, *call.up, *call.down))
         return None, *(next(results) if is_wanted else None for is_wanted in wanted)

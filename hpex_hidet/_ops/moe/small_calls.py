@@ -16,7 +16,7 @@ _ROWS_IN_ALL = 450  # several tiles for each of three experts
 
 
 def _rows(call: Named) -> Tensor:
-    return call.get("grad", call["x"])
+    return call["grad" if "grad" in call else "x"]
 
 
 def _small_call(call: Named, make: Maker) -> Named:

@@ -121,7 +121,7 @@ def serves(module: nn.Module) -> bool:
     return not obstacle(module)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _required_gate(module: nn.Module) -> tuple[Any, ...]:
     if reason := obstacle(module):
         raise NotImplementedError(
@@ -136,6 +136,6 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     gate_up, down = module.gate_up_proj, module.down_proj
     gating_bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
     x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(down.dtype)
-    routed = x, top_k_index, top_k_weights, [gate_up], [], [down], not module.is_transposed
-    call = Mixture(*routed, activation, 0, gating_bias, down_bias, interleaved, alpha, limit)
+    call = Mixture(x, top_k_index, top_k_weights, [gate_up], [], [down], not module.is_transposed, activation)
+    call = call.replace(gating_bias=gating_bias, down_bias=down_bias, interleaved=interleaved, alpha=alpha, limit=limit)
     return op.mixture(call).to(hidden_states.dtype)

@@ -64,7 +64,7 @@ def sample(
     return Sample(", ".join([*words, *filter(flags.get, flags)]), ours, plain, arguments, gradients, slack)
 
 
-def biased(sizes: Sizes, dtype: torch.dtype, activation: str = "silu", **constants: float) -> Sample:
+def biased(sizes: Sizes, dtype: torch.dtype, activation: str = "silu") -> Sample:
     """Through `functional`, with every gradient."""
     experts, hidden, inner = sizes[2:]
     case = sample(sizes, dtype, activation)
@@ -72,13 +72,13 @@ def biased(sizes: Sizes, dtype: torch.dtype, activation: str = "silu", **constan
     def arguments(make: Inputs) -> tuple[Tensor, ...]:
         return *case.arguments(make), *(make.normal(experts, width, dtype=dtype) for width in (inner, inner, hidden))
 
-    def ours(*given: Tensor) -> Tensor:
-        biases: dict[str, Any] = dict(zip(("gate_bias", "up_bias", "down_bias"), given[6:], strict=True))
-        return functional.mixture_of_experts(*given[:6], activation=activation, **biases, **constants)
+    def ours(x: Tensor, ids: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Tensor) -> Tensor:
+        biases: dict[str, Any] = dict(zip(("gate_bias", "up_bias", "down_bias"), rest, strict=True))
+        return functional.mixture_of_experts(x, ids, weights, gate, up, down, activation=activation, **biases)
 
     def plain(*given: Tensor) -> Tensor:
         lists, biases = ([stack] for stack in given[3:6]), (torch.cat(given[6:8], 1), given[8])
-        return reference.mixture(*given[:3], *lists, True, activation, 0, *biases, **constants)
+        return reference.mixture(*given[:3], *lists, True, activation, 0, *biases)
 
     return Sample(f"{case.label}, biased", ours, plain, arguments, (0, *range(2, 9)))
 
@@ -109,8 +109,8 @@ SAMPLES = [
     sample(Sizes(150, 2, 3, 136, 200), bf16),
     sample(Sizes(5, 8, 64, 72, 40), bf16, fused=True, first=16),
     sample(Sizes(70, 3, 2, 48, 88), fp16, "relu", permuted=False, fused=True, measured=True),
-    sample(Sizes(9, 2, 5, 37, 50), fp32, "gelu"),
     biased(Sizes(150, 2, 3, 136, 200), bf16),
+    sample(Sizes(9, 2, 5, 37, 50), fp32, "gelu"),
 ]
 
 _TINY = SAMPLES[0].arguments
