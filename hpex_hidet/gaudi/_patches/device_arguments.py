@@ -81,7 +81,7 @@ def _to(original: Function) -> Function:
         if not sides.are_apart or type(target) is torch.dtype:
             return original(self, target, *arguments, **keywords)
         if type(target) is not torch.device and isinstance(target, Tensor) and not transfers.sees_one_cpu():
-            target, arguments = target.device, (target.dtype, *arguments)
+            return transfers.moved(original, self, target.device, (target.dtype, *arguments), keywords)
         return transfers.moved(original, self, target, arguments, keywords)
 
     return wrapper

@@ -16,7 +16,7 @@ _cards: set[int] = set()
 
 
 def _new(cls: type, device: Any = "cpu") -> Any:
-    generator = _TorchGenerator.__new__(cls, device := real(device))  # type: ignore[call-arg]
+    generator: Any = _TorchGenerator.__new__(cls, device := real(device))  # type: ignore[call-arg]
     (_cards.add if device is CARD else _cards.discard)(generator._cdata)
     return generator
 
