@@ -1,6 +1,7 @@
 """`attn_implementation="hpex_hidet"`, against transformers' own attention on tiny models with random weights."""
 
 import copy
+import inspect
 import warnings
 
 import pytest
@@ -127,6 +128,7 @@ def test_what_is_not_computed_is_refused(inputs, message):
 
 LONG = torch.randint(1, 64, (2, 40), generator=torch.Generator().manual_seed(0))
 POSITIONS = torch.arange(40)
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 BATCHES = {
     "unpadded": {},
     "left": {"attention_mask": (torch.tensor([[0], [13]]) <= POSITIONS).long()},
@@ -192,7 +194,7 @@ def test_each_decoder_trains_and_decodes_as_the_stock_one(family):
         options = {"max_cache_len": 48} if static else {}
         cache = (transformers.StaticCache if static else transformers.DynamicCache)(config=model.config, **options)
         mask, cuts = BATCHES["left"]["attention_mask"], ((0, 19), (19, 37), (37, 39), (39, 40))
-        chunks = [model(LONG[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits for a, b in cuts]
+        chunks = [model(LONG[:, a:b], **{"attention_mask": mask[:, :b], CACHE: cache}).logits for a, b in cuts]
         return torch.cat(chunks, dim=1)[mask.bool()]
 
     models = ours_and_stock(family)
@@ -223,7 +225,7 @@ def test_encoders_train_as_the_stock_ones(family, batch):
         "bert": (SIZES, {"input_ids": LONG, "attention_mask": mask}),
         "t5": (
             {"vocab_size": 64, "d_model": 64, "num_layers": 1, "num_heads": 4, "d_kv": 16, "d_ff": 32},
-            {"input_ids": LONG, "attention_mask": mask, "decoder_input_ids": LONG.repeat(1, 2)[:, :50]},
+            {"input_ids": LONG, "attention_mask": mask, "decoder_input_ids": LONG, "decoder_attention_mask": mask},
         ),
         "whisper": (
             whisper | {"vocab_size": 64, "pad_token_id": 0},

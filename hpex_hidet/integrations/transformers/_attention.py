@@ -121,10 +121,11 @@ def _request(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None,
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if mask is not None and sight is not None:
         fits = mask.shape == (query.shape[0], 1, query.shape[-2], key.shape[-2])
-        if not fits or (sight.may_be_blind and options.get("s_aux") is None):  # a sink takes all of a blind row
+        is_additive = mask.dtype is not torch.bool or options.get("position_bias") is not None
+        if not fits or (sight.may_be_blind and is_additive and options.get("s_aux") is None):  # a sink takes it all
             sight = None
         elif sight.visible is None:
-            mask, sight, causal = None, None, sight.causal
+            causal, mask, sight = sight.causal, None, None
     return _Request(module, mask, sight, dropout, options.get("scaling"), causal, options, flash)
 
 
@@ -221,4 +222,4 @@ def _packed_spans(request: _Request, query: Tensor, key: Tensor) -> Tensor | Non
 def _biased(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask is None:
         return bias
-    return bias.where(mask, -torch.inf) if mask.dtype is torch.bool else bias + mask
+    return bias.where(mask, torch.finfo(bias.dtype).min) if mask.dtype is torch.bool else bias + mask

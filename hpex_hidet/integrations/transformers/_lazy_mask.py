@@ -26,7 +26,7 @@ class Sight(NamedTuple):
     real: Tensor | None = None
     """Flags, `[batch, 1, 1, keys]`, for padding that has gaps."""
     may_be_blind: bool = False
-    """Whether an additive mask may hide every key from some query. Under "eager", that query then sees them all."""
+    """Whether some query may see no key. Under a finite additive mask, such a query sees them all."""
 
 
 class LazyMask(Tensor):

@@ -64,7 +64,7 @@ def _our_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
     shape, is_eager = (options["batch_size"], 1, queries, options["kv_length"]), follows_eager(config)
     stock = functools.partial(eager_mask if is_eager else sdpa_mask, config=config, mask_function=mask_function)
     has_spans = queries > _FEW_QUERIES and (queries <= shape[3] or _maker_of(mask_function) == _SEES_ALL)
-    is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # and might go on without its class
+    is_recorded = torch._C._is_tracing() or torch.compiler.is_exporting()  # and might go on without its class
     if not (has_spans or is_eager) or is_recorded or options.get("use_vmap") or not _is_a_run(mask_function):
         return stock(**options)
 
@@ -86,7 +86,7 @@ def _our_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
     else:
         visible = _spans_of(mask_function, *indices)
         is_padded = options.get("attention_mask") is not None
-        sight = _with_padding(visible, padding[:, :, 0], is_eager) if is_padded else Sight(visible=visible)
+        sight = _with_padding(visible, padding[:, :, 0]) if is_padded else Sight(visible=visible)
     device = options["device"] if "device" in options else options.get("cache_position", torch.empty(0)).device
     return lazy(sight, shape, options.get("dtype", torch.float32) if is_eager else torch.bool, device)
 
@@ -170,14 +170,14 @@ def _spans_of(rule: Rule, batch: Tensor, head: Tensor, query: Tensor, key: Tenso
     return spans.between(ends[..., 0], ends[..., 1] + 1)
 
 
-def _with_padding(visible: Tensor, real: Tensor, minds_blindness: bool) -> Sight:
+def _with_padding(visible: Tensor, real: Tensor) -> Sight:
     """`real` is `[batch, 1, keys]`."""
     keys = real.shape[2]
     first, end = real.int().argmax(2, keepdim=True), keys - real.flip(2).int().argmax(2, keepdim=True)
     visible = spans.intersection(visible, spans.between(first, end))
     if not (_can_read_values(real) and torch.equal(real.sum(2, keepdim=True), end - first)):
-        return Sight(visible=visible, real=real[:, :, None], may_be_blind=minds_blindness)
-    return Sight(visible=visible, may_be_blind=minds_blindness and bool((visible[..., 0] >= visible[..., 1]).any()))
+        return Sight(visible=visible, real=real[:, :, None], may_be_blind=True)
+    return Sight(visible=visible, may_be_blind=bool((visible[..., 0] >= visible[..., 1]).any()))
 
 
 def _can_read_values(tensor: Tensor) -> bool:

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 from _hpex_kernels.attention.hopper_schedule import HopperSweep
 from helpers import assert_accurate, property_test, recorded
+from hpex_hidet._cases.case import Inputs
 from hpex_hidet._ops.attention.cases.forward import Shape
-from hpex_hidet._ops.attention.cases.training import sample, with_sinks
+from hpex_hidet._ops.attention.cases.training import SAMPLES, sample, with_sinks
 from hpex_hidet._runtime import events
 from hpex_hidet.functional import scaled_dot_product_attention as attention
 from schedules import run_hopper_schedules
+from stand_in_card import Card
 
 fp32, bf16, fp16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -81,7 +83,14 @@ def test_float32_is_precise_under_any_cap(softcap, make):
 
 
 @pytest.mark.slow
-def test_hoppers_backward_pass_takes_sinks():
+def test_the_default_backward_pass_with_its_atomics(make, atomics):
+    assert_accurate(
+        with_sinks(sample(Shape(2, 8, 2, 150, 150, 64), bf16, causal=True, sliding_window=99, softcap=4), 8), make
+    )
+
+
+@pytest.mark.slow
+def test_hoppers_backward_pass_takes_sinks(atomics):
     case = with_sinks(sample(Shape(2, 8, 2, 150, 150, 64), bf16, causal=True), 8)
     assert not run_hopper_schedules(case, lambda schedule: isinstance(schedule, HopperSweep), most=1)
 
@@ -136,3 +145,14 @@ def test_compiled_with_dynamic_shapes(make):
     for tokens in (40, 23):
         tensors = operands(make, tokens)
         torch.testing.assert_close(results(compiled, *tensors), results(attend, *tensors))
+
+
+@pytest.mark.slow
+def test_the_check_at_first_use_passes_both_passes_and_decoding(start_process, monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_STRICT", "1")
+    start_process(Card())
+    with recorded(events.Checked) as checked:
+        for case in SAMPLES:
+            if case.label.endswith("with sinks"):
+                assert_accurate(case, Inputs("cpu"))
+    assert len(checked) == 3

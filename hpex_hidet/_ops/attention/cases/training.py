@@ -91,8 +91,8 @@ def with_sinks(case: Sample, heads: int, trains: bool = True) -> Sample:
         others = case.arguments(make)
         return *others, make.normal(heads, dtype=others[0].dtype, scale=2) + 3
 
-    functions, gradients = map(taking_sinks, (case.function, case.reference)), (*case.gradients, 6) if trains else ()
-    return Sample(f"{case.label} with sinks", *functions, arguments, gradients)
+    ours, exact = taking_sinks(case.function), taking_sinks(case.reference)
+    return Sample(f"{case.label} with sinks", ours, exact, arguments, (*case.gradients, 6) if trains else ())
 
 
 def falling(shape: Shape) -> list[int]:
@@ -187,7 +187,7 @@ BAD_CALLS = [
     _bad("negative boundary", ValueError, "cu_seqlens.*got -1", _with(cu_seqlens=torch.tensor([-1, 5]))),
     _bad("one boundary", ValueError, r"cu_seqlens must have shape \[N\]", _with(cu_seqlens=torch.tensor(5))),
     _bad("dropout above 1", ValueError, "dropout_p must be between 0 and 1, got 1.5", _with(dropout_p=1.5)),
-    _bad("a cap of 0", ValueError, "softcap must be None, or positive.*got 0.0", _with(softcap=0)),
+    _bad("a cap of 0", ValueError, "softcap must be None, or positive.*got 0", _with(softcap=0)),
     _bad("a cap in words", TypeError, "softcap must be.*got str", _with(softcap="50")),
     _bad("sinks in a list", TypeError, "sinks must be a tensor, got list", _with(sinks=[0.0] * 4)),
     _bad("integer sinks", TypeError, "sinks must have dtype.*int64", _with(sinks=torch.arange(4))),
