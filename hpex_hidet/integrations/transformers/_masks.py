@@ -64,7 +64,8 @@ def _our_mask(*, config: Any = None, mask_function: Rule = causal_mask_function,
     shape, is_eager = (options["batch_size"], 1, queries, options["kv_length"]), follows_eager(config)
     stock = functools.partial(eager_mask if is_eager else sdpa_mask, config=config, mask_function=mask_function)
     has_spans = queries > _FEW_QUERIES and (queries <= shape[3] or _maker_of(mask_function) == _SEES_ALL)
-    is_recorded = torch._C._is_tracing() or torch.compiler.is_exporting()  # and might go on without its class
+    # A traced or exported program might go on without the lazy mask's class.
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
     if not (has_spans or is_eager) or is_recorded or options.get("use_vmap") or not _is_a_run(mask_function):
         return stock(**options)
 
