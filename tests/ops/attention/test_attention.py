@@ -51,6 +51,20 @@ def test_decoding_at_any_length(batch, keys, mask, make):
     assert_accurate(sample(Shape(batch, 3, 1, 1, keys, 64), bf16, mask), Inputs(make.device))
 
 
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("capacity", [1024, 1001])
+def test_decoding_reads_only_the_part_of_a_cache_that_its_mask_shows(capacity, additive, make):
+    ranges = [(0, 100), (333, 700), (capacity - 1, capacity), (5, 5), (0, capacity)]
+    q, k, v = qkv(make, 1, capacity, heads=3, kv_heads=1, batch=len(ranges))
+    key = torch.arange(capacity, device=make.device)
+    shown = torch.stack([(first <= key) & (key < end) for first, end in ranges])[:, None, None]
+    mask = torch.zeros_like(shown, dtype=bf16).masked_fill(~shown, -math.inf) if additive else shown
+    check(make, q, k, v, mask)
+    far = torch.stack([(key < first - 16) | (key >= end + 16) for first, end in ranges])[:, None, :, None]
+    spoiled = (cache.masked_fill(far, math.nan) for cache in (k, v))
+    assert torch.equal(FusedSDPA.apply(q, *spoiled, mask), FusedSDPA.apply(q, k, v, mask))
+
+
 @property_test(kept=st.lists(st.booleans(), max_size=4), transposed=st.booleans(), expanded=st.booleans())
 def test_every_mask_shape(kept, transposed, expanded, make):
     make, full = Inputs(make.device), (2, 4, 20, 33)

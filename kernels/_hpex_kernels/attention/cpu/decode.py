@@ -1,7 +1,7 @@
 """Attention for a few query rows, where the time goes on reading the keys and values.
 
 Both are read once for all the rows that share them.
-A task is one split of one head's keys; a second stage merges the splits.
+A task is one split of the keys that one head has in sight; a second stage merges the splits.
 """
 
 import math
@@ -45,6 +45,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
         mask: masks.pointer,
         k_step: i64,
         v_step: i64,
+        next_k: pointer,
         mask_rows: ~i64,
         count: i32,
         scale: f32,
@@ -72,7 +73,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
             total[row] = total[row] * decays[row] + added
         for row, j in grid(padded_rows - rows, block_keys // lanes):
             scores[rows + row, j] = splat(0.0)
-        add_values(sums, decays, cast(scores, ~f32), v, v_step, count, k + block_keys * k_step, k_step)
+        add_values(sums, decays, cast(scores, ~f32), v, v_step, count, next_k, k_step)
 
     @script
     def attention_decode(
@@ -100,7 +101,8 @@ def build(problem: Problem, schedule: Decode, target: Target):
         scale_numbers: scaled.Numbers,
     ):
         scales = scales_of(scale_pointers, scale_numbers)
-        head_rows, split_keys = cast(group * queries, i32), cast(ceil_div(keys, splits * lanes) * lanes, i32)
+        head_rows = cast(group * queries, i32)
+        masked_rows = 1 if (mask_strides[1] | mask_strides[2]) == 0 else rows
         shape = [cast(batch, i32), cast(kv_heads, i32), ceil_div(head_rows, rows), cast(splits, i32)]
         for task in parallel(shape[0] * shape[1] * shape[2] * shape[3]):
             for b, kv_head, row_tile, split in spatial(*shape).on(task):
@@ -125,10 +127,20 @@ def build(problem: Problem, schedule: Decode, target: Target):
                     for j in range(out_vectors):
                         sums[r, j] = splat(0.0)
 
-                key, end = split * split_keys, smaller((split + 1) * split_keys, cast(keys, i32))
+                reach = register_tensor(i32, [2])
+                reach[0], reach[1] = 0, cast(keys, i32)
+                if masks.given:
+                    masks.narrow(reach, mask, mask_rows, masked_rows)
+                vectors = cast(ceil_div(reach[1] - reach[0], lanes), i64)
+                key = reach[0] + cast(vectors * split // splits, i32) * lanes
+                end = smaller(reach[0] + cast(vectors * (split + 1) // splits, i32) * lanes, reach[1])
                 while key < end:
                     count = smaller(end - key, i32(block_keys))
-                    if not (masks.given and masks.hides(mask + key, mask_rows, 1, rows, count)):
+                    if not (masks.given and masks.hides(mask + key, mask_rows, 1, masked_rows, count)):
+                        # After its last keys, a thread most likely goes on to the next head's first.
+                        following = offset_at([b, kv_head, key + count], k_strides)
+                        if key + count == reach[1]:
+                            following = offset_at([b, kv_head + 1, reach[0]], k_strides)
                         block = [
                             k + offset_at([b, kv_head, key], k_strides),
                             v + offset_at([b, kv_head, key], v_strides),
@@ -142,6 +154,7 @@ def build(problem: Problem, schedule: Decode, target: Target):
                             mask + key,
                             k_strides[2],
                             v_strides[2],
+                            k + following,
                             mask_rows,
                             count,
                             scales.of_logits(scale),

@@ -2,14 +2,16 @@
 
 import math
 
-from hidet.lang import i32, i64, u8
+from hidet.lang import i32, i64, meta, u8
 
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.lib.cpu.elements import Elements, partial_loader
 from _hpex_kernels.lib.cpu.loops import chunks
 from _hpex_kernels.lib.cpu.packing import keep_flagged, load_flags
-from _hpex_kernels.lib.cpu.vector import add, one_unless, reduce_lanes, splat, vec
-from _hpex_kernels.lib.script import script
+from _hpex_kernels.lib.cpu.vector import add, keep_first, one_unless, reduce_lanes, splat, vec
+from _hpex_kernels.lib.script import script, smaller
+
+_LONG_STRIDE = 256
 
 
 class Mask:
@@ -17,6 +19,8 @@ class Mask:
 
     `hides(mask, offsets, step, rows, count)` tells whether `count` keys are hidden from every one of `rows` rows,
     whose offsets lie `step` apart.
+
+    `narrow(reach, mask, offsets, rows)` takes from both ends of a range of keys the vectors that no row sees.
     """
 
     def __init__(self, problem: Problem, lanes: int):
@@ -36,7 +40,20 @@ class Mask:
             visible = splat(0.0)
             for row in range(rows):
                 for key, count in chunks(keys, lanes):
-                    visible += one_unless(apply(splat(0.0), mask + offsets[row * step] + key, count), -math.inf)
+                    scores = apply(splat(0.0), mask + offsets[row * step] + key, count)
+                    visible += keep_first(one_unless(scores, -math.inf), count, 0.0)
             return total(~visible) == 0.0
 
-        self.apply, self.hides = apply, hides
+        @script
+        def narrow(reach: ~i32, mask: self.pointer, offsets: ~i64, rows: i32):
+            first, end = reach[0], reach[1]
+            for stride in meta.each([_LONG_STRIDE, lanes]):
+                while first < end and hides(mask + first, offsets, 1, rows, smaller(end - first, i32(stride))):
+                    first += stride
+                last = first + (end - first - 1) // stride * stride
+                while first < last and hides(mask + last, offsets, 1, rows, end - last):
+                    end = last
+                    last -= stride
+            reach[0], reach[1] = smaller(first, end), end
+
+        self.apply, self.hides, self.narrow = apply, hides, narrow

@@ -6,6 +6,7 @@ from hidet.ir.func import Function
 from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, repeat, spatial
 from hidet.lang.cuda import blockIdx, syncthreads, threadIdx
 
+from _hpex_kernels.attention.cuda.masks import hull_finder
 from _hpex_kernels.attention.cuda.parts import MERGED, QUAD, TOP, TOTAL, finisher, floats, merger, part_width
 from _hpex_kernels.attention.cuda.splits import merge_stage, share_of
 from _hpex_kernels.attention.cuda.sweep import QUERY_START, Sweep
@@ -89,6 +90,7 @@ def build(problem: Problem, tiles: Tiles, target: Target):
     sweep, slices, scaled = Sweep(problem, tiles, target, stages_mask=False), tiles.slices(problem), Parameters(problem)
     load_queries = gatherer(sweep.queries, tiles.threads, problem.aligned, _packed_offset, Packing)
     stage_parts, write_result, lane_rows = _part_stager(sweep), _result_writer(sweep), sweep.outputs.lane_rows
+    is_masked, find_hull = bool(problem.mask), hull_finder(problem)
 
     @script
     def attention_decode(
@@ -131,10 +133,16 @@ def build(problem: Problem, tiles: Tiles, target: Target):
         sequence, kv_head = source // cast(kv_heads, i32), source % cast(kv_heads, i32)
         rows, channels = smaller(all_rows - first_row, tiles.rows), sweep.channels_from(first_channel)
 
-        first_key, seen = share_of(cast(keys, i32), tiles.keys, split, parts)
-        own, shared, packing = [sequence, kv_head * group, 0], [sequence, kv_head, first_key], [first_row, tokens]
-
+        own, packing = [sequence, kv_head * group, 0], [first_row, tokens]
         load_queries(QUERY_START, q + offset_at(own, q_strides), rows, problem.head, *packing, *q_strides[1:])
+
+        first_key, end = 0, cast(keys, i32)
+        if is_masked:
+            if (mask_strides[1] | mask_strides[2]) == 0:  # as with padding, or a cache that is not full
+                find_hull(~first_key, ~end, mask + sequence * mask_strides[0], keys)
+        skipped, seen = share_of(end - first_key, tiles.keys, split, parts)
+        first_key += skipped
+        shared = [sequence, kv_head, first_key]
         mask_rows = register_tensor(i64, [lane_rows])
         for r in unrolled(lane_rows):  # rows past the last read its mask again
             mask_rows[r] = _packed_offset(smaller(sweep.scores.row(r), rows - 1), *packing, *mask_strides[1:])

@@ -6,17 +6,20 @@ from typing import Any, Protocol
 from hidet.ir.expr import Expr, if_then_else
 from hidet.ir.func import Function
 from hidet.ir.type import PointerType
-from hidet.lang import boolean, cast, f32, i32, i64, meta, register_tensor, u8, u16
+from hidet.lang import boolean, cast, f32, i32, i64, meta, register_tensor, repeat, spatial, u8, u16, u32
 
 from _hpex_kernels.attention.cuda.softmax import fused, gain_applier, has_bias
 from _hpex_kernels.attention.problem import Problem
-from _hpex_kernels.kernel import ITEM_BYTES
-from _hpex_kernels.lib.cuda.elements import Elements
+from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
+from _hpex_kernels.lib.cuda.elements import WORDS, Elements
 from _hpex_kernels.lib.cuda.maths import LOG2_E
-from _hpex_kernels.lib.cuda.warp_tile import LANE_COLUMN, WarpTile
-from _hpex_kernels.lib.script import script, smaller, unrolled
+from _hpex_kernels.lib.cuda.reduce import WARP, reduce_lanes
+from _hpex_kernels.lib.cuda.shared_tile import CHUNK
+from _hpex_kernels.lib.cuda.warp_tile import LANE, LANE_COLUMN, WarpTile
+from _hpex_kernels.lib.script import larger, script, smaller, unrolled
 
 HIDDEN = -math.inf
+_HIDING_BITS = {"bool": 0, "float16": 0xFC00, "bfloat16": 0xFF80, "float32": 0xFF800000}
 
 
 def edge_hider(scores: WarpTile, causal: bool) -> Function:
@@ -76,6 +79,38 @@ class Mask:
     def has_aligned_pairs(self, mask: Expr, strides: list[Expr]) -> Expr:
         """Whether one load can take each even key together with the next."""
         return ((cast(mask, i64) // self._item_bytes | strides[0] | strides[1] | strides[2]) & 1) == 0
+
+
+def hull_finder(problem: Problem) -> Function:
+    """Gives a whole warp a range that starts at an even key, and holds all the keys that one row of a mask shows."""
+    item_bytes, hiding = ITEM_BYTES[problem.mask or "bool"], _HIDING_BITS[problem.mask or "bool"]
+    item, chunk_keys = {1: u8, 2: u16, 4: u32}[item_bytes], CHUNK // item_bytes
+    hiding_word = u32(hiding * 0x10001 if item_bytes == 2 else hiding)
+    least, greatest = reduce_lanes(smaller, WARP, i32), reduce_lanes(larger, WARP, i32)
+
+    def mine(count: Expr):
+        return (repeat(ceil_div(count, WARP), attrs="u4") * spatial(WARP)).on(LANE)
+
+    @script
+    def find_hull(hull_first: ~i32, hull_end: ~i32, mask: pointer_to_mask(problem), keys: i32):
+        first, end, words, items = keys, 0, register_tensor(u32, [4]), cast(mask, ~item)
+        chunks = keys // chunk_keys if cast(mask, i64) % CHUNK == 0 else 0
+        for chunk in mine(chunks):
+            if chunk < chunks:
+                cast(words, ~WORDS[4])[0] = cast(mask, ~WORDS[4])[chunk]
+                is_shown = False
+                for i in unrolled(4):
+                    is_shown = is_shown or words[i] != hiding_word
+                if is_shown:
+                    first, end = smaller(first, chunk * chunk_keys), (chunk + 1) * chunk_keys
+        for rest in mine(keys - chunks * chunk_keys):
+            key = chunks * chunk_keys + rest
+            if key < keys and items[key] != item(hiding):
+                first, end = smaller(first, key & -2), key + 1
+        hull_end[0] = greatest(end)
+        hull_first[0] = least(smaller(first, hull_end[0]))
+
+    return find_hull
 
 
 def masker(problem: Problem, scores: WarpTile, mask: Applied) -> Function:

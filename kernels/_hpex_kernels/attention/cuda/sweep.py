@@ -176,8 +176,7 @@ class Sweep:
             softmax.finish(totals)
             if value_shortfall != 1:
                 self.outputs.scale(sums, value_shortfall)
-            if self.problem.spans or self.problem.split:  # with no key in sight, the queries are still on their way
-                wait_for_copies(0)
+            wait_for_copies(0)  # with no key in sight, the queries are still on their way
             syncthreads()
 
         return sweep
