@@ -59,6 +59,16 @@ def changed_in_place(logits):
     return torch.cat([twice, view, logits], 1)
 
 
+def changed_through_a_view(logits):
+    logits[:, :-1].div_(2)
+    return logits
+
+
+def compiled(logits):
+    torch.compiler.reset()
+    return torch.compile(lambda x: (x[:, 1:] / 2).log_softmax(-1), backend="aot_eager")(logits)
+
+
 READS = {
     "argmax": lambda logits: logits[..., :-1, :].contiguous().argmax(-1).float(),
     "entropy": lambda logits: (logits.softmax(-1) * logits.log_softmax(-1)).sum(-1),
@@ -76,6 +86,8 @@ READS = {
     "TorchScript": lambda logits: torch.jit.CompilationUnit("def f(x):\n  return x.sin()\n").f(logits),
     "saved": saved_and_loaded,
     "in place": changed_in_place,
+    "through a view": changed_through_a_view,
+    "compiled": compiled,
 }
 
 
@@ -99,6 +111,69 @@ def test_they_are_those_of_their_own_call_after_the_weights_have_changed(models,
         for parameter in model.parameters():
             parameter.data -= parameter.grad
         return output.logits.detach(), output.loss.detach()
+
+    assert_alike(models, run)
+
+
+def test_they_outlast_a_training_in_which_they_had_no_part(models):
+    def run(model):
+        before = model(TOKENS, labels=TOKENS)
+        model(TOKENS).logits.square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data -= parameter.grad
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return torch.nn.functional.cross_entropy(before.logits.flatten(0, 1), TOKENS.flatten()).detach()
+
+    assert_alike(models, run)
+    assert not models[0].lm_head.weight._backward_hooks
+
+
+def test_they_outlast_a_change_of_the_models_dtype(models):
+    def run(model):
+        output = model(TOKENS, labels=TOKENS)
+        model.bfloat16()
+        return output.logits.detach()
+
+    assert_alike(models, run)
+
+
+def test_they_outlast_a_change_to_the_hidden_states_in_inference_mode(models):
+    @torch.inference_mode()
+    def run(model):
+        output = model(TOKENS, labels=TOKENS, output_hidden_states=True)
+        output.hidden_states[-1].mul_(2)
+        return output.logits.clone()
+
+    assert_alike(models, run)
+
+
+def test_a_loss_of_logits_that_have_no_gradient_has_none(models):
+    with torch.no_grad():
+        logits = models[0](TOKENS, labels=TOKENS).logits
+    assert not torch.nn.functional.cross_entropy(logits.view(-1, VOCABULARY), TOKENS.flatten()).requires_grad
+
+
+def test_what_cannot_be_had_from_them_is_not_given_in_silence(models):
+    model = models[0].requires_grad_(False)
+    weight = model.lm_head.weight.requires_grad_()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.from_dlpack(torch.utils.dlpack.to_dlpack(model(TOKENS, labels=TOKENS).logits)).sum()
+    with pytest.warns(UserWarning, match="adds nothing to `logits.grad`"):
+        model(TOKENS, labels=TOKENS).logits.retain_grad()
+    (grad,) = torch.autograd.grad(model(TOKENS, labels=TOKENS).logits.square().mean(), weight, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        (grad + weight).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "index", [(), (..., slice(64)), (slice(None), slice(None), slice(64), ...), (slice(2), ...)], ids=str
+)
+def test_a_loss_function_may_leave_classes_out(models, index):
+    def run(model):
+        model.loss_function = lambda logits, labels, **others: torch.nn.functional.cross_entropy(
+            logits[index].flatten(0, 1), labels.flatten()
+        )
+        return model(TOKENS, labels=TOKENS).loss
 
     assert_alike(models, run)
 

@@ -1,11 +1,13 @@
 """Logits that are worked out only if someone reads them.
 
 While a model runs with labels, its head gives a tensor with no values. It follows the steps that models take on the way
-to a loss, such as scaling and flattening, and `cross_entropy` of it is the fused loss. Any other use computes it.
+to a loss, such as scaling and flattening, and `cross_entropy` of it is the fused loss. Any other use computes it, and
+once the model has returned so does all but a change of dtype.
 """
 
 import numbers
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,15 +17,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import unserializable_hook
 
 from hpex_hidet._ops._core import capture, memory
 from hpex_hidet._ops._core.autocast import autocast_dtype
+from hpex_hidet._ops._core.autograd import first_derivative
 from hpex_hidet._ops.cross_entropy.fused import linear_loss
 from hpex_hidet.integrations.transformers._modules import is_observed
 
 _PROPERTIES = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested"
 _METHODS = "size dim numel __len__ __hash__ register_hook is_floating_point is_complex element_size"
 _READ_NO_VALUES = {*_PROPERTIES.split(), *_METHODS.split()}
+_CONVERSIONS = "float", "to", "contiguous"  # accelerate widens all that a model returns
 
 
 class _Thread(threading.local):
@@ -52,33 +57,47 @@ def are_awaited_from(module: nn.Module) -> bool:
 
 
 class _Inputs:
-    """What the head was given. Its weights will change, so they are copied if the logits are still held by then."""
+    """What the head was given. Its weights will change, so all is copied if the logits are still held by then."""
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.tensors: list[Any] = [x, weight, bias]
         self._versions = _versions(x, weight, bias)
+        self._aliases = _leaves(self.tensors)  # which keep their memory when `model.to` gives the weights another
         self._copies: list[Any] | None = None
-        self.is_unread = True
+        self._is_unread = True
 
     def are_unchanged(self) -> bool:
-        return self._versions == _versions(*self.tensors) and memory.is_whole(self.tensors[1])
+        return self._versions == _versions(*self.tensors) and memory.is_whole(self._aliases[1])
 
-    def copy_weights(self) -> None:
-        if self._copies is None and self.are_unchanged():
-            weights = self.tensors[1:]
-            self._copies = [w if w is None else w.detach().clone().requires_grad_(w.requires_grad) for w in weights]
+    def copy(self) -> None:
+        if self._is_unread and self._copies is None and self.are_unchanged():
+            self._copies = _leaves(self._aliases, Tensor.clone)
+
+    def copy_at_next_gradient(self) -> None:
+        """No training loop changes a weight before it has a gradient, be it from this call or from a later one."""
+        inputs = weakref.ref(self)
+
+        def hook(grad: Tensor) -> None:
+            if held := inputs():
+                held.copy()
+
+        unserializable_hook(hook)
+        for weight in self.tensors[1:]:
+            if weight is not None and weight.requires_grad:
+                weakref.finalize(self, weight.register_hook(hook).remove)
 
     def as_they_were(self) -> list[Any]:
-        self.is_unread = False
-        if self._copies and self._versions[:1] == _versions(self.tensors[0]):
-            copies, self._copies = self._copies, None
-            return [self.tensors[0], *copies]
-        if not self.are_unchanged():
+        if not (self._copies or self.are_unchanged()):
             raise RuntimeError(
                 "the logits of a patched model are computed when first read, and its head or last hidden state has "
                 "since been changed in place. Read them first, as in `outputs.logits.clone()`"
             )
-        return self.tensors
+        copies, self._copies, self._is_unread = self._copies, None, False
+        return copies or self._aliases
+
+
+def _leaves(tensors: list[Any], step: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> list[Any]:
+    return [x if x is None else step(x.detach()).requires_grad_(x.requires_grad) for x in tensors]
 
 
 def _versions(*tensors: Any) -> list[int]:
@@ -118,7 +137,7 @@ class _Values:
                 torch.set_grad_enabled(self.has_gradient),
                 torch._C._DisableAutocast(),
             ):
-                self.leaves = [x if x is None else x.detach().requires_grad_(x.requires_grad) for x in operands]
+                self.leaves = _leaves(operands)
                 self.result = self._step(*self.leaves)
             del self._step, self._operands
         return self.result
@@ -128,13 +147,15 @@ class _Placeholder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: _Values, like: Tensor, device: torch.device, *operands: Tensor | None) -> Tensor:
         ctx.values = values
-        return Tensor._make_wrapper_subclass(_Logits, like.shape, like.stride(), dtype=like.dtype, device=device)
+        logits = Tensor._make_wrapper_subclass(_Logits, like.shape, like.stride(), dtype=like.dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(logits)  # or C++ that asks nobody would read from address 0
+        return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         result, needs = ctx.values.get(), ctx.needs_input_grad[3:]
         leaves = [leaf for leaf, is_needed in zip(ctx.values.leaves, needs, strict=True) if is_needed]
-        grads = iter(torch.autograd.grad(result, leaves, grad, retain_graph=True))
+        grads = iter(first_derivative(partial(torch.autograd.grad, result, leaves, retain_graph=True), grad))
         return None, None, None, *(next(grads) if is_needed else None for is_needed in needs)
 
 
@@ -186,6 +207,7 @@ class _Logits(Tensor):
         return follower
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # which would trace away the gradient
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], _Logits) and args[0].plain is None:
@@ -193,6 +215,8 @@ class _Logits(Tensor):
             if (function.__self__.__name__ if name == "__get__" else name) in _READ_NO_VALUES:
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
+            if name == "retain_grad":
+                warnings.warn("a patched model's fused loss adds nothing to `logits.grad`", stacklevel=3)
             if (result := _without_values(function, *args, **kwargs)) is not None:
                 return result
         args, kwargs = tree_map_only(_Logits, _Logits.read, (args, kwargs))
@@ -217,7 +241,9 @@ def _keeps_whole_rows(index: Any, rank: int) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is Ellipsis or isinstance(part, slice) for part in parts):
         return False
-    return parts[-1] in (slice(None), Ellipsis) or (len(parts) < rank and Ellipsis not in parts)
+    slices = [part for part in parts if part is not Ellipsis]
+    reaches_classes = len(slices) == rank or (Ellipsis in parts and parts[-1] is not Ellipsis)
+    return not reaches_classes or slices[-1] == slice(None)
 
 
 def _next_formula(logits: _Logits, name: str, step: Callable[[Tensor], Tensor], arguments: tuple[Any, ...]) -> Any:
@@ -244,6 +270,9 @@ def _next_formula(logits: _Logits, name: str, step: Callable[[Tensor], Tensor], 
 
 def _without_values(function: Any, logits: _Logits, /, *arguments: Any, **keywords: Any) -> Tensor | None:
     name = getattr(function, "__name__", "")
+    has_returned = _thread.head is None
+    if (has_returned and name not in _CONVERSIONS) or torch.is_grad_enabled() != logits.own_values.has_gradient:
+        return None
     if function is nn.functional.cross_entropy:
         return _fused_loss(logits, *arguments, **keywords)
     if name == "to" and not keywords and arguments == (logits.device,):
@@ -258,17 +287,12 @@ def _without_values(function: Any, logits: _Logits, /, *arguments: Any, **keywor
     return formula and logits.followed_by(step, formula)
 
 
-def _before_backward(inputs: "weakref.ref[_Inputs]", grads: object) -> None:
-    if (held := inputs()) and held.is_unread and held.tensors[1].requires_grad:
-        held.copy_weights()
-
-
 def _fused_loss(logits: _Logits, target: Any, ignore_index: int = -100, reduction: str = "mean", **options: Any) -> Any:
     formula = logits.formula
     has_options = any(value is not None and not (isinstance(value, float) and value == 0) for value in options.values())
     if has_options or logits.dim() != 2 or target.dtype is not torch.int64 or target.shape != logits.shape[:1]:
         return None
-    if not formula.inputs.are_unchanged() or (torch.is_grad_enabled() and not logits.own_values.has_gradient):
+    if not formula.inputs.are_unchanged():
         return None
     x, weight, bias = formula.inputs.tensors
     for select in formula.select:
@@ -280,8 +304,6 @@ def _fused_loss(logits: _Logits, target: Any, ignore_index: int = -100, reductio
             ignore_index=ignore_index, reduction=reduction, scale=scale, softcap=formula.cap
         )
         loss = linear_loss(x, weight, bias, target, **settings, fastest=True)
-    if loss.grad_fn:  # no training loop changes a weight before its gradient is known
-        loss.grad_fn.register_prehook(partial(_before_backward, weakref.ref(formula.inputs)))
     return loss if autocast_dtype(x) else loss.to(logits.dtype)
 
 
@@ -293,7 +315,9 @@ def deferred(
     if _thread.is_sharded or not is_training:  # no backward pass will come first to tell of a change
         if x.numel() < x.shape[-1] ** 2:
             return product(x, weight, bias, dtype)
-        inputs.copy_weights()
+        inputs.copy()
+    else:
+        inputs.copy_at_next_gradient()
     like = torch.empty((*x.shape[:-1], len(weight)), dtype=dtype, device="meta")
     values = _Values(lambda *leaves: product(*leaves, dtype), inputs.as_they_were)
     return _Logits.new_one(values, _Formula(inputs, dtype), like, x, weight, bias)
