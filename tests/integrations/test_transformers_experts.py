@@ -92,7 +92,7 @@ def test_under_autocast_it_errs_no_more_than_twice_the_stock_model(family):
 def test_neither_the_weights_nor_their_gradients_are_copied(family):
     module = experts_of(family)
     arguments = routed(module)
-    assert _experts.serves(module)
+    _experts.experts_forward(module, *arguments)  # the first call tries the gate
     with torch.profiler.profile() as profile:
         y = _experts.experts_forward(module, *arguments)
         y.backward(y.detach())
@@ -120,7 +120,6 @@ def clamped(gate, up, alpha, limit, shift=1):
 def test_a_gate_is_known_by_what_it_computes(gate):
     module = experts_of("gpt_oss")
     module._apply_gate = gate
-    assert _experts.serves(module)
     torch.testing.assert_close(_experts.experts_forward(module, *routed(module)), module(*routed(module)))
 
 
@@ -138,15 +137,14 @@ OTHER_GATES = {
 @pytest.mark.parametrize("name", OTHER_GATES)
 def test_any_other_gate_is_refused(name):
     module = experts_of("mixtral")
-    assert _experts.serves(module)
     module._apply_gate = lambda both: OTHER_GATES[name](*both.chunk(2, -1))
-    assert not _experts.serves(module)
     with pytest.raises(NotImplementedError, match="cannot compute MixtralExperts, as its gate is none of gelu, relu"):
         _experts.experts_forward(module, *routed(module))
 
 
 def test_other_modules_are_refused_with_a_reason():
-    assert "experts interface" in _experts.obstacle(torch.nn.Linear(2, 2))
+    with pytest.raises(NotImplementedError, match="experts interface"):
+        _experts.experts_forward(torch.nn.Linear(2, 2), None, None, None)
     changes = {
         "no gate": ("has_gate", False),
         "norm after": ("has_post_expert_norm", True),
@@ -155,7 +153,7 @@ def test_other_modules_are_refused_with_a_reason():
     }
     for reason, change in changes.items():
         setattr(module := experts_of("mixtral"), *change)
-        assert reason in _experts.obstacle(module)
+        assert reason in _experts.examine(module)
 
 
 def test_a_model_can_ask_for_it_by_name():

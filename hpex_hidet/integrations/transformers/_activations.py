@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from _hpex_kernels.activation.schedule import Kind
 from hpex_hidet._ops.activation import KINDS, activate, activate_halves, reference
 from hpex_hidet.integrations.transformers import _probing, _recipes
-from hpex_hidet.integrations.transformers._modules import Finding, Replacement, is_observed, is_plain, replace
+from hpex_hidet.integrations.transformers._modules import (
+    FOLLOWS_SETTINGS,
+    Finding,
+    Replacement,
+    is_observed,
+    is_plain,
+    replace,
+)
 from hpex_hidet.integrations.transformers._race import Race, rows_kind, run
 
 Activation = Callable[[Tensor], Tensor]
@@ -38,6 +45,8 @@ def kind_of(function: Activation) -> Kind | None:
 
 @_probing.once_for_its_like
 def _recognise(module: nn.Module) -> Kind | None:
+    if _probing.changes_itself(module, _inputs()[0]):
+        return None
     twins = [_probing.stand_in(module, training=training) for training in (False, True)]
     kinds = {kind_of(partial(type(twin).forward, twin)) for twin in twins}
     return kinds.pop() if len(kinds) == 1 else None
@@ -97,7 +106,7 @@ def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
 
 @functools.cache
 def _replacement(kind: Kind) -> Replacement:
-    return Replacement(kind, {"forward": forward, "hpex_hidet_activation": kind})
+    return Replacement(kind, {"forward": forward, "hpex_hidet_activation": kind, **FOLLOWS_SETTINGS})
 
 
 def examine(module: nn.Module) -> Finding:

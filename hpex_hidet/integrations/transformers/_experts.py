@@ -1,5 +1,6 @@
 """`experts_implementation="hpex_hidet"`: our mixture of experts, straight from a module's fused parameters."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ from hpex_hidet._ops._core import checks
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops.moe import op, reference, validation
 from hpex_hidet._ops.moe.arguments import Mixture
+from hpex_hidet.integrations.transformers._modules import FOLLOWS_SETTINGS, Finding, Replacement, is_observed, is_plain
 
 NAME = "hpex_hidet"
 _FOUND = "_hpex_hidet_gate"
-"""The attribute in which a module keeps what its gate was found to compute."""
+"""The attribute in which a module that asks for us by name keeps what its gate was found to compute."""
 _HUGE = 2.0**100  # beyond any limit, and yet a float32
 _SMALL = 2.0**-4
 # Near 0, where the activations differ, and out to where any clamp shows.
@@ -101,41 +103,59 @@ def _obstacle_in_parameters(module: Any) -> str:
     return f"it has more than {MOST_EXPERTS} experts" if len(module.down_proj) > MOST_EXPERTS else ""
 
 
-def forget(module: nn.Module) -> None:
-    """Removes what `serves` or a first call has left on the module."""
-    vars(module).pop(_FOUND, None)
-
-
-def obstacle(module: nn.Module) -> str:
-    """Why `experts_forward` cannot compute the module, or nothing. It judges the gate afresh, and remembers it."""
-    forget(module)
-    if reason := _obstacle_in_parameters(module):
-        return reason
-    if (gate := _gate_of(module)) is None:
-        return f"its gate is none of {', '.join(validation.ACTIVATIONS)}"
-    vars(module)[_FOUND] = tuple(gate)
-    return ""
-
-
-def serves(module: nn.Module) -> bool:
-    return not obstacle(module)
+def _recognise(module: nn.Module) -> _Gate | str:
+    """Its gate, or why we cannot compute it."""
+    reason = _obstacle_in_parameters(module)
+    return reason or _gate_of(module) or f"its gate is none of {', '.join(validation.ACTIVATIONS)}"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _required_gate(module: nn.Module) -> tuple[Any, ...]:
-    if reason := obstacle(module):
+    if isinstance(found := _recognise(module), str):
         raise NotImplementedError(
-            f"experts_implementation={NAME!r} cannot compute {type(module).__name__}, as {reason}. Choose another."
+            f"experts_implementation={NAME!r} cannot compute {type(module).__name__}, as {found}. Choose another."
         )
-    return getattr(module, _FOUND)
+    vars(module)[_FOUND] = gate = tuple(found)
+    return gate
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    gate = getattr(module, _FOUND, None) or _required_gate(module)
+    return _mixture(module, gate, hidden_states, top_k_index, top_k_weights)
+
+
+def _mixture(module: Any, gate: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """As with transformers' "grouped_mm", the result has the dtype of `hidden_states` whatever the weights have."""
-    activation, interleaved, alpha, limit = getattr(module, _FOUND, None) or _required_gate(module)
+    activation, interleaved, alpha, limit = gate
     gate_up, down = module.gate_up_proj, module.down_proj
     gating_bias, down_bias = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
     x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(down.dtype)
     call = Mixture(x, top_k_index, top_k_weights, [gate_up], [], [down], not module.is_transposed, activation)
     call = call.replace(gating_bias=gating_bias, down_bias=down_bias, interleaved=interleaved, alpha=alpha, limit=limit)
     return op.mixture(call).to(hidden_states.dtype)
+
+
+def forward(self: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    is_usual = len(arguments) == 3 and not keywords and not getattr(self, "_is_expert_parallel", False)
+    is_usual = is_usual and not any(is_observed(child) for child in self.children())
+    if is_usual and is_plain(arguments[0]) and is_plain(self.gate_up_proj):
+        return _mixture(self, self.hpex_hidet_gate, *arguments)
+    return self.stock_forward(*arguments, **keywords)
+
+
+@functools.cache
+def _replacement(gate: _Gate) -> Replacement:
+    return Replacement("experts", {"forward": forward, "hpex_hidet_gate": tuple(gate), **FOLLOWS_SETTINGS})
+
+
+def _only_calls_the_interface(forward: Any) -> bool:
+    """Transformers' own does, and so stands for any implementation. A subclass's may do more."""
+    return hasattr(forward, "__wrapped__") and "_experts_implementation" in forward.__code__.co_names
+
+
+def examine(module: nn.Module) -> Finding:
+    if not hasattr(module, "_apply_gate") and not type(module).__name__.endswith("Experts"):
+        return None
+    if isinstance(found := _recognise(module), str):
+        return found
+    return _replacement(found) if _only_calls_the_interface(type(module).forward) else "it has a forward of its own"

@@ -1,14 +1,15 @@
 """Modules that multiply an activation by something, as a gated MLP does.
 
 Their `forward` is traced, and written again with one call for the two steps. The trace gets the module's children and
-its numbers only as symbols, so it fails at any branch and misses none.
+its numbers only as symbols, so a later change to them counts.
 """
 
+import dis
 import functools
 import inspect
 import operator
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from hpex_hidet.integrations.transformers import _activations, _probing
 from hpex_hidet.integrations.transformers._modules import Finding, Replacement, replacement_of
 
 _WRITES = "iadd", "isub", "imul", "itruediv", "setitem"
+_UNTRACED = "JUMP", "WITH", "DEREF", "IMPORT", "POP_TOP", "STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"
+"""Parts of the names of bytecodes."""
 
 
 class _Parts(NamedTuple):
@@ -87,11 +90,24 @@ def _fuse(graph: fx.Graph, product: fx.Node, parts: _Parts) -> bool:
     return True
 
 
+def _is_only_arithmetic(forward: Any) -> bool:
+    """A trace would lose a branch, a `with`, a side effect, and the backward of a Function."""
+
+    def is_torchs(value: object) -> bool:
+        return isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch"
+
+    steps = list(dis.get_instructions(forward))
+    named = [forward.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
+    return all(map(is_torchs, named)) and not any(part in step.opname for step in steps for part in _UNTRACED)
+
+
 @functools.cache
 def _replacement(stock: Callable[..., Any], parts: _Parts) -> Replacement | None:
+    if not _is_only_arithmetic(stock):
+        return None
     try:
         graph = _trace(stock, parts)
-    except Exception:  # it branches, or uses something else of the module
+    except Exception:  # it uses something else of the module
         return None
     products = [node for node in graph.nodes if node.target is operator.mul]
     if any(map(_writes_in_place, graph.nodes)) or not sum(_fuse(graph, node, parts) for node in products):

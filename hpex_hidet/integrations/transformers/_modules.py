@@ -17,6 +17,7 @@ from torch.nn.modules import module as torch_modules
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TORCHS_OWN = frozenset(dir(nn.Module()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,7 @@ def _reduce(module: nn.Module, protocol: object) -> tuple[Any, ...]:
 @functools.cache
 def _fused_class(stock: Any, replacement: Replacement) -> type:
     own = {"hpex_hidet_replacement": replacement, "stock_forward": stock.forward, "__reduce_ex__": _reduce}
+    own["stock_setattr"] = stock.__setattr__
     _our_forwards.add(replacement.members["forward"])
     return _subclass(stock, {**replacement.members, **own})
 
@@ -107,15 +109,32 @@ def restore(module: nn.Module) -> None:
     _change_class(module, stock_class(type(module)))
 
 
+def _replace_if_known(module: nn.Module) -> None:
+    from hpex_hidet.integrations.transformers._examining import examine
+
+    if isinstance(finding := examine(module), Replacement):
+        replace(module, finding)
+
+
+def _set_and_examine(module: Any, name: str, value: Any) -> None:
+    is_setting = name not in _TORCHS_OWN and hasattr(module, name) and not getattr(module, "_is_replica", False)
+    is_setting = is_setting and not (isinstance(value, Tensor) and isinstance(getattr(module, name), Tensor))
+    module.stock_setattr(name, value)
+    if is_setting and can_change_class(module):
+        restore(module)
+        _replace_if_known(module)
+
+
+FOLLOWS_SETTINGS = {"__setattr__": _set_and_examine}
+"""Members for a replacement that a probe chose. The module is examined again when one of its settings changes."""
+
+
 @functools.cache
 def _arriving_class(stock: type) -> type:
     def set_state(module: Any, state: dict[str, Any]) -> None:
-        from hpex_hidet.integrations.transformers._examining import examine
-
         module.__class__ = stock
         module.__setstate__(state)
-        if isinstance(finding := examine(module), Replacement):
-            replace(module, finding)
+        _replace_if_known(module)
 
     return _subclass(stock, {"__setstate__": set_state})
 

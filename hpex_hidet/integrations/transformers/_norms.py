@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hpex_hidet._ops import layer_norm, rms_norm
 from hpex_hidet._ops._core.autocast import reduction_dtype, rms_norm_dtype
 from hpex_hidet.integrations.transformers import _probing, _recipes
-from hpex_hidet.integrations.transformers._modules import Finding, Replacement, is_plain
+from hpex_hidet.integrations.transformers._modules import FOLLOWS_SETTINGS, Finding, Replacement, is_plain
 from hpex_hidet.integrations.transformers._race import Race, rows_kind, run
 
 _USUAL_EPSILONS = 1e-5, 1e-6, 1e-8, 1e-12, torch.finfo(torch.float32).eps
@@ -92,6 +92,8 @@ def _recognise(module: nn.Module) -> _Norm | None:
         return None
     shape = next(iter(weights.values())).shape if weights else getattr(module, "normalized_shape", None)
     inputs = _inputs(shape[-1] if isinstance(shape, tuple) and shape else _WEIGHTLESS_WIDTH)
+    if _probing.changes_itself(module, inputs[1]):
+        return None
     norm = next((norm for norm in _candidates(module, [*weights]) if _computes(module, norm, inputs)), None)
     rule = norm and _dtype_rule(module, inputs[1])
     return norm._replace(dtype_rule=rule) if norm and rule else None
@@ -125,14 +127,15 @@ def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
     if len(arguments) != 1 or keywords or not is_plain(x := arguments[0]):
         return self.stock_forward(*arguments, **keywords)
     weight, bias, _ = self.hpex_hidet_norm.operands(self)
-    if not all(tensor is None or is_plain(tensor) for tensor in (weight, bias)):
+    if not all(tensor is None or (is_plain(tensor) and tensor.shape == x.shape[-1:]) for tensor in (weight, bias)):
         return self.stock_forward(x)
     return run(_LAYER_NORM if self.hpex_hidet_norm.is_centred else _RMS_NORM, self, x)
 
 
 @functools.cache
 def _replacement(norm: _Norm) -> Replacement:
-    return Replacement("layer_norm" if norm.is_centred else "rms_norm", {"forward": forward, "hpex_hidet_norm": norm})
+    members = {"forward": forward, "hpex_hidet_norm": norm, **FOLLOWS_SETTINGS}
+    return Replacement("layer_norm" if norm.is_centred else "rms_norm", members)
 
 
 def examine(module: nn.Module) -> Finding:

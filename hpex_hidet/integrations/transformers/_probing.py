@@ -4,6 +4,7 @@ A probe runs on a stand-in with random weights on the CPU, so it does not matter
 none of our kernels.
 """
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 _SETTINGS = (bool, int, float, str, tuple, type(None), torch.dtype)
+_CONTAINERS = (list, dict, set)
 
 
 @contextmanager
@@ -40,8 +42,23 @@ def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, **attributes
     twin = object.__new__(type(module))
     named = enumerate(module._parameters.items(), 1)
     weights = {name: p if p is None else numbers(*p.shape, seed=seed).to(dtype) for seed, (name, p) in named}
-    vars(twin).update(vars(module) | attributes, _parameters=weights)
+    own = {name: copy.copy(value) if isinstance(value, _CONTAINERS) else value for name, value in vars(module).items()}
+    vars(twin).update(own | attributes, _parameters=weights)
     return twin
+
+
+def changes_itself(module: nn.Module, x: Tensor) -> bool:
+    """As one does that keeps statistics of its inputs."""
+
+    def state(twin: nn.Module) -> dict[str, tuple[int, int]]:
+        return {name: (id(v), len(v) if isinstance(v, _CONTAINERS) else 0) for name, v in vars(twin).items()}
+
+    def changes(twin: nn.Module) -> bool:
+        before = state(twin)
+        outcome(type(twin).forward, twin, x)
+        return state(twin) != before
+
+    return any(changes(stand_in(module, training=training)) for training in (False, True))
 
 
 def outcome(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -96,16 +113,15 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
 
 def once_for_its_like(examine: Callable[[Any], Any]) -> Callable[[nn.Module], Any]:
     """A model has the same module in each layer. This examines only the first."""
-    findings: dict[tuple[type, str, str], Any] = {}
+    findings: dict[tuple[Any, ...], Any] = {}
     usual = vars(nn.Module())
 
     def examine_once(module: nn.Module) -> Any:
         shapes = [(name, p is None or tuple(p.shape)) for name, p in module._parameters.items()]
         own = {name: value for name, value in vars(module).items() if name not in usual}
-        key = type(module), repr(shapes), repr(settings_of(module))
-        if (
-            len(own) > len(settings_of(module).keys() - usual.keys()) or key not in findings
-        ):  # objects may differ inside
+        key = type(module), type(module).forward, repr(shapes), repr(settings_of(module))
+        holds_objects = len(own) > len(settings_of(module).keys() - usual.keys())  # which may differ inside
+        if holds_objects or key not in findings:
             with undisturbed():
                 findings[key] = examine(module)
         return findings[key]
