@@ -165,3 +165,24 @@ def test_a_rule_that_adds_distant_keys_keeps_its_dense_mask(nested):
     options = {"mask_function": rule, "allow_is_causal_skip": False, "config": build("llama").config, **sizes}
     ours, stock = (transformers.AttentionMaskInterface()[name](**options) for name in ("hpex_hidet", "sdpa"))
     assert torch.equal(ours, stock)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_autocast", "tolerance"), [(False, 1e-4), (True, 0.02)], ids=["float32", "autocast"])
+def test_200_steps_of_fine_tuning_follow_the_stock_models_loss(is_autocast, tolerance):
+    def losses(model):
+        optimizer, generator = torch.optim.AdamW(model.parameters(), 1e-3), torch.Generator().manual_seed(0)
+        for _ in range(200):
+            # Each token is the last one plus 1, 2 or 3, so the loss can fall from log(64) to log(3).
+            tokens = torch.randint(1, 4, (8, 32), generator=generator).cumsum(1) % 64
+            with torch.autocast("cpu", enabled=is_autocast):
+                loss = model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    stock = build("llama", tie_word_embeddings=True).train()
+    ours, theirs = list(losses(patch(copy.deepcopy(stock)))), list(losses(stock))
+    assert ours == pytest.approx(theirs, rel=tolerance)
+    assert ours[-1] < 0.4 * ours[0]

@@ -57,9 +57,9 @@ def unpatch(model: Model) -> Model:
     fused = list(filter(replacement_of, modules))
     if wrapped := [module for module in fused if not can_change_class(module)]:
         warnings.warn(
-            f"{_describe(wrapped)} may go on calling hpex_hidet's kernels until that forward is removed", stacklevel=2
+            f"{_describe(wrapped)} may go on calling hpex_hidet's kernels until you remove it and unpatch", stacklevel=2
         )
-    for module in fused:
+    for module in filter(can_change_class, fused):  # the others' wrappers hold our forward, which needs our class
         restore(module)
     for module in modules:
         if stock := vars(module).pop(STOCK_CONFIG, None):
