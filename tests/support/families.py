@@ -102,6 +102,6 @@ class AtenCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        if op.namespace == "aten":
+        if op.namespace == "aten" and not getattr(result, "is_meta", False):
             self.calls.append((op.overloadpacket.__name__, result.shape if isinstance(result, torch.Tensor) else ()))
         return result
