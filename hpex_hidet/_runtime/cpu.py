@@ -1,5 +1,6 @@
 """Launches CPU kernels, on torch's own OpenMP threads."""
 
+import ctypes
 import functools
 import platform
 import re
@@ -28,6 +29,19 @@ def model_name() -> str:
     return model[1].strip() if model else platform.machine()
 
 
+class Entry:
+    """A loaded program's `launch(threads, packed)`."""
+
+    def __init__(self, program: Program) -> None:
+        self._function, self.pack = cxx.load_library(program.binary).launch, argument_packer(program)
+        self._function.restype = None  # ctypes passes an int and bytes rightly, and sooner than with `argtypes`
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value or 0
+
+    def launch(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
+        packed = self.pack(*[0 if t is None else t.data_ptr() for t in tensors], *scalars)
+        self._function(torch.get_num_threads(), packed)
+
+
 class Cpu:
     def __init__(self, arch: str) -> None:
         self.target = Target("cpu", arch)
@@ -40,10 +54,4 @@ class Cpu:
         return torch.get_num_threads()
 
     def load(self, program: Program) -> Runner:
-        entry, pack = cxx.load_library(program.binary).launch, argument_packer(program)
-        entry.restype = None  # ctypes passes an int and bytes rightly by itself, and sooner than with `argtypes`
-
-        def launch(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
-            entry(torch.get_num_threads(), pack(*[0 if t is None else t.data_ptr() for t in tensors], *scalars))
-
-        return launch
+        return Entry(program).launch

@@ -35,6 +35,8 @@ _unserved: dict[Hashable, str] = {}
 """For problems whose every schedule has failed, the reason."""
 shortcuts: dict[Hashable, Any] = {}
 """Whatever holds a plan, put here by `keep`. It is emptied whenever a plan would be chosen differently."""
+era = 0
+"""How often `shortcuts` has been emptied. Whatever holds a plan elsewhere is good for one era."""
 
 
 def run_nothing(tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
@@ -65,6 +67,11 @@ class Plan(Generic[Schedule]):
     @functools.cached_property
     def binding(self) -> Binding:
         return Binding.of(Program("", [], [])) if self._run is run_nothing else _binding_of(self.build)
+
+    @property
+    def entry(self) -> cpu.Entry | None:
+        """If native code can launch it."""
+        return owner if isinstance(owner := getattr(self._run, "__self__", None), cpu.Entry) else None
 
     def launch(self, **named: Any) -> Launch:
         """Takes the kernel's parameters by name, and a sequence for each group. Those of other targets may come too."""
@@ -183,8 +190,14 @@ def plan(
 def keep(key: Hashable, shortcut: object) -> None:
     """The key must cover what a schedule is chosen from: the sizes, torch's threads and deterministic mode."""
     if len(shortcuts) >= _MOST_SHORTCUTS:
-        shortcuts.clear()
+        _end_era()
     shortcuts[key] = shortcut
+
+
+def _end_era() -> None:
+    global era
+    shortcuts.clear()
+    era += 1
 
 
 def _open(place: torch.device) -> Device | str:
@@ -215,8 +228,9 @@ def device_for(place: torch.device) -> Device | str:
 def forget() -> None:
     """Each call will choose its device and schedule afresh, from the results that are stored by then."""
     tuned.forget()
-    for memo in (_devices, _plans, _tuned_plans, _unserved, shortcuts):
+    for memo in (_devices, _plans, _tuned_plans, _unserved):
         memo.clear()
+    _end_era()
 
 
 def _force(host: Device | None, chooser: Chooser | None, loader: Loader | None) -> None:

@@ -39,6 +39,13 @@ def is_watched() -> bool:
     )
 
 
+def are_ops_watched() -> bool:
+    """Whether anything would see, or change, an op that is called below autograd with `__torch_function__` off."""
+    if _count_dispatch_modes() or profiler._is_profiler_enabled or _is_thread_profiled():
+        return True
+    return bool(_C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_BITS)
+
+
 def is_direct(arguments: Sequence[object], has_gradient: bool) -> bool:
     """Whether the dispatcher would only hand these arguments to the implementation, or with a gradient to the Function.
 

@@ -63,7 +63,7 @@ class Op(Generic[Call]):
         self.written = [name for name, kind in types.items() if kind is Written]
         self.words = {word for kind in types.values() if get_origin(kind) is Literal for word in get_args(kind)}
         self._shortcuts = Shortcuts(types, jagged, growing or {})
-        self._bypass = Bypass(self._shortcuts)
+        self._bypass, self.fixed_launch = Bypass(self._shortcuts), self._shortcuts.fixed_launch
         self.registered = dispatch.register(
             f"{name}({arguments.schema()}) -> {schema_type(inspect.signature(allocate).return_annotation)}",
             self._implementation,

@@ -42,6 +42,22 @@ class Repeat(NamedTuple):
     """It takes a later call's result and arguments, and does what `run` did after the launch."""
 
 
+class FixedLaunch(NamedTuple):
+    """All that an op does for arguments of one geometry, as data from which native code can do it."""
+
+    address: int
+    """Of a CPU program's `launch(threads, packed)`."""
+    packed: bytes
+    """With null pointers."""
+    tensors: Sequence[Tensor | None]
+    """What each pointer is to: an argument, a result or the scratch."""
+    results: Sequence[Tensor]
+    scratch: Tensor | None = None
+    zeroed: Tensor | None = None
+    may_decline: bool = False
+    """The function returns whether it did the work."""
+
+
 class Shortcuts:
     """One op's. Their key is the tensors' geometry, the other arguments, the threads and deterministic mode.
 
@@ -70,6 +86,11 @@ class Shortcuts:
             return None
         tensors = (argument for argument in arguments if isinstance(argument, Tensor))
         return shortcut if all(map(memory.is_whole, tensors)) else None
+
+    def fixed_launch(self, arguments: tuple[Any, ...]) -> FixedLaunch | None:
+        """If such a call has been made, and was one launch on the CPU. It reads no tensor's values."""
+        fix = getattr(self.find(arguments), "fix", None)
+        return fix(*arguments) if fix else None
 
     def keep(self, again: Repeat | Shortcut, arguments: tuple[Any, ...], outputs: Any) -> None:
         assert not (isinstance(again, Repeat) and self._growing) or again.regrow, "nothing would check the lengths"
@@ -124,8 +145,10 @@ def _picker(launch: Launch, available: Sequence[Any]) -> Callable[[Sequence[Any]
 
 def _repeating(again: Repeat, arguments: Sequence[Any], result: Any) -> Shortcut | None:
     (launch, scratch, recheck, zeroed, regrow, mend), is_single = again, isinstance(result, Tensor)
-    if not (pick := _picker(launch, (None, scratch, *([result] if is_single else result or ()), *arguments))):
+    outputs = [result] if is_single else result or ()
+    if not (pick := _picker(launch, (None, scratch, *outputs, *arguments))):
         return None
+    zeroed_at = [number for number, output in enumerate(outputs) if output is zeroed]
     plan, new_result = launch.plan, _result_maker(result, zeroed, arguments[0])
     first_scalars, first_size = launch.scalars, 0 if scratch is None else scratch.numel()
     new_scratch = None if scratch is None else _flat_allocator(scratch)
@@ -145,6 +168,21 @@ def _repeating(again: Repeat, arguments: Sequence[Any], result: Any) -> Shortcut
             mend(result, *arguments)
         return result
 
+    def fix(*arguments: Any) -> FixedLaunch | None:
+        if recheck or mend or not (entry := plan.entry):
+            return None
+        scalars, size = first_scalars, first_size
+        if regrow:
+            if not (extent := regrow(*arguments)):
+                return None
+            scalars, size = plan.binding.scalars(extent[0]), extent[1]
+        result, scratch = new_result(arguments[0]), new_scratch(size) if new_scratch and size else None
+        results = [result] if is_single else [*(result or ())]
+        tensors = pick((None, scratch, *results, *arguments))
+        packed, cleared = entry.pack(*[0] * len(tensors), *scalars), next((results[n] for n in zeroed_at), None)
+        return FixedLaunch(entry.address, packed, tensors, results, scratch, cleared)
+
+    repeat.fix = fix  # type: ignore[attr-defined]  # an object with two methods would make every call slower
     return repeat
 
 

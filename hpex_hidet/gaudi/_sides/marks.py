@@ -12,10 +12,10 @@ from torch import Tensor, UntypedStorage
 from torch._C import _functorch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from hpex_hidet._runtime import sides
+from hpex_hidet._runtime import native, sides
 from hpex_hidet._runtime.program import CompileError
 from hpex_hidet._runtime.sides import CARD, HOST
-from hpex_hidet.gaudi import _cpython, _native
+from hpex_hidet.gaudi import _cpython
 from hpex_hidet.hpu._untraced import untraced
 
 # These numbers are also in marks.h and ops.cpp.
@@ -23,7 +23,7 @@ _UNMARKABLE, _HOST, _CARD, _PINNED = range(4)
 _AUTOCAST = {None: 1, torch.bfloat16: 2, torch.float16: 3}
 _ONTO_HOST, _ONTO_CARD = torch.device("cpu", 125), torch.device("cpu", 126)
 
-_FLAGS = "-std=gnu++20", "-O2", "-DNDEBUG"
+_FLAGS = "-O2", "-DNDEBUG"
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (None, ctypes.c_void_p),
     "tensor_address": (ctypes.c_void_p, ctypes.py_object),
@@ -45,10 +45,7 @@ thread = _Thread()
 
 
 def _started() -> Any:
-    folder, root = Path(__file__).parent, Path(torch.__file__).parent
-    source = (folder / "ops.cpp").read_text().replace('#include "marks.h"', (folder / "marks.h").read_text())
-    paths = f"-I{root / 'include'}", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"
-    library = _native.library("sides", source, _FLAGS, f"{torch.__version__} {torch.version.git_version}", paths)
+    library = native.torch_library("sides", Path(__file__).with_name("ops.cpp"), _FLAGS)
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters

@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from hpex_hidet.hpu.graphs._tape import Layout, Slot, Step, leaves
+from hpex_hidet.hpu.graphs._tape import Slot, Step, leaves
 
 
 class NodeSteps(NamedTuple):
@@ -21,9 +20,10 @@ class NodeSteps(NamedTuple):
     gradients: list[Slot]
 
 
-def _zeros(layout: Layout, device: torch.device) -> Tensor:
-    flat = torch.zeros(layout.end_byte // layout.dtype.itemsize, dtype=layout.dtype, device=device)
-    return flat.as_strided(layout.size, layout.stride, layout.offset)
+def _zeros(slot: Slot) -> Step:
+    like = torch.empty(0, dtype=slot.layout.dtype, device=slot.device)
+    elements = slot.layout.end_byte // like.itemsize
+    return Step(torch.ops.aten.new_zeros.default, (like, [elements]), {}, slot, gives_storage=True)
 
 
 def pruned(steps: Sequence[Step], nodes: list[NodeSteps], used: Collection[int], results: list[Slot]) -> list[Step]:
@@ -37,7 +37,7 @@ def pruned(steps: Sequence[Step], nodes: list[NodeSteps], used: Collection[int],
         made = set(leaves(Slot, step.results))
         changed = {slot for slot in step.written if number not in idle or (slot.held is None and slot not in zero)}
         if made & zero:
-            kept += [Step(_zeros, (slot.layout, slot.device), {}, slot) for slot in made & needed]
+            kept += map(_zeros, made & needed)
         elif number in busy or (made | changed) & needed:
             kept.append(step)
             needed.update(ref.slot for ref in step.operands())

@@ -150,7 +150,8 @@ class Recorder:
         """Each replay gets a copy, or updates in place would pile up."""
         self.slots.pop(storage_key(tensor), None)
         slot, original = self._new_slots(tensor, varies=False), tensor.untyped_storage().clone()
-        self.steps.append(Step(_copy_of, (Layout.flat(original, tensor.dtype).over(original), slot.layout), {}, slot))
+        flat = Layout.flat(original, tensor.dtype).over(original)
+        self.steps.append(Step(_aten.clone.default, (flat,), {}, slot, gives_storage=True))
 
     def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _hazards.is_bookkeeping(op) or not self._all_are_plain(op, (args, *kwargs.values())):
@@ -226,10 +227,6 @@ class Recorder:
             away = []
         if away:
             self.needs_host.append(f"{op} uses a tensor on {away[0].device}")
-
-
-def _copy_of(flat: Tensor, layout: Layout) -> Tensor:
-    return flat.clone().as_strided(layout.size, layout.stride, layout.offset)
 
 
 def _marked(value: Any, resized: set[Ref]) -> Any:

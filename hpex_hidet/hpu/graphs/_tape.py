@@ -119,6 +119,8 @@ class Step:
     """A few kernels, such as LSTM's, prepare for a backward pass only if it is on."""
     checks_shapes: bool = False
     written: tuple[Slot, ...] = ()
+    gives_storage: bool = False
+    """Its one result is the slot's whole storage, as a vector."""
 
     def operands(self) -> Iterator[Ref]:
         return leaves(Ref, (*self.args, *self.kwargs.values()))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hpex_hidet.gaudi import _native
+from hpex_hidet._runtime import native
 from hpex_hidet.gaudi._patches.fp8_arithmetic.widening import FP8
 from hpex_hidet.gaudi._patches.replacing import check
 
@@ -73,7 +73,7 @@ def install(is_arithmetic: Callable[[str], bool], compute: Callable[..., Any]) -
     torch has raised a RuntimeError. What is absent is None, and a result of `...` leaves the call to torch.
     """
     _check_python()
-    library = _native.library("fp8_hooks", Path(__file__).with_suffix(".cpp").read_text(), _FLAGS)
+    library = native.library("fp8_hooks", Path(__file__).with_suffix(".cpp").read_text(), _FLAGS)
     codes = tuple(_CODES[dtype] for dtype in FP8)
     types = torch._C.TensorBase, (torch.Tensor, torch.nn.Parameter)
     given = _Torch(*types, *_offsets(), codes, FP8, is_arithmetic, compute)
