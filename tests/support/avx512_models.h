@@ -43,6 +43,10 @@ MODEL vec vmaxps(vec a, vec b) { EACH_LANE(vec, a[i] > b[i] ? a[i] : b[i]); }
 MODEL words vpmuludq(words a, words b) { EACH_LANE(words, uint64_t(a[i & ~1]) * b[i & ~1] >> 32 * (i & 1)); }
 static inline vec vfmadd231ps(vec sum, vec a, vec b) { return sum + a * b; }
 MODEL vec vdpbf16ps(vec sum, vec a, vec b) { EACH_LANE(vec, add_pair_products(sum[i], words(a)[i], words(b)[i])); }
+MODEL words vpmaddwd(words a, words b) {
+    EACH_LANE(words, uint32_t(int16_t(a[i]) * int16_t(b[i])) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16));
+}
+MODEL words vpdpwssd(words sum, words a, words b) { return sum + vpmaddwd(a, b); }
 MODEL void vmovntps(vec *target, vec a) { (uintptr_t)target % sizeof a ? __builtin_trap() : void(*target = a); }
 MODEL void vmovntdq(halves *target, halves a) { (uintptr_t)target % sizeof a ? __builtin_trap() : void(*target = a); }
 MODEL vec in_register(vec a) { return a; }

@@ -45,7 +45,7 @@ def planned(
     the chosen one how often."""
     if device.target.is_cpu:
         chosen = plan(kernel, problem, device, sizes)
-        return chosen, chosen.schedule.tasks(*sizes, device.processors())._asdict()
+        return chosen, chosen.schedule.tasks(problem, *sizes, device.processors())._asdict()
     work = *sizes, device.processors(), ITEM_BYTES[problem.a]
     if depth_splits(_default_tiling(problem, device.target), *work) == 1:
         return plan(kernel, problem, device, sizes), {"splits": 1}

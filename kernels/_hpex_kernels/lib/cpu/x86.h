@@ -79,6 +79,19 @@ INLINE vec vdpbf16ps(vec sum, vec a, vec b) {
     return sum;
 }
 
+// In each lane, the dot product of two pairs of signed 16-bit integers.
+INLINE words vpmaddwd(words a, words b) {
+    words result;
+    asm("vpmaddwd %2, %1, %0" : "=v"(result) : "v"(a), "v"(b));
+    return result;
+}
+
+// The same, added to a sum. It is part of VNNI, which every CPU with AVX-512 BF16 has.
+INLINE words vpdpwssd(words sum, words a, words b) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 // Stores that bypass the cache. The target must be aligned to its own size.
 INLINE void vmovntps(vec *target, vec a) { asm("vmovntps %1, %0" : "=m"(*target) : "v"(a)); }
 INLINE void vmovntdq(halves *target, halves a) { asm("vmovntdq %1, %0" : "=m"(*target) : "v"(a)); }

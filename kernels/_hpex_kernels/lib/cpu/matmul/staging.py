@@ -48,7 +48,7 @@ def _stored_word_loader(along: bool) -> Function:
     return load_words
 
 
-def _word_loader(operand: Operand, words: Words) -> Function:
+def word_loader(operand: Operand, words: Words) -> Function:
     """`load(pair, source, step)` gives two vectors of words. Each word's items are neighbours in the sum."""
     if words.paired and operand.dtype == "bfloat16":
         return _stored_word_loader(operand.along)
@@ -82,7 +82,7 @@ def stager(
     Vector j of staged row i goes to `staged[place(i, j)]`. Zeros follow up to the units, and to a whole patch.
     Unless `picks` is null, line i is number `picks[i]` of the source. That takes patches of one line.
     """
-    lanes, reader, load_words = words.lanes, Reader(operand.dtype, words.lanes), _word_loader(operand, words)
+    lanes, reader, load_words = words.lanes, Reader(operand.dtype, words.lanes), word_loader(operand, words)
     word_lines, word_items = (1, words.items) if operand.along else (words.items, 1)
     pairs = lanes if transposes else 1
     height, width = pairs * word_lines, 2 * lanes * word_items
