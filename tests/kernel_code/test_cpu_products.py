@@ -3,9 +3,7 @@
 The operands are small integers, so every order of summing gives the same bits. Each ends at a page that cannot be read.
 """
 
-import ctypes
 import itertools
-import mmap
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from hypothesis import strategies as st
 
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cpu.matmul.tiling import tilings
-from helpers import far_apart, property_test
+from helpers import before_guard_page, far_apart, property_test
 from hpex_hidet import functional
 from hpex_hidet._cases.case import DTYPES
 from hpex_hidet._runtime import plans
@@ -26,13 +24,6 @@ ARCHS = "avx2", "avx512", "avx512_bf16"
 LAYOUTS = "NT", "NN", "TN", "TT"
 FORMATS = {"NT": (e4m3, e4m3), "NN": (e5m2, e5m2), "TN": (e5m2, e4m3), "TT": (e4m3, e5m2)}
 SCHEDULES = range(len(tilings(Target("cpu", "avx2"))))
-
-
-def before_guard_page(tensor):
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
-    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def integers(rows, columns, dtype, transposed=False):

@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from contextlib import contextmanager
 
 import hypothesis
 import pytest
+import torch
 from hypothesis import strategies as st
 
 from hpex_hidet._cases.accuracy import measure
@@ -41,6 +44,14 @@ def far_apart(rows, dim=-2):
     rows = rows.movedim(dim, 0).contiguous()
     storage = rows.new_empty((len(rows) - 1) * 2**30 + rows[0].numel())
     return storage.as_strided(rows.shape, (2**30, *rows.stride()[1:])).copy_(rows).movedim(0, dim)
+
+
+def before_guard_page(tensor):
+    """A copy that ends where memory stops being readable."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 @st.composite

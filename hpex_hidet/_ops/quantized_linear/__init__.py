@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from _hpex_kernels.quantized_linear.cpu_schedule import CpuSchedule
 from _hpex_kernels.quantized_linear.problem import FEW_ROWS, Problem
 from _hpex_kernels.quantized_linear.schedule import QUANTIZED_LINEAR
 from hpex_hidet._ops._core import checks, layout
@@ -65,12 +66,16 @@ def _run(device: Device, out: Tensor, call: QuantizedLayer) -> Repeat | None:
     if not QUANTIZED_LINEAR.space(problem, device.target):
         raise Unserved(f"there is no program for {device.target}")
     chosen = plan(QUANTIZED_LINEAR, problem, device, (rows, columns, depth))
+    shares, scratch = {}, None
+    if isinstance(chosen.schedule, CpuSchedule):
+        tasks = chosen.schedule.tasks(problem, rows, columns, depth, device.processors())
+        shares, scratch = tasks._asdict(), codes.new_empty(tasks.workers * tasks.worker_words)
     started = chosen.launch(
         x=input if x.data_ptr() == input.data_ptr() else x,  # only a launch of the op's own tensors can be repeated
         **dict(codes=codes.contiguous(), scales=scales.contiguous(), bias=bias, out=out),
-        **dict(rows=rows, columns=columns, depth=depth, x_step=x.stride(0)),
+        **dict(rows=rows, columns=columns, depth=depth, x_step=x.stride(0), scratch=scratch, **shares),
     )
-    return Repeat(started)
+    return Repeat(started, scratch)
 
 
 def _sizes(call: Named) -> tuple[int, int, int]:

@@ -1,0 +1,201 @@
+"""The product on the CPU. A lane is one output, so each group is summed exactly in integers and then scaled.
+
+A task first rounds its rows to digits, as strips of `[groups, lines]` records. It then cuts its panels into equal
+runs, since memory is fastest when a few long streams are read side by side. A tile takes one panel from each run.
+"""
+
+from hidet.ir.func import Function
+from hidet.lang import cast, f32, grid, i32, i64, meta, register_tensor, u16, u32
+
+from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line, parallel
+from _hpex_kernels.lib.cpu.vector import prefetch, splat, vec
+from _hpex_kernels.lib.cpu.words import load_words, same_words, words
+from _hpex_kernels.lib.script import primitive, script, smaller
+from _hpex_kernels.quantized_linear.cpu_digits import OFFSET, WORTH, group_rounder
+from _hpex_kernels.quantized_linear.cpu_schedule import DIGITS, RECORD, CpuSchedule
+from _hpex_kernels.quantized_linear.problem import GROUP, PANEL, Problem
+
+_code_pairs = primitive(
+    "code_pairs", [words, i32, i32], words, "(words)((wide_halves)a >> b * c & (uint16_t)((1 << c) - 1))"
+)
+"""`code_pairs(codes, index, bits)`."""
+_add_products = primitive(
+    "add_digit_products", [words, words, words], words, "a + vpmaddwd(b, c)", avx512_bf16="vpdpwssd(a, b, c)"
+)
+_as_floats = primitive("signed_as_floats", [words], vec, "__builtin_convertvector((integers)a, vec)")
+
+
+class _Tile:
+    """So many lines, by one panel of each run."""
+
+    def __init__(self, problem: Problem, lanes: int, lines: int, runs: int):
+        self.problem, self.lanes, self.lines, self.runs = problem, lanes, lines, runs
+        self.parts = PANEL // lanes
+        self.vectors, self.block_words = runs * self.parts, problem.bits * PANEL
+
+    def group_adder(self) -> Function:
+        """`blocks` has the number of each run's block. The one `ahead` of it is prefetched."""
+        bits, lanes, lines, parts, vectors = self.problem.bits, self.lanes, self.lines, self.parts, self.vectors
+        pairs, scale_items = 16 // bits, Elements("bfloat16", lanes)
+        unrolling = "u" if lines <= 2 else "."
+
+        @script
+        def add_group(totals: vec[lines, vectors], records: ~u32, codes: ~u32, scales: ~u16, blocks: ~i64, ahead: i64):
+            sums, weights = register_tensor(words, [lines, vectors]), register_tensor(words, [vectors])
+            for i, j in in_registers(lines, vectors):
+                sums[i, j] = same_words(records[i * RECORD + OFFSET])
+            for run in in_registers(self.runs):
+                prefetch(scales + (blocks[run] + 2 * ahead) * PANEL)
+            for word in grid(bits, attrs=unrolling):
+                for run in in_registers(self.runs):
+                    prefetch(codes + (blocks[run] + ahead) * self.block_words + word * PANEL)
+                for pair in in_registers(pairs):
+                    for run, part in in_registers(self.runs, parts):
+                        stored = load_words(codes + blocks[run] * self.block_words + word * PANEL + part * lanes)
+                        weights[run * parts + part] = _code_pairs(stored, pair, bits)
+                    for i in in_registers(lines):
+                        digits = same_words(records[i * RECORD + word * pairs + pair])
+                        for j in in_registers(vectors):
+                            sums[i, j] = _add_products(sums[i, j], digits, weights[j])
+            worths = cast(records, ~f32)
+            for run, part in in_registers(self.runs, parts):
+                scale, j = scale_items.load(scales + blocks[run] * PANEL + part * lanes, lanes), run * parts + part
+                for i in in_registers(lines):
+                    totals[i, j] += _as_floats(sums[i, j]) * scale * worths[i * RECORD + WORTH]
+
+        return add_group
+
+    def storer(self) -> Function:
+        digits, lanes, items = DIGITS[self.problem.dtype], self.lanes, Elements(self.problem.dtype, self.lanes)
+
+        @out_of_line
+        @script
+        def store(out: items.pointer, bias: items.pointer, totals: ~vec, panels: ~i32, rows: i32, columns: i64):
+            for row in range(smaller(rows, i32(self.lines // digits))):
+                for j in range(self.vectors):
+                    column = panels[j // self.parts] * PANEL + j % self.parts * lanes
+                    values, count = totals[row * digits * self.vectors + j], cast(columns - column, i32)
+                    if digits == 2:
+                        values += totals[(row * digits + 1) * self.vectors + j]
+                    if self.problem.has_bias:
+                        values += items.load(bias + column, count)
+                    items.store(out + row * columns + column, values, count)
+
+        return store
+
+    def task_runner(self, lead: int) -> Function:
+        lines, runs, items = self.lines, self.runs, Elements(self.problem.dtype, self.lanes)
+        strip_rows, blocks_ahead = lines // DIGITS[self.problem.dtype], lead // (4 * self.block_words)
+        add_group, store = self.group_adder(), self.storer()
+
+        @out_of_line
+        @script
+        def multiply(
+            out: items.pointer,
+            bias: items.pointer,
+            records: ~u32,
+            codes: ~u32,
+            scales: ~u16,
+            rows: i32,
+            first: i32,
+            count: i32,
+            columns: i64,
+            groups: i64,
+        ):
+            strips, length = ceil_div(rows, strip_rows), ceil_div(count, runs)
+            panels, blocks = register_tensor(i32, [runs]), register_tensor(i64, [runs])
+            totals, kept = register_tensor(vec, [lines, self.vectors]), register_tensor(vec, [lines * self.vectors])
+            # Several strips share the prefetching of each run's next panel, in 65536ths of a block.
+            pace, start = 65536 // strips, (groups if strips > 1 else i64(blocks_ahead)) * 65536
+            for turn in range(length):
+                for run in in_registers(runs):  # a run that is past the end repeats the last panel
+                    panels[run] = first + smaller(turn + run * length, count - 1)
+                    blocks[run] = panels[run] * groups
+                fetched = start
+                for strip in range(strips):
+                    for i, j in in_registers(lines, self.vectors):
+                        totals[i, j] = splat(0.0)
+                    for step in range(groups):
+                        group = cast(step, i64)
+                        own = [records + (strip * groups + group) * (lines * RECORD), codes + group * self.block_words]
+                        add_group(totals, *own, scales + group * PANEL, blocks, (fetched >> 16) - group)
+                        fetched += pace
+                    for i, j in in_registers(lines, self.vectors):
+                        kept[i * self.vectors + j] = totals[i, j]
+                    top = strip * strip_rows
+                    store(out + top * columns, bias, kept, panels, rows - top, columns)
+
+        return multiply
+
+
+def _rows_rounder(problem: Problem, lanes: int) -> Function:
+    round_group, digits = group_rounder(problem, lanes), DIGITS[problem.dtype]
+
+    @out_of_line
+    @script
+    def round_rows(
+        records: ~u32, x: Elements(problem.dtype, lanes).pointer, step: i64, rows: i32, depth: i64, lines: i32
+    ):
+        """Zeros fill up the last strip of `lines`."""
+        groups, strip_rows = ceil_div(depth, GROUP), lines // digits
+        for row in range(ceil_div(rows, strip_rows) * strip_rows):
+            own = records + (row // strip_rows * groups * lines + row % strip_rows * digits) * RECORD
+            length = cast(depth, i32) if row < rows else 0
+            for group in range(groups):
+                round_group(
+                    own + cast(group, i64) * lines * RECORD, x + row * step + group * GROUP, length - group * GROUP
+                )
+
+    return round_rows
+
+
+def _tiles(problem: Problem, schedule: CpuSchedule, lanes: int) -> list[_Tile]:
+    """Lower ones serve the calls that have fewer lines."""
+    lower = [lines for lines in (1, 2, 4) if problem.few_rows and DIGITS[problem.dtype] <= lines < schedule.tile_lines]
+    tiles = [_Tile(problem, lanes, lines, max(schedule.tile_panels, 2)) for lines in lower]
+    return [*tiles, _Tile(problem, lanes, schedule.tile_lines, schedule.tile_panels)]
+
+
+def build(problem: Problem, schedule: CpuSchedule, target: Target):
+    pointer, round_rows = Elements(problem.dtype, target.lanes).pointer, _rows_rounder(problem, target.lanes)
+    tiles = _tiles(problem, schedule, target.lanes)
+    choices = [
+        (low, tile.lines, tile.task_runner(schedule.lead))
+        for low, tile in zip([0, *(tile.lines for tile in tiles)], tiles)
+    ]
+
+    @script
+    def quantized_linear(
+        x: pointer,
+        codes: ~u32,
+        scales: ~u16,
+        bias: pointer,
+        out: pointer,
+        scratch: ~u32,
+        rows: i64,
+        columns: i64,
+        depth: i64,
+        x_step: i64,
+        task_rows: i64,
+        task_panels: i64,
+        workers: i64,
+        worker_words: i64,
+    ):
+        panels, groups = ceil_div(columns, PANEL), ceil_div(depth, GROUP)
+        across = ceil_div(panels, task_panels)
+        for worker in parallel(workers):
+            records, task = scratch + worker * worker_words, cast(worker, i64)
+            while task < ceil_div(rows, task_rows) * across:
+                top, first = task // across * task_rows, task % across * task_panels
+                height = cast(smaller(rows - top, task_rows), i32)
+                share = [height, cast(first, i32), cast(smaller(panels - first, task_panels), i32)]
+                wanted = smaller(height * DIGITS[problem.dtype], i32(schedule.tile_lines))
+                for low, lines, multiply in meta.each(choices):
+                    if low < wanted and wanted <= lines:
+                        round_rows(records, x + top * x_step, x_step, height, depth, lines)
+                        multiply(out + top * columns, bias, records, codes, scales, *share, columns, groups)
+                task += workers
+
+    return [quantized_linear]
