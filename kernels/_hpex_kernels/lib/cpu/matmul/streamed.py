@@ -17,8 +17,7 @@ from _hpex_kernels.lib.script import larger, script, smaller
 _TILE_ROWS = 4
 _HEIGHTS = [(0, 1), (1, 2), (2, _TILE_ROWS)]  # each tile serves more rows than the first number, up to the second
 _STAGED = 4096  # the words of the left operand that are kept in the first cache
-_LONGEST = 8192  # the most words of a row that are staged
-_STAGED_PITCH = _LONGEST + 144  # nine cache lines more, so that the rows' current lines share no set
+_STAGED_PITCH = _STAGED + 144  # nine cache lines more, so that the rows' current lines share no set
 _RUNS = 4  # the streams that are read side by side, when the sum runs along the lines
 _LEAD = 1024  # how many bytes ahead a stream is prefetched
 _SHARED = 1024  # the words of a line that several strips take in turn
@@ -38,8 +37,8 @@ class _Along:
         self._gain = Reader(left.dtype, target.lanes).gain * self.right.gain
 
     def stretch(self, rows: Expr) -> Expr:
-        """In words. One strip of rows breaks no stream that it need not, and several stay in the first cache."""
-        return if_then_else(rows <= _TILE_ROWS, _LONGEST, _SHARED)
+        """In words. Longer ones would lose accuracy, and several strips' lines would leave the first cache."""
+        return if_then_else(rows <= _TILE_ROWS, _STAGED, _SHARED)
 
     def _multiplier(self, rows: int, runs: int) -> Function:
         lanes = self.words.lanes
