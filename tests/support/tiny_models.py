@@ -35,7 +35,7 @@ def build(family, attention="sdpa", kind=transformers.AutoModelForCausalLM, size
 
 def left_padded(tokens):
     mask = torch.ones_like(tokens)
-    mask[1, :3] = 0
+    mask[1:2, :3] = 0
     return mask
 
 

@@ -29,7 +29,7 @@ _MOST_OWN_BYTES = 8 << 20  # of the graphs' constants, or that of `_FEW_GRAPHS` 
 _FEW_GRAPHS = 16
 
 
-def _is_being_traced() -> bool:
+def is_being_traced() -> bool:
     """Another capture, a tracer or a transform must see the ops themselves."""
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or forward_ad._current_level >= 0:
         return True
@@ -153,7 +153,7 @@ class GraphCache(Unwatched):
             warnings.warn(f"{name} runs without an HPU graph, as {reason}", stacklevel=1)
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if _is_being_traced():
+        if is_being_traced():
             return None
         try:
             if torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):

@@ -3,12 +3,27 @@
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from hpex_hidet.integrations.transformers import _activations, _experts, _gates, _linear, _loss, _norms, _rotations
+from hpex_hidet.integrations.transformers import (
+    _activations,
+    _experts,
+    _gates,
+    _generation,
+    _linear,
+    _loss,
+    _norms,
+    _rotations,
+)
 from hpex_hidet.integrations.transformers._modules import Finding, Replacement, can_change_class
+
+
+def _examine_model(module: nn.Module) -> Finding:
+    finding = _loss.examine(module)
+    return _generation.with_fast_steps(finding, type(module)) if isinstance(finding, Replacement) else finding
+
 
 _EXAMINERS = (
     _linear.examine,
-    _loss.examine,
+    _examine_model,
     _experts.examine,
     _activations.examine,
     _norms.examine,

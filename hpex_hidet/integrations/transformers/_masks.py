@@ -13,7 +13,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, eager_mask, sdpa_mask
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    and_masks,
+    causal_mask_function,
+    eager_mask,
+    sdpa_mask,
+    sliding_window_overlay,
+)
 
 from hpex_hidet._ops._core import capture
 from hpex_hidet._ops.attention import spans
@@ -46,7 +53,21 @@ class _Origin(NamedTuple):
 _origins = WeakIdKeyDictionary()
 
 
+class WindowedLength(int):
+    """The keys of a cache that stands for a sliding one, and holds older tokens than that would."""
+
+    window: int | None
+
+    @classmethod
+    def of(cls, keys: int, window: int | None) -> "WindowedLength":
+        length = cls(keys)
+        length.window = window
+        return length
+
+
 def make_mask(**arguments: Any) -> Tensor | None:
+    if isinstance(keys := arguments["kv_length"], WindowedLength) and keys.window:  # some models leave it to the cache
+        arguments["mask_function"] = and_masks(arguments["mask_function"], sliding_window_overlay(keys.window))
     mask = _our_mask(**arguments)
     if mask is not None and not torch.compiler.is_compiling():
         _origins[mask] = _Origin(arguments, {})

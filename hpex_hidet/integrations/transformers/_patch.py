@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from hpex_hidet.integrations.transformers import _generation
 from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
 from hpex_hidet.integrations.transformers._config import stock_of, view_of
 from hpex_hidet.integrations.transformers._examining import examine
@@ -61,6 +62,7 @@ def unpatch(model: Model) -> Model:
         )
     for module in filter(can_change_class, fused):  # the others' wrappers hold our forward, which needs our class
         restore(module)
+        _generation.forget(module)
     for module in modules:
         if stock := vars(module).pop(STOCK_CONFIG, None):
             vars(module)["config"] = _restored_config(module.config, stock)
