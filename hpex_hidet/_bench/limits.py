@@ -1,4 +1,4 @@
-"""What the hardware can do at best: a copy for a case that moves bytes, a large matmul for one that computes."""
+"""What the hardware can do at best: a copy or a read for a case that moves bytes, else a large matmul."""
 
 import functools
 import itertools
@@ -17,6 +17,7 @@ from hpex_hidet._cases.case import SHORT_NAMES, Benchmark
 from hpex_hidet._ops._core.checks import DTYPE_NAMES
 
 _LARGEST_COPY = 1 << 30  # far beyond any cache, so a larger one has the same rate
+_LINEARS: list[Callable[..., Tensor]] = [torch.nn.functional.linear, functional.linear]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,20 @@ def _copy(bytes_moved: int, device: torch.device, copies: int) -> Yardstick:
     return Yardstick("copy", "B", [source.clone for source in sources], 2 * sources[0].nbytes, bytes_moved)
 
 
+def _quickest(calls: Sequence[Call]) -> int:
+    for call in calls:
+        call()  # ours may compile
+    timings = race({str(number): [call] for number, call in enumerate(calls)}, Rules(clocks.wall_time, seconds=0.2))
+    return int(min(timings, key=lambda name: timings[name].median))
+
+
+def read(bytes_read: int, device: torch.device) -> Yardstick:
+    """By whichever is quickest of a sum, torch's product with a vector, and ours."""
+    matrix = torch.ones(_LARGEST_COPY // 4 // 1024, 1024, device=device)
+    calls = [matrix.sum, *(functools.partial(linear, matrix[0], matrix) for linear in _LINEARS)]
+    return Yardstick("read", "B", [calls[_quickest(calls)]], matrix.nbytes, bytes_read)
+
+
 def _product(linear: Callable[..., Tensor], size: int, dtype: torch.dtype, device: torch.device) -> Call:
     return functools.partial(linear, *torch.randn(2, size, size, device=device).to(dtype))
 
@@ -44,13 +59,8 @@ def _product(linear: Callable[..., Tensor], size: int, dtype: torch.dtype, devic
 @functools.cache
 def _quickest_on_cpu(dtype: torch.dtype) -> tuple[Callable[..., Tensor], torch.dtype]:
     """Torch's or ours. A CPU with no 16-bit arithmetic does better to widen, as a good kernel would."""
-    linears: list[Callable[..., Tensor]] = [torch.nn.functional.linear, functional.linear]
-    ways = {str(way): way for way in itertools.product(linears, {dtype, torch.float32} & DTYPE_NAMES.keys())}
-    products = {name: [_product(linear, 512, own, torch.device("cpu"))] for name, (linear, own) in ways.items()}
-    for (product,) in products.values():
-        product()  # ours may compile
-    timings = race(products, Rules(clocks.host_time, seconds=0.2))
-    return ways[min(timings, key=lambda name: timings[name].median)]
+    ways = list(itertools.product(_LINEARS, {dtype, torch.float32} & DTYPE_NAMES.keys()))
+    return ways[_quickest([_product(linear, 512, own, torch.device("cpu")) for linear, own in ways])]
 
 
 def matmul(flops: int, dtype: torch.dtype, device: torch.device) -> Yardstick:

@@ -18,7 +18,7 @@ from hpex_hidet._runtime.program import CompileError
 if TYPE_CHECKING:  # it needs transformers
     from hpex_hidet._cases.whole_model import Contest
 
-ONLY_WHEN_NAMED = ("model", "gaudi")
+ONLY_WHEN_NAMED = ("model", "large_model", "gaudi")
 NAMES = (*ALL_CASES, "host", *ONLY_WHEN_NAMED)
 
 Job = Callable[[], Result]
@@ -27,7 +27,6 @@ _CPU_RULES = Rules(clocks.host_time, seconds=2.0)
 _GPU_RULES = Rules(clocks.kernel_time, seconds=0.3, most_calls=16)
 _HOST_RULES = Rules(clocks.host_time, seconds=1.0, most_calls=100)
 _MODEL_RULES = Rules(clocks.wall_time, seconds=5.0)
-_MODEL_GROUP = "Whole model"
 
 
 def host_benchmarks() -> list[Benchmark]:
@@ -36,11 +35,12 @@ def host_benchmarks() -> list[Benchmark]:
 
 def _time_model(contest: "Contest", device: torch.device) -> Result:
     yardstick = limits.matmul(contest.flops, contest.dtype, device) if contest.flops else None
+    yardstick = limits.read(contest.bytes_read, device) if contest.bytes_read else yardstick
     contenders: dict[str, Sequence[Call]] = {name: [call] for name, call in contest.peers.items()}
     contenders |= {"ours": [contest.patched]} | ({"limit": yardstick.calls} if yardstick else {})
     timings = race(contenders, _MODEL_RULES)
     limit = yardstick.limit(timings.pop("limit")) if yardstick else None
-    return Result(_MODEL_GROUP, contest.label, timings.pop("ours"), timings, limit)
+    return Result(contest.group, contest.label, timings.pop("ours"), timings, limit)
 
 
 def _model_jobs(contests: Iterable["Contest"], device: torch.device) -> Iterator[Job]:
@@ -50,7 +50,7 @@ def _model_jobs(contests: Iterable["Contest"], device: torch.device) -> Iterator
     except CompileError:
         raise
     except RuntimeError as error:  # each workload checks its logits as it is made
-        yield partial(Result, _MODEL_GROUP, "patched model", failure=one_line(error))
+        yield partial(Result, "Whole model", "patched model", failure=one_line(error))
 
 
 def _time_gaudi_mode(model: str, device: torch.device) -> Result:
@@ -61,10 +61,10 @@ def _time_gaudi_mode(model: str, device: torch.device) -> Result:
 
 def jobs(name: str, device: torch.device) -> Iterable[Job]:
     """Each job times one case. `model` raises ImportError without transformers."""
-    if name == "model":
-        from hpex_hidet._cases.whole_model import model_workloads
+    if name in ("model", "large_model"):
+        from hpex_hidet._cases import whole_model
 
-        return _model_jobs(model_workloads(device), device)
+        return _model_jobs((whole_model.small_model if name == "model" else whole_model.large_model)(device), device)
     if name == "gaudi":
         return [partial(_time_gaudi_mode, model, device) for model in gaudi_mode.MODELS]
     if name == "host":

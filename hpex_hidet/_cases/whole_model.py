@@ -1,78 +1,124 @@
-"""A whole model, patched and stock: SmolLM2-135M's configuration with random weights, so nothing is downloaded."""
+"""A whole model's workloads: patched, stock, and in llama.cpp if that is installed."""
 
 import copy
+import importlib.util
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 
 from hpex_hidet._cases.case import SHORT_NAMES
+from hpex_hidet._cases.models import LARGE, SMALL, model_and_tokens, next_logits, patched_twin
 from hpex_hidet._cases.updates import fused_update, pytorch_update
-from hpex_hidet.integrations.transformers import patch
+from hpex_hidet._ops._core.checks import DTYPE_NAMES
 
-_SMOLLM2: dict[str, Any] = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0},
-    "tie_word_embeddings": True,
-}
-_LONG_PROMPT, _SHORT_PROMPT, _NEW_TOKENS, _TRAINING_TOKENS = 2048, 512, 32, 1024
+_PROMPT_TOKENS, _NEW_TOKENS, _TRAINING_TOKENS = 512, 64, 1024
+_SMALL_WIDTHS = "int8", "int4"
 
 Workload = Callable[[], Tensor]
 
 
 class Contest(NamedTuple):
+    group: str
     label: str
     patched: Workload
     peers: dict[str, Workload]
     dtype: torch.dtype
-    flops: int
-    """Of the products, or 0 where memory sets the limit."""
+    flops: int = 0
+    """Of the products, where they set the limit."""
+    bytes_read: int = 0
+    """Of the weights and the cache, where memory sets the limit."""
 
 
-def patched_twin(model: Any) -> Any:
-    """A patched copy that shares the model's weights."""
-    return patch(copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}))
+def _check(label: str, result: Tensor, name: str, peers: Tensor, exact: Tensor) -> None:
+    error, peers_error = (float((each.to(exact) - exact).norm() / exact.norm()) for each in (result, peers))
+    if not error <= 2 * peers_error:
+        raise RuntimeError(f"{label}: the patched model errs by {error:.1e}, and {name} by {peers_error:.1e}")
 
 
-def next_logits(model: Any, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-    """One step of `generate`: the logits that follow the last token, and the cache with the tokens added."""
-    if cache is None:
-        cache = transformers.DynamicCache(config=model.config)
-    # The cache goes by position, as its keyword differs between releases.
-    return model(tokens, None, None, cache, use_cache=True, logits_to_keep=1).logits[:, -1], cache
+def _wider(model: Any) -> Any:
+    return copy.deepcopy(model).to(torch.float64 if model.dtype is torch.float32 else torch.float32)
 
 
 def _prompt(model: Any, tokens: Tensor) -> Workload:
-    return torch.no_grad()(lambda: next_logits(model, tokens)[0])
+    return torch.no_grad()(lambda: next_logits(model, tokens[:, :_PROMPT_TOKENS])[0][0])
 
 
 @torch.no_grad()
-def _generation(model: Any, tokens: Tensor) -> Workload:
-    """Every model is fed the same tokens, so that their logits can be compared."""
-    _, cache = next_logits(model, tokens[:, :_SHORT_PROMPT])
-    new_tokens = tokens[:, _SHORT_PROMPT : _SHORT_PROMPT + _NEW_TOKENS].split(1, dim=1)
+def _decoding(model: Any, tokens: Tensor) -> Workload:
+    """Plain greedy `generate`, from a cache that has the prompt. It returns the logits of its first step."""
+    _, cache = next_logits(model, tokens[:, :_PROMPT_TOKENS])
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    options = {keyword: cache, "attention_mask": torch.ones_like(tokens), "do_sample": False}
 
-    @torch.no_grad()
     def generate() -> Tensor:
-        logits = [next_logits(model, token, cache)[0] for token in new_tokens]
+        output = model.generate(
+            tokens, max_new_tokens=_NEW_TOKENS, return_dict_in_generate=True, output_logits=True, **options
+        )
         cache.crop(-_NEW_TOKENS)
-        return torch.cat(logits)
+        return output.logits[0][0]
 
     return generate
 
 
-def _training(model: Any, tokens: Tensor, is_compiled: bool = False) -> Workload:
+def _by_llama_cpp(model: Any, width: str, tokens: list[int]) -> tuple[Workload, Workload]:
+    """The same prompt and decoding. Either leaves the prompt in the cache."""
+    from hpex_hidet._cases.llama_cpp_peer import LlamaCpp
+
+    peer = LlamaCpp(model, width, _PROMPT_TOKENS + _NEW_TOKENS)
+
+    def prompt() -> Tensor:
+        peer.keep_only(0)
+        return torch.tensor(peer.read(tokens[:_PROMPT_TOKENS]))
+
+    def decode() -> Tensor:
+        first = torch.tensor(logits := peer.read(tokens[_PROMPT_TOKENS:]))
+        for _ in range(_NEW_TOKENS - 1):
+            logits = peer.read([int(logits.argmax())])
+        peer.keep_only(_PROMPT_TOKENS)
+        return first
+
+    return prompt, decode
+
+
+def _has_llama_cpp(device: torch.device) -> bool:
+    return device.type == "cpu" and all(map(importlib.util.find_spec, ("llama_cpp", "gguf")))
+
+
+def _has_fast_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" or dtype is torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _bytes_of_a_step(model: Any) -> int:
+    """With a tied head, every weight is read."""
+    config, weights = model.config, {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
+    cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    return sum(weights.values()) + cached * (_PROMPT_TOKENS + _NEW_TOKENS // 2)
+
+
+def _inference(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Contest]:
+    stock, tokens = model_and_tokens(name, dtype, device, _PROMPT_TOKENS + 1)
+    with torch.no_grad():
+        exact = _wider(stock)(tokens, logits_to_keep=2).logits[0]
+    for width in (None, *(_SMALL_WIDTHS if dtype is torch.bfloat16 else ())):
+        model, label = patched_twin(stock, weights=width), f"{name} {width or SHORT_NAMES[dtype]}"
+        contenders = {"ours": (_prompt(model, tokens), _decoding(model, tokens))}
+        if width is None:
+            contenders["stock"] = _prompt(stock, tokens), _decoding(stock, tokens)
+        if _has_llama_cpp(device):
+            contenders["llama.cpp"] = _by_llama_cpp(stock, width or DTYPE_NAMES[dtype], tokens[0].tolist())
+        for number, group in enumerate([f"A prompt of {_PROMPT_TOKENS} tokens", f"The next {_NEW_TOKENS} tokens"]):
+            peers = {contender: workloads[number] for contender, workloads in contenders.items()}
+            result = (ours := peers.pop("ours"))()
+            for peer, workload in peers.items():
+                _check(label, result, peer, workload(), exact[number])
+            yield Contest(group, label, ours, peers, dtype, bytes_read=number * _NEW_TOKENS * _bytes_of_a_step(model))
+
+
+def _training_step(model: Any, tokens: Tensor, is_compiled: bool = False) -> Workload:
     """At a rate of 0 a step does all its work, and the next one does the same again. It returns one gradient."""
-    tokens = tokens[:, :_TRAINING_TOKENS]
     update = (fused_update if model.config._attn_implementation == "hpex_hidet" else pytorch_update)(model, 0.0)
 
     def loss() -> Tensor:
@@ -89,16 +135,6 @@ def _training(model: Any, tokens: Tensor, is_compiled: bool = False) -> Workload
     return step
 
 
-def _check(label: str, patched: Tensor, stock: Tensor, exact: Tensor) -> None:
-    error, stock_error = (float((result - exact).norm() / exact.norm()) for result in (patched, stock))
-    if not error <= 2 * stock_error:
-        raise RuntimeError(f"{label}: the patched model errs by {error:.1e}, and the stock one by {stock_error:.1e}")
-
-
-def _has_fast_matmul(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" or dtype is torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def _training_flops(model: Any) -> int:
     """Three products for each linear layer, and causal attention's two forward and five backward."""
     weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
@@ -106,32 +142,21 @@ def _training_flops(model: Any) -> int:
     return _TRAINING_TOKENS * (6 * weights + attention)
 
 
-def _workloads(device: torch.device, dtype: torch.dtype) -> Iterator[Contest]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        config = transformers.LlamaConfig(**_SMOLLM2)
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().to(device)
-        tokens = torch.randint(config.vocab_size, (1, _LONG_PROMPT)).to(device)
-    patched = patched_twin(stock)
-    exact = copy.deepcopy(stock).to(torch.float64 if dtype is torch.float32 else torch.float32)
-    for work, prepare in (
-        (f"{_LONG_PROMPT}-token prompt", _prompt),
-        (f"{_NEW_TOKENS} tokens after {_SHORT_PROMPT}", _generation),
-        (f"training step on {_TRAINING_TOKENS} tokens", _training),
-    ):
-        if prepare is _training and not _has_fast_matmul(device, dtype):
-            continue  # one step would take minutes
-        label = f"SmolLM2-135M {SHORT_NAMES[dtype]}, {work}"
-        run_patched, run_stock = prepare(patched, tokens), prepare(stock, tokens)
-        _check(label, run_patched(), run_stock(), prepare(exact, tokens)())
-        peers = {"stock": run_stock}
-        if prepare is _training:
-            peers["compiled"] = _training(stock, tokens, is_compiled=True)
-        yield Contest(label, run_patched, peers, dtype, _training_flops(stock) if prepare is _training else 0)
+def _training(device: torch.device, dtype: torch.dtype) -> Contest:
+    stock, tokens = model_and_tokens(SMALL, dtype, device, _TRAINING_TOKENS)
+    label, ours, peers = f"{SMALL} {SHORT_NAMES[dtype]}", _training_step(patched_twin(stock), tokens), {}
+    if _has_fast_matmul(device, dtype):  # or one step would take minutes
+        peers = {"stock": _training_step(stock, tokens), "compiled": _training_step(stock, tokens, is_compiled=True)}
+        _check(label, ours(), "stock", peers["stock"](), _training_step(_wider(stock), tokens)())
+    return Contest(f"A training step on {_TRAINING_TOKENS:,} tokens", label, ours, peers, dtype, _training_flops(stock))
 
 
-def model_workloads(device: torch.device) -> Iterator[Contest]:
-    """Yields each after checking the patched result against a run in a wider dtype."""
-    yield from _workloads(device, torch.bfloat16)
-    if device.type == "cpu":  # many have no 16-bit matmul
-        yield from _workloads(device, torch.float32)
+def small_model(device: torch.device) -> Iterator[Contest]:
+    """Yields each after checking our result beside the peers', against a run in a wider dtype."""
+    for dtype in [torch.bfloat16, torch.float32] if device.type == "cpu" else [torch.bfloat16]:
+        yield from _inference(SMALL, device, dtype)
+        yield _training(device, dtype)
+
+
+def large_model(device: torch.device) -> Iterator[Contest]:
+    return _inference(LARGE, device, torch.bfloat16)

@@ -38,7 +38,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def is_same(a: torch.device, b: torch.device) -> bool:
     """For deciding whether to move a tensor. To our code `==` finds the sides equal, so that ops take both."""
-    return a is b or (a == b and a is not CARD and b is not CARD)
+    return a is b or (a == b and not (are_apart and (a is CARD or b is CARD)))
 
 
 def keep_apart() -> None:

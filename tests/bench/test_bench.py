@@ -155,7 +155,7 @@ def test_a_model_whose_logits_are_wrong_is_a_failure(monkeypatch):
     from hpex_hidet._cases.whole_model import Contest
 
     def workloads():
-        yield Contest("prompt", int, {"stock": int}, torch.float32, 0)
+        yield Contest("Model", "prompt", int, {"stock": int}, torch.float32)
         raise RuntimeError("the logits are off")
 
     monkeypatch.setattr(suites, "_MODEL_RULES", Rules(a_second_a_call, seconds=0))

@@ -65,7 +65,7 @@ def test_the_subcommands_are_exactly_these(command):
 @pytest.mark.parametrize(
     ("words", "variables", "status", "message"),
     [
-        (["check", "norm"], {}, 2, "no op 'norm'; choose from attention, attention_training"),
+        (["check", "norm"], {}, 2, "no op 'norm'; choose from activation, attention, attention_training"),
         (["bench", "norm"], {}, 2, "host, model"),
         (["bench"], {"HPEX_HIDET_BACKEND": "emulator"}, 2, "the emulator's time"),
         (["info"], {"HPEX_HIDET_BACKEND": "gpu"}, 2, "HPEX_HIDET_BACKEND must be one of"),
@@ -203,7 +203,7 @@ def test_bench_prints_tables_and_writes_json(tmp_path):
     assert all(text in result.stdout for text in ("malloc keeps freed memory", "| FusedRMSNorm.apply", "Geometric"))
     assert "host:" in result.stderr
     peers = [peer for case in json.loads(file.read_text())["results"] for peer in case["peers"]]
-    assert peers == ["fused=True", "foreach", "F.rms_norm", "F.rms_norm"]
+    assert peers == ["eager", "fused=True", "foreach", "F.rms_norm", "F.rms_norm"]
 
 
 @pytest.mark.parametrize("file", ["missing/figures.json", "."])
@@ -215,7 +215,9 @@ def test_bench_refuses_an_unwritable_file_before_it_starts(file, command, tmp_pa
 
 def test_bench_model_says_that_it_needs_transformers(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "hpex_hidet._cases.whole_model", raising=False)
+    for module in ("whole_model", "models"):
+        monkeypatch.delitem(sys.modules, f"hpex_hidet._cases.{module}", raising=False)
+        monkeypatch.delattr(f"hpex_hidet._cases.{module}", raising=False)
     status, output, errors = command("bench", "host", "model")
     assert (status, output) == (2, "")
     assert "pip install transformers" in errors

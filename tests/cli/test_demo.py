@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from helpers import recorded, run_python
-from hpex_hidet._cases import whole_model as models
+from hpex_hidet._cases import models, whole_model
 from hpex_hidet._cli import demo
 from hpex_hidet._cli.demo import generation, tiny_llama, training
 from hpex_hidet._cli.errors import UsageError
@@ -64,7 +64,9 @@ def test_the_built_in_model_runs_on_our_kernels(backend, capsys):
     assert "random weights" in output
     pytorch, ours = errors_in(output)
     assert 0 < ours <= 2 * pytorch
-    assert len(re.findall(r"\d ms", output)) == (0 if launches[0].build.target.kind == "emulator" else 4)
+    assert len(re.findall(r"\d ms|Tokens a second", output)) == (
+        0 if launches[0].build.target.kind == "emulator" else 3
+    )
 
 
 def assert_both_learn_alike(output):
@@ -106,7 +108,8 @@ def test_a_pretrained_model_writes_what_generate_does(tmp_path, capsys):
     tokens = save(tmp_path, "llama").generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4, do_sample=False)
     assert run_demo("--model", tmp_path, "--prompt", "w5 w6 w7", "--tokens", 4, "--dtype", "float32") == 0
     output = capsys.readouterr().out
-    assert output.endswith(f"Both wrote:\n{' '.join(WORDS[token] for token in tokens[0, 3:])}\n")
+    assert output.count(f" writes:\n{' '.join(WORDS[token] for token in tokens[0, 3:])}\n") == 2
+    assert re.search(r"Tokens a second +[\d.]+ +[\d.]+ ", output)
     pytorch, ours = errors_in(output)
     assert ours <= 2 * pytorch
 
@@ -155,17 +158,18 @@ def test_the_whole_demo_needs_no_transformers():
 
 @pytest.fixture
 def small_workloads(monkeypatch):
-    for name, value in {"_SMOLLM2": SIZES, "_LONG_PROMPT": 24, "_SHORT_PROMPT": 16, "_NEW_TOKENS": 3}.items():
-        monkeypatch.setattr(models, name, value)
-    return models.model_workloads(torch.device("cpu"))
+    monkeypatch.setitem(models._SIZES, models.SMALL, (64, 64, 32, 2, 4, 2))
+    for name, value in {"_TRAINING_TOKENS": 24, "_PROMPT_TOKENS": 16, "_NEW_TOKENS": 3}.items():
+        monkeypatch.setattr(whole_model, name, value)
+    return whole_model.small_model(torch.device("cpu"))
 
 
 @pytest.mark.slow
 def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads, monkeypatch):
-    monkeypatch.setattr(models, "_has_fast_matmul", lambda device, dtype: True)
+    monkeypatch.setattr(whole_model, "_has_fast_matmul", lambda device, dtype: True)
     workloads = list(small_workloads)
-    assert len(workloads) == 6
-    for _, patched, peers, *_ in workloads:
+    assert len(workloads) == 10
+    for _, _, patched, peers, *_ in workloads:
         for workload in (patched, *peers.values()):
             with recorded(events.Launched) as launches:
                 torch.testing.assert_close(workload(), workload())
@@ -173,7 +177,7 @@ def test_workloads_repeat_and_only_the_patched_one_is_ours(small_workloads, monk
 
 
 def test_a_wrong_model_is_never_timed(small_workloads, monkeypatch):
-    def broken(model):
+    def broken(model, weights):
         model.model.norm.variance_epsilon = 1.0
         return model
 

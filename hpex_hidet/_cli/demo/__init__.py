@@ -10,7 +10,7 @@ from hpex_hidet._cli.demo.common import Settings
 from hpex_hidet._cli.errors import UsageError
 from hpex_hidet._runtime import plans
 
-_NEW_TOKENS, _EMULATED_NEW_TOKENS = 32, 3
+_NEW_TOKENS, _EMULATED_NEW_TOKENS = 64, 3
 _PROMPT = "Why is the sky blue?"
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="NAME",
-        help="a Llama, Mistral, Qwen2 or Qwen3 model from Hugging Face or a folder (default: a small built-in one)",
+        help="a causal language model from Hugging Face or a folder (default: a small built-in one)",
     )
     parser.add_argument("--train", action="store_true", help="take a few training steps, in place of generating")
     parser.add_argument(

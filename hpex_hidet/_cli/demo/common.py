@@ -36,7 +36,8 @@ class Settings:
 
 def load_tokenizer(name: str) -> Any:
     try:
-        importlib.import_module("hpex_hidet.integrations.transformers")
+        for module in ("transformers", "hpex_hidet.integrations.transformers"):
+            importlib.import_module(module)
     except ImportError as error:
         raise UsageError(f"--model needs transformers 5 or later: pip install -U transformers ({error})") from None
     return _load("AutoTokenizer", name)

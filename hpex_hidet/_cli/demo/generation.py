@@ -2,7 +2,7 @@
 
 import copy
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from hpex_hidet._runtime import events
 
 _PROMPT_TOKENS, _EMULATED_PROMPT_TOKENS = 2048, 24
 _ROUNDS = 5
+_NAMES = "PyTorch", "hpex_hidet"
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
 """From new tokens and a cache, which is None at first, to the next token's logits and the new cache."""
@@ -29,18 +30,25 @@ class _Run:
     tokens: Tensor
     logits: Tensor
     """A row after the prompt, and one after each new token."""
-    prompt_seconds: float
-    generation_seconds: float
+    times: list[float]
+    """Of the start, and of each row."""
+
+
+Timer = Callable[[], list[float]]
+"""Generates, and gives the times of the start and of each token."""
 
 
 @dataclass(frozen=True)
 class _Contest:
+    """Each pair is PyTorch's and ours."""
+
     title: str
     prompt: Tensor
     exact: _Run
-    pytorch: Step
-    ours: Step
-    decode: Callable[[Tensor], str] | None = None
+    steps: Sequence[Step]
+    timers: Sequence[Timer]
+    writers: Sequence[Callable[[], object]] = ()
+    """They print their text as it comes."""
 
 
 @torch.no_grad()
@@ -48,10 +56,12 @@ def run(settings: Settings) -> None:
     contest = _built_in(settings) if settings.model is None else _pretrained(settings.model, settings.text, settings)
     print(settings.heading(contest.title), flush=True)
     errors = _errors(contest, settings)
-    rounds = _rounds(contest, settings)
+    rounds = [] if settings.emulated else _rounds(contest)
+    for name, write in zip(_NAMES, contest.writers, strict=False):
+        print(f"{name} writes:", flush=True)
+        write()
+        print()
     _show_table(contest, settings, errors, rounds)
-    if contest.decode:
-        _show_text(*(contest.decode(each.tokens) for each in rounds[-1]))
 
 
 def _built_in(settings: Settings) -> _Contest:
@@ -62,18 +72,21 @@ def _built_in(settings: Settings) -> _Contest:
     model = tiny_llama.TinyLlama(size, length + settings.new_tokens).to(settings.device, settings.dtype)
     prompt = torch.randint(size.vocabulary, (1, length)).to(settings.device)
     exact_model = copy.deepcopy(model).to(settings.exact_dtype)
-    return _Contest(
-        f"A Llama-style model with random weights, {count_parameters(model)}",
-        prompt,
-        _generate(partial(exact_model, tiny_llama.PYTORCH), prompt, settings.new_tokens),
-        partial(model, tiny_llama.PYTORCH),
-        partial(model, tiny_llama.HPEX_HIDET),
-    )
+    exact = _generate(partial(exact_model, tiny_llama.PYTORCH), prompt, settings.new_tokens)
+    steps = [partial(model, ops) for ops in (tiny_llama.PYTORCH, tiny_llama.HPEX_HIDET)]
+
+    def times_of(step: Step) -> list[float]:
+        return _generate(step, prompt, settings.new_tokens).times
+
+    title = f"A Llama-style model with random weights, {count_parameters(model)}"
+    return _Contest(title, prompt, exact, steps, [partial(times_of, step) for step in steps])
 
 
 def _pretrained(name: str, text: str, settings: Settings) -> _Contest:
     tokenizer = load_tokenizer(name)
-    from hpex_hidet._cases.whole_model import next_logits, patched_twin
+    from transformers import TextStreamer
+
+    from hpex_hidet._cases.models import next_logits, patched_twin
 
     prompt = _encode(tokenizer, text).to(settings.device)
 
@@ -83,8 +96,34 @@ def _pretrained(name: str, text: str, settings: Settings) -> _Contest:
     # The wider model is gone before the other loads, so the two need not fit in memory together.
     exact = _generate(partial(next_logits, load(settings.exact_dtype)), prompt, settings.new_tokens)
     model = load(settings.dtype)
-    steps = partial(next_logits, model), partial(next_logits, patched_twin(model))
-    return _Contest(f"{name}, {count_parameters(model)}", prompt, exact, *steps, partial(_decode, tokenizer))
+    models = model, patched_twin(model)
+
+    def generate(model: Any, streamer: Any) -> Any:
+        options = dict(attention_mask=torch.ones_like(prompt), do_sample=False, num_beams=1, streamer=streamer)
+        model.generate(prompt, max_new_tokens=settings.new_tokens, **options)
+        return streamer
+
+    def times_of(model: Any) -> list[float]:
+        return generate(model, _Stopwatch()).times
+
+    def write(model: Any) -> None:
+        generate(model, TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+
+    steps, timers, writers = ([partial(use, each) for each in models] for use in (next_logits, times_of, write))
+    return _Contest(f"{name}, {count_parameters(model)}", prompt, exact, steps, timers, writers)
+
+
+class _Stopwatch:
+    """A streamer for `generate`, which hands it the prompt and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(now(tokens.device))
+
+    def end(self) -> None:
+        pass
 
 
 def _encode(tokenizer: Any, text: str) -> Tensor:
@@ -96,31 +135,23 @@ def _encode(tokenizer: Any, text: str) -> Tensor:
     return torch.tensor([tokens])
 
 
-def _decode(tokenizer: Any, tokens: Tensor) -> str:
-    """The timed runs go on past the end of the answer, which is cut off here."""
-    ids = tokens.flatten().tolist()
-    end = ids.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in ids else len(ids)
-    return tokenizer.decode(ids[:end], skip_special_tokens=True).strip()
-
-
 def _generate(step: Step, prompt: Tensor, count: int, forced: Tensor | None = None) -> _Run:
     """Reads the prompt, and then `count` tokens one by one: the likeliest, unless they are given."""
-    started = now(prompt.device)
+    times = [now(prompt.device)]
     logits, cache = step(prompt, None)
-    prompted = now(prompt.device)
     tokens, rows = [], [logits]
     for index in range(count):
+        times.append(now(prompt.device))
         tokens.append(logits.argmax(-1, keepdim=True) if forced is None else forced[:, index, None])
         logits, cache = step(tokens[-1], cache)
         rows.append(logits)
-    finished = now(prompt.device)
-    return _Run(torch.cat(tokens, dim=1), torch.cat(rows), prompted - started, finished - prompted)
+    return _Run(torch.cat(tokens, dim=1), torch.cat(rows), [*times, now(prompt.device)])
 
 
 def _errors(contest: _Contest, settings: Settings) -> list[float]:
     """Feeds both the exact run's tokens, so that their logits compare. This also compiles the kernels."""
-    exact, steps = contest.exact, (contest.pytorch, contest.ours)
-    bar = tqdm(steps, "Checking", leave=False, unit="run")
+    exact = contest.exact
+    bar = tqdm(contest.steps, "Checking", leave=False, unit="run")
 
     def show(event: events.Event) -> None:
         if isinstance(event, events.Compiled):
@@ -131,40 +162,33 @@ def _errors(contest: _Contest, settings: Settings) -> list[float]:
     return [float((each.logits - exact.logits).norm() / exact.logits.norm()) for each in runs]
 
 
-def _rounds(contest: _Contest, settings: Settings) -> list[list[_Run]]:
+def _rounds(contest: _Contest) -> list[list[list[float]]]:
     """The two take turns, so that a change in the machine's pace falls on both."""
     return [
-        [_generate(step, contest.prompt, settings.new_tokens) for step in (contest.pytorch, contest.ours)]
-        for _ in tqdm(range(1 if settings.emulated else _ROUNDS), "Generating", leave=False, unit="round")
+        [timer() for timer in contest.timers] for _ in tqdm(range(_ROUNDS), "Generating", leave=False, unit="round")
     ]
 
 
-def _show_table(contest: _Contest, settings: Settings, errors: list[float], rounds: list[list[_Run]]) -> None:
-    headers = ["", "PyTorch", "hpex_hidet"]
+def _show_table(contest: _Contest, settings: Settings, errors: list[float], rounds: list[list[list[float]]]) -> None:
+    headers = ["", *_NAMES]
     rows = [[f"Error against {dtype_name(settings.exact_dtype)}", *(f"{error:.1e}" for error in errors)]]
     if settings.emulated:
         note = "There are no times, as the emulator's speed says nothing of a GPU's."
     else:
         note = f"Times are medians of {_ROUNDS} runs each, taken in turns."
         headers.append("Speed-up")
-        rows = [*_speed_rows(contest.prompt.shape[1], settings.new_tokens, rounds), [*rows[0], ""]]
+        rows = [*_speed_rows(contest.prompt.shape[1], rounds), [*rows[0], ""]]
     print(tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * (len(headers) - 1)]))
     print(f"\nError is the relative root-mean-square error of the logits.\n{note}")
 
 
-def _speed_rows(prompt_tokens: int, new_tokens: int, rounds: list[list[_Run]]) -> list[list[str]]:
-    def row(label: str, seconds: Callable[[_Run], float]) -> list[str]:
-        pytorch, ours = (statistics.median(map(seconds, runs)) for runs in zip(*rounds, strict=True))
-        return [label, f"{1000 * pytorch:.2f} ms", f"{1000 * ours:.2f} ms", f"{pytorch / ours:.2f}x"]
+def _speed_rows(prompt_tokens: int, rounds: list[list[list[float]]]) -> list[list[str]]:
+    def medians(figure: Callable[[list[float]], float]) -> list[float]:
+        return [statistics.median(map(figure, runs)) for runs in zip(*rounds, strict=True)]
 
-    return [
-        row(f"Prompt of {prompt_tokens} tokens", lambda run: run.prompt_seconds),
-        row("Each new token", lambda run: run.generation_seconds / new_tokens),
-    ]
-
-
-def _show_text(pytorch: str, ours: str) -> None:
-    if pytorch == ours:
-        print(f"\nBoth wrote:\n{ours}")
-    else:
-        print(f"\nPyTorch wrote:\n{pytorch}\n\nhpex_hidet wrote:\n{ours}")
+    pytorch, ours = medians(lambda times: 1000 * (times[1] - times[0]))
+    rows = [[f"Prompt of {prompt_tokens} tokens", f"{pytorch:.2f} ms", f"{ours:.2f} ms", f"{pytorch / ours:.2f}x"]]
+    if all(len(times) > 2 for runs in rounds for times in runs):  # the prompt gives the first token
+        pytorch, ours = medians(lambda times: (len(times) - 2) / (times[-1] - times[1]))
+        rows.append(["Tokens a second", f"{pytorch:.1f}", f"{ours:.1f}", f"{ours / pytorch:.2f}x"])
+    return rows

@@ -1,4 +1,4 @@
-"""A small Llama-style model for the demo. Its norm, RoPE and attention come from PyTorch or from our public API."""
+"""A small Llama-style model for the demo. Its ops come from PyTorch or from our public API."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,9 @@ class Ops:
     rms_norm: Callable[..., Tensor]
     rope: Callable[[Tensor, Tensor, Tensor], Tensor]
     attention: Callable[..., Tensor]
+    linear: Callable[[Tensor, Tensor], Tensor]
+    swiglu: Callable[[Tensor, Tensor], Tensor]
+    head_loss: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def _plain_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -26,8 +29,22 @@ def _plain_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-PYTORCH = Ops(nn.functional.rms_norm, _plain_rope, nn.functional.scaled_dot_product_attention)
-HPEX_HIDET = Ops(functional.rms_norm, kernels.apply_rotary_pos_emb, functional.scaled_dot_product_attention)
+PYTORCH = Ops(
+    nn.functional.rms_norm,
+    _plain_rope,
+    nn.functional.scaled_dot_product_attention,
+    nn.functional.linear,
+    lambda gate, up: nn.functional.silu(gate) * up,
+    lambda x, weight, target: nn.functional.cross_entropy(nn.functional.linear(x, weight).float(), target),
+)
+HPEX_HIDET = Ops(
+    functional.rms_norm,
+    kernels.apply_rotary_pos_emb,
+    functional.scaled_dot_product_attention,
+    functional.linear,
+    functional.swiglu,
+    functional.linear_cross_entropy,
+)
 
 
 @dataclass(frozen=True)
@@ -67,12 +84,13 @@ class _Attention(nn.Module):
     def forward(
         self, ops: Ops, x: Tensor, cos: Tensor, sin: Tensor, past: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head)).transpose(1, 2).split(self.head_counts, dim=1)
+        heads = ops.linear(x, self.qkv.weight).unflatten(-1, (-1, self.head)).transpose(1, 2)
+        q, k, v = heads.split(self.head_counts, dim=1)
         q, k = ops.rope(q, cos, sin), ops.rope(k, cos, sin)
         if past:
             k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
         mixed = ops.attention(q, k, v, is_causal=past is None, enable_gqa=True)
-        return self.out(mixed.transpose(1, 2).flatten(2)), (k, v)
+        return ops.linear(mixed.transpose(1, 2).flatten(2), self.out.weight), (k, v)
 
 
 class _Layer(nn.Module):
@@ -88,8 +106,8 @@ class _Layer(nn.Module):
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         mixed, keys_and_values = self.attention(ops, self.attention_norm(ops, x), cos, sin, past)
         x = x + mixed
-        gate, up = self.gate_and_up(self.mlp_norm(ops, x)).chunk(2, dim=-1)
-        return x + self.down(nn.functional.silu(gate) * up), keys_and_values
+        gate, up = ops.linear(self.mlp_norm(ops, x), self.gate_and_up.weight).chunk(2, dim=-1)
+        return x + ops.linear(ops.swiglu(gate, up), self.down.weight), keys_and_values
 
 
 class TinyLlama(nn.Module):
@@ -112,12 +130,12 @@ class TinyLlama(nn.Module):
     def forward(self, ops: Ops, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         """Takes a prompt and no cache, or one token and a cache. Returns the next token's logits and the new cache."""
         x, new_cache = self._run_layers(ops, tokens, cache)
-        return self.head(self.norm(ops, x[:, -1])), new_cache
+        return ops.linear(self.norm(ops, x[:, -1]), self.head.weight), new_cache
 
     def loss(self, ops: Ops, tokens: Tensor) -> Tensor:
         """Of predicting each token but the first."""
-        logits = self.head(self.norm(ops, self._run_layers(ops, tokens[:, :-1], None)[0]))
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+        x = self.norm(ops, self._run_layers(ops, tokens[:, :-1], None)[0])
+        return ops.head_loss(x.flatten(0, 1), self.head.weight, tokens[:, 1:].flatten())
 
     def _run_layers(self, ops: Ops, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
         start = cache[0][0].shape[2] if cache else 0

@@ -160,12 +160,8 @@ def with_fast_steps(replacement: Replacement, stock: Any) -> Replacement:
     ordinary = replacement.members["forward"]
 
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (
-            arguments
-            or torch.compiler.is_compiling()
-            or not (current := _thread.generation)
-            or current.model is not self
-        ):
+        current = None if arguments or torch.compiler.is_compiling() else _thread.generation
+        if current is None or current.model is not self:
             return ordinary(self, *arguments, **keywords)
         return current.step(ordinary, keywords)
 

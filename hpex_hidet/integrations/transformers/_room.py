@@ -154,6 +154,5 @@ class Room:
         held, self._views, self.shelves = set(map(id, self._views)), [], []
         for layer in cache.layers:
             if id(layer.keys) in held and id(layer.values) in held:
-                layer.keys, layer.values = (
-                    t.clone(memory_format=torch.contiguous_format) for t in (layer.keys, layer.values)
-                )
+                layer.keys = layer.keys.clone(memory_format=torch.contiguous_format)
+                layer.values = layer.values.clone(memory_format=torch.contiguous_format)
