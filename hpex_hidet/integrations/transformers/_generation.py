@@ -142,7 +142,8 @@ _thread = _Thread()
 
 def forget(model: nn.Module) -> None:
     """Frees the model's graphs."""
-    vars(model).pop(_STEPS, None)
+    if steps := vars(model).pop(_STEPS, None):
+        steps.clear()
 
 
 def _with_signature_of(stock: Forward, ours: Any) -> Any:

@@ -97,6 +97,10 @@ class Steps(Unwatched):
             self._steps[kind] = step  # the least recently used is first
         return step
 
+    def clear(self) -> None:
+        """The graphs watch the attribute that holds this, so they would otherwise wait for the collector."""
+        self._steps.clear()
+
     def drop_stale(self) -> None:
         """They hold weights that the model may have let go of."""
         stale = [(kind, step) for kind, step in list(self._steps.items()) if step.graph.is_stale()]
