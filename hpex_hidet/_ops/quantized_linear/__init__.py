@@ -14,7 +14,6 @@ from hpex_hidet._ops._core.family import Family, Maker, Named
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import Repeat
 from hpex_hidet._ops.quantized_linear import packing, reference
-from hpex_hidet._runtime.admission import Unserved
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import plan
 
@@ -54,6 +53,11 @@ def _allocate(call: QuantizedLayer) -> Tensor:
     return input.new_empty(*input.shape[:-1], out_features)
 
 
+def _readable(device: Device, part: Tensor) -> Tensor:
+    dense = part.contiguous()
+    return dense if layout.aligned(device, dense) else dense.clone()
+
+
 def _run(device: Device, out: Tensor, call: QuantizedLayer) -> Repeat | None:
     input, codes, scales, bias, columns = call
     if not out.numel():
@@ -63,8 +67,6 @@ def _run(device: Device, out: Tensor, call: QuantizedLayer) -> Repeat | None:
     bias = None if bias is None else bias.contiguous()
     dtype, aligned = checks.DTYPE_NAMES[out.dtype], layout.aligned(device, x, out, bias)
     problem = Problem(codes.shape[2], dtype, bias is not None, rows <= FEW_ROWS, aligned)
-    if not QUANTIZED_LINEAR.space(problem, device.target):
-        raise Unserved(f"there is no program for {device.target}")
     chosen = plan(QUANTIZED_LINEAR, problem, device, (rows, columns, depth))
     shares, scratch = {}, None
     if isinstance(chosen.schedule, CpuSchedule):
@@ -72,7 +74,7 @@ def _run(device: Device, out: Tensor, call: QuantizedLayer) -> Repeat | None:
         shares, scratch = tasks._asdict(), codes.new_empty(tasks.workers * tasks.worker_words)
     started = chosen.launch(
         x=input if x.data_ptr() == input.data_ptr() else x,  # only a launch of the op's own tensors can be repeated
-        **dict(codes=codes.contiguous(), scales=scales.contiguous(), bias=bias, out=out),
+        **dict(codes=_readable(device, codes), scales=_readable(device, scales), bias=bias, out=out),
         **dict(rows=rows, columns=columns, depth=depth, x_step=x.stride(0), scratch=scratch, **shares),
     )
     return Repeat(started, scratch)

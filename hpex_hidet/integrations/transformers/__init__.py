@@ -1,11 +1,12 @@
 """Our kernels in Hugging Face models.
 
 `patch` puts our kernels into one loaded model. Importing this module also lets other models ask
-for our attention alone, with `attn_implementation="hpex_hidet"`.
+for our attention alone, with `attn_implementation="hpex_hidet"`, and lets `from_pretrained` open checkpoints with small
+weights.
 """
 
 try:
-    from hpex_hidet.integrations.transformers import _attention, _experts
+    from hpex_hidet.integrations.transformers import _attention, _experts, _loading
 except ModuleNotFoundError as _error:
     if _error.name != "transformers":
         raise
@@ -19,3 +20,4 @@ __all__ = ["patch", "report", "unpatch"]
 
 _attention.register()
 _experts.register()
+_loading.register()

@@ -153,8 +153,12 @@ def _only_calls_the_interface(forward: Any) -> bool:
     return hasattr(forward, "__wrapped__") and "_experts_implementation" in forward.__code__.co_names
 
 
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") or type(module).__name__.endswith("Experts")
+
+
 def examine(module: nn.Module) -> Finding:
-    if not hasattr(module, "_apply_gate") and not type(module).__name__.endswith("Experts"):
+    if not is_experts(module):
         return None
     if isinstance(found := _recognise(module), str):
         return found

@@ -1,6 +1,5 @@
 """Linear layers. The product is torch's wherever that is faster, and either way a cheap input is not kept."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops.linear import beats_torch, gradients, linear_op
-from hpex_hidet.integrations.transformers import _logits, _recipes
+from hpex_hidet.integrations.transformers import _logits, _recipes, _small_weight
 from hpex_hidet.integrations.transformers._modules import Finding, Replacement, is_plain
 
 _FEWEST_ROWS_TO_CAST = 64  # autocast keeps a weight that it has cast, which is worth more than our product to fewer
@@ -65,19 +64,25 @@ def _product_dtype(x: Any, weight: Any, bias: Any) -> torch.dtype | None:
     return None if is_decoding and weight.dtype is not dtype else dtype
 
 
-def _replacement(matrix_of: Callable[[Tensor], Tensor]) -> Replacement:
+def _replacement(is_transposed: bool) -> Replacement:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         weight, bias = self.weight, self.bias
-        if len(arguments) != 1 or keywords or not (dtype := _product_dtype(x := arguments[0], weight, bias)):
+        if len(arguments) != 1 or keywords:
             return self.stock_forward(*arguments, **keywords)
+        x = arguments[0]
+        if type(weight) is _small_weight.SmallWeight and weight.is_transposed == is_transposed:
+            return self.stock_forward(x) if (y := _small_weight.product(x, weight, bias)) is None else y
+        if not (dtype := _product_dtype(x, weight, bias)):
+            return self.stock_forward(x)
+        matrix = weight.mT if is_transposed else weight
         if not torch.compiler.is_compiling() and _logits.are_awaited_from(self):
-            return _logits.deferred(product, x, matrix_of(weight), bias, dtype)
-        return product(x, matrix_of(weight), bias, dtype)
+            return _logits.deferred(product, x, matrix, bias, dtype)
+        return product(x, matrix, bias, dtype)
 
     return Replacement("linear", {"forward": forward})
 
 
-_REPLACEMENTS = {nn.Linear.forward: _replacement(lambda w: w), Conv1D.forward: _replacement(lambda w: w.mT)}
+_REPLACEMENTS = {nn.Linear.forward: _replacement(is_transposed=False), Conv1D.forward: _replacement(is_transposed=True)}
 
 
 def examine(module: nn.Module) -> Finding:

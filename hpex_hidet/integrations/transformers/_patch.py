@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from hpex_hidet.integrations.transformers import _generation
+from hpex_hidet.integrations.transformers import _generation, _shrinking
 from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
 from hpex_hidet.integrations.transformers._config import stock_of, view_of
 from hpex_hidet.integrations.transformers._examining import examine
@@ -24,7 +24,7 @@ from hpex_hidet.integrations.transformers._report import Entry, Report
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, weights: _shrinking.Width | None = None) -> Model:
     """Puts our kernels into a transformers model, in place, and returns it.
 
     A module is replaced if its own `forward` is found to compute a linear layer, a norm, an activation, a gate, RoPE,
@@ -33,6 +33,8 @@ def patch(model: Model) -> Model:
     patching once.
 
     On a GPU, each kind of call is timed once against what the model had, and keeps the faster.
+
+    `weights="int8"` or `"int4"` also rounds the linear layers' weights, for inference, and frees the wide ones.
     """
     modules = _modules_of(model)
     findings = {module: examine(module) for module in modules if not replacement_of(module)}
@@ -41,6 +43,7 @@ def patch(model: Model) -> Model:
     norms = [module for module, finding in findings.items() if isinstance(finding, str) and _is_a(module, "Norm")]
     if left := [*norms, *(module for module, obstacle in obstacles.items() if obstacle)]:
         warnings.warn(f"hpex_hidet's patch skipped {_describe(left)}. `print(report(model))` says why.", stacklevel=2)
+    small_weights = _shrinking.planned(model, weights)
 
     # All that can raise is above, a warning that was made an error included.
     for module, finding in findings.items():
@@ -49,17 +52,22 @@ def patch(model: Model) -> Model:
     for module in modules:
         if view := configs.get(id(_config_of(module))):
             vars(module).update({STOCK_CONFIG: stock_of(view), "config": view})
+    _shrinking.shrink(modules, small_weights)
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`, in place, and returns the model. A model that is not patched is left as it is."""
+    """Undoes `patch`, in place, and returns the model. A model that is not patched is left as it is.
+
+    Small weights become wide again, and keep their rounded values.
+    """
     modules = _modules_of(model)
     fused = list(filter(replacement_of, modules))
     if wrapped := [module for module in fused if not can_change_class(module)]:
         warnings.warn(
             f"{_describe(wrapped)} may go on calling hpex_hidet's kernels until you remove it and unpatch", stacklevel=2
         )
+    _shrinking.widen(modules)
     for module in filter(can_change_class, fused):  # the others' wrappers hold our forward, which needs our class
         restore(module)
         _generation.forget(module)
@@ -82,7 +90,7 @@ def report(model: nn.Module) -> Report:
         if module in obstacles:
             is_ours = getattr(_config_of(module), "_attn_implementation", None) == NAME and not obstacles[module]
             entries.append(Entry(name, kind, "attention", "" if is_ours else obstacles[module] or "it is not patched"))
-    return Report(entries)
+    return Report(entries + _shrinking.entries(model))
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:
