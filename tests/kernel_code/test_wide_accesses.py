@@ -33,6 +33,7 @@ from hpex_hidet._ops.linear import cases as linear
 from hpex_hidet._ops.masked_softmax import cases as masked_softmax
 from hpex_hidet._ops.moe.cases import samples as moe
 from hpex_hidet._ops.multi_tensor.cases import samples as optimizers
+from hpex_hidet._ops.quantized_linear import cases as quantized_linear
 from hpex_hidet._ops.rms_norm import cases as rms_norm
 from hpex_hidet._ops.rope import cases as rope
 from hpex_hidet._ops.softmax import cases as softmax
@@ -119,6 +120,7 @@ THOROUGH = [
     fp8_cast.total((3, 50, 64), 1, fp32),
     fp8_cast.total((3, 4, 64), 1, e4m3),
     fp8_cast.total((3, 512), 1, fp32),
+    quantized_linear.sample([4], 512, 256, bf16, 8),
     sparse.features(37, 26, 32, fp32),
     sparse.bounds((3, 90), 20_000),
     sparse.expansion(300, 40_000),
@@ -141,6 +143,8 @@ EXCEPTIONS = [
     (labelled(softmax.SAMPLES, "functional, bf16 to fp32"), {"softmax.x": {8}, "softmax_backward.dx": {8}}),
     (labelled(rope.SAMPLES, "V3, half rotated"), {"rope.x": {8}, "rope.y": {8}}),
     (int4.sample((256, 512), 128, bf16, "packed", signed=False), {"int4.packed": {4}}),
+    # Sixteen bytes of codes belong to four outputs, whose scales take eight.
+    (quantized_linear.sample([20], 512, 256, bf16, 4), {"quantized_linear.scales": {8}}),
     (optimizers.fp8_sample(fp32), {"apply_rule.*": {4, 16}}),
     (optimizers.sample("FusedAdamW", bf16, PARAMETERS), {"apply_rule.*": {8, 16}}),
     # A segment may start at any element, so only the stores are aligned.
