@@ -8,12 +8,22 @@ import torch
 from hpex_hidet import hpu
 from hpex_hidet._runtime import card, settings, sides
 from hpex_hidet.gaudi import _backend, _imports, _modules, _operators, _optimum, _patches, _paths
-from hpex_hidet.gaudi._sides import autocast, compiled, exported, generator, pinning, saving, sharding, tensors
+from hpex_hidet.gaudi._sides import (
+    archives,
+    autocast,
+    compiled,
+    exported,
+    generator,
+    pinning,
+    saving,
+    sharding,
+    tensors,
+)
 
 
 def _keep_sides_apart() -> None:
     sides.keep_apart()
-    for patch in (tensors, autocast, generator, pinning, saving, sharding, compiled, exported):
+    for patch in (tensors, autocast, generator, pinning, saving, archives, sharding, compiled, exported):
         _patches.apply(patch)
 
 

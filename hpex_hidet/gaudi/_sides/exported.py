@@ -1,4 +1,4 @@
-"""The sides under `torch.export` without dynamo, which runs the program on fake tensors.
+"""The sides under `torch.export` without dynamo, and under `make_fx`, which run the program on fake tensors.
 
 A fake's side is noted on its storage, so that the program takes its usual branches, and its transfers become copies.
 """
@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from hpex_hidet._runtime.sides import CARD, HOST
+from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import real, side_named
 from hpex_hidet.gaudi._in_flight import tensors_in
 from hpex_hidet.gaudi._patches.replacing import Function, assign, patch_on_import
@@ -80,9 +81,24 @@ def _exporting(original: Function) -> Function:
     return wrapper
 
 
+def _making_fx(original: Function) -> Function:
+    """The compilers use it too, on graphs whose transfers are copies already."""
+
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_programs = _callers.sees_a_gaudi(sys._getframe(2).f_globals) and self.tracing_mode != "real"
+        return (_exporting(original) if is_programs else original)(self, *arguments, **keywords)
+
+    return wrapper
+
+
+def _patch_make_fx(module: ModuleType) -> None:
+    assign(module._MakefxTracer, "trace", _making_fx(module._MakefxTracer.trace))
+
+
 def _patch_export(module: ModuleType) -> None:
     assign(module, "_non_strict_export", _exporting(module._non_strict_export))
 
 
 def install() -> None:
     patch_on_import("torch.export._trace", _patch_export)
+    patch_on_import("torch.fx.experimental.proxy_tensor", _patch_make_fx)

@@ -75,6 +75,8 @@ def _inner(tensor: Tensor) -> list[Tensor]:
     """What a wrapper, such as a DTensor or one of `vmap`'s, is made of."""
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return [_functorch.get_unwrapped(tensor)]
+    if beside := getattr(type(tensor), "hpex_hidet_beside", None):  # our own, which has no values yet
+        return [beside(tensor)]
     if is_traceable_wrapper_subclass(tensor):
         parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for part in parts if isinstance(part, Tensor)]

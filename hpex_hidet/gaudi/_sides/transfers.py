@@ -13,16 +13,16 @@ from hpex_hidet.gaudi._patches.replacing import Function
 from hpex_hidet.gaudi._sides import marks
 
 _count_modes, _get_mode = torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_mode
-_TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _compiler_state = torch._guards._TLS
 
 
 def sees_one_cpu() -> bool:
-    """Tracers do, and so does the code that they make. `compiled.py` works the sides out for them."""
+    """Tracers with fake tensors do, and so does the code that they make. `compiled.py` works the sides out for them."""
     return (
         marks.thread.is_in_card_graph
         or getattr(_compiler_state, "tracing_context", None) is not None
-        or (_count_modes() > 0 and any(_get_mode(tracer) is not None for tracer in _TRACERS))
+        or (_count_modes() > 0 and _get_mode(_FAKE) is not None)
     )
 
 

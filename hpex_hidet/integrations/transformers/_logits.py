@@ -184,6 +184,10 @@ class _Logits(Tensor):
         logits.own_values, logits.formula, logits.like, logits.followers, logits.plain = values, formula, like, [], None
         return logits
 
+    def hpex_hidet_beside(self) -> Tensor:
+        """A tensor on the same device, for Gaudi mode to tell the card from the host."""
+        return self.formula.inputs.tensors[0]
+
     def read(self) -> Tensor:
         """The same ordinary tensor each time, so that a change in place lasts."""
         self.own_values.get()

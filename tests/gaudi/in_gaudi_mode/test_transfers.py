@@ -16,6 +16,7 @@ from habana_frameworks.torch.hpex.optimizers import FusedAdamW
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import hpex_hidet
@@ -282,6 +283,43 @@ def test_an_exported_program_makes_the_same_copies(strict):
     host, card, cache = torch.ones(4), on_card(), on_card()
     results = program.module()(host, card, cache)
     assert [result[0].item() for result in (*results[:2], cache, host)] == [2, 4, 2, 1] and are_apart(card, results[2])
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_records_the_same_copies(mode):
+    graph = make_fx(moving, tracing_mode=mode)(torch.ones(4), on_card(), on_card())
+    host, card, cache = torch.ones(4), on_card(), on_card()
+    results = graph(host, card, cache)
+    assert [result[0].item() for result in (*results[:2], cache, host)] == [2, 4, 2, 1] and are_apart(card, results[2])
+
+
+@pytest.mark.parametrize("way", ["script", "trace", "export"])
+def test_the_weights_of_a_saved_program_return_to_their_sides(way, tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4).to("hpu"), nn.BatchNorm1d(4).to("hpu"), nn.PReLU()).eval()
+    files = {"mine": ""}
+    if way == "export":
+        torch.export.save(torch.export.export(model, (on_card(2, 4),)), tmp_path / "a.pt2", extra_files={"mine": "x"})
+        loaded = torch.export.load(tmp_path / "a.pt2", extra_files=files).module()
+    else:
+        script = torch.jit.script(model) if way == "script" else torch.jit.trace(model, on_card(2, 4))
+        torch.jit.save(script, file := io.BytesIO(), {"mine": "x"})
+        loaded = torch.jit.load(io.BytesIO(file.getvalue()), _extra_files=files)
+        script.save(tmp_path / "a")
+        assert next(torch.jit.load(tmp_path / "a").parameters()).is_hpu
+        assert next(torch.jit.load(tmp_path / "a", "cpu").parameters()).is_cpu
+    assert files in ({"mine": "x"}, {"mine": b"x"})
+    assert {name for name, x in loaded.state_dict().items() if not x.is_hpu} == {"2.weight"}
+    weight = next(loaded.parameters())
+    assert are_apart(weight, weight.cpu())
+
+
+def test_the_lazy_logits_of_a_patched_model_are_on_the_card():
+    from hpex_hidet.integrations.transformers import patch
+    from tiny_models import TOKENS, build
+
+    logits = patch(build("llama").to("hpu"))(TOKENS.to("hpu"), labels=TOKENS.to("hpu")).logits
+    assert logits.device.type == "hpu" and logits.is_hpu and not logits.is_cpu
+    assert are_apart(logits.cpu(), logits) and logits.cpu().is_cpu and (logits * 2).is_hpu
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("hpu_backend", marks=pytest.mark.slow)])
