@@ -13,18 +13,18 @@ VALUES |= {torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_for
 """The types of which an equal object is as good as the same one."""
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def is_same(old: Any, new: Any) -> bool:
     if old is new or (kind := type(old)) is not type(new):
         return old is new
     if kind is tuple:
-        return len(old) == len(new) and all(map(_is_same, old, new))
+        return len(old) == len(new) and all(map(is_same, old, new))
     if kind is float:
         return old.hex() == new.hex()  # which tells 0.0 from -0.0
     return (kind in VALUES or kind in (MethodType, BuiltinFunctionType)) and old == new
 
 
 def _are_same(old: list[Any], new: list[Any]) -> bool:
-    return all(map(is_, old, new)) or all(map(_is_same, old, new))
+    return all(map(is_, old, new)) or all(map(is_same, old, new))
 
 
 class Watch:

@@ -114,7 +114,7 @@ class CallGraph:
         else:
             bases = self._run(arguments.tensors, may_graph=True)
             outputs = [make(bases) for make in self._makers]
-        return Builder(arguments.tree.objects, outputs).build(self._outline)
+        return Builder(arguments.objects, outputs).build(self._outline)
 
     def _run(self, tensors: Sequence[Tensor], *, may_graph: bool) -> Bases:
         inputs = [tensors[number] for number in self._base_numbers]

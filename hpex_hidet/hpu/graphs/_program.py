@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hpex_hidet._ops._core.bypass import are_ops_watched
 from hpex_hidet._runtime import events, plans
-from hpex_hidet.hpu.graphs import _interpreter, _source
+from hpex_hidet.hpu.graphs import _source
 from hpex_hidet.hpu.graphs._listing import Listing
+from hpex_hidet.hpu.graphs._native.binding import bound
 from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step
 
 Replay = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -46,7 +47,7 @@ class Program:
             self._native = now, None
             return self._in_python(inputs)
         if replay is None:
-            self._native = now, (replay := _interpreter.bound(self._listing) or _source.compiled(self._listing))
+            self._native = now, (replay := bound(self._listing) or _source.compiled(self._listing))
         return replay(inputs)
 
     @functools.cached_property

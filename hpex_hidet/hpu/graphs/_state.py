@@ -19,6 +19,8 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from hpex_hidet._runtime.origin import is_library
 from hpex_hidet._watching import VALUES, Watch
 from hpex_hidet.hpu.graphs._bytecode import read_names
+from hpex_hidet.hpu.graphs._native.library import library
+from hpex_hidet.hpu.graphs._native.watch import NativeWatch
 from hpex_hidet.hpu.graphs._readers import (
     BUFFERS,
     MAPPINGS,
@@ -62,6 +64,8 @@ class State(Watch):
         self._traits: list[list[Any]] = [[] for _ in _TRAITS]
         self._instances: list[object] = []
         self._classes: list[type] = []
+        self._is_settled = False
+        self._native: NativeWatch | None = None
         self.copied_bytes = 0
         self.unwatchable: str | None = None
         """Describes something that some code names, and that is not watched."""
@@ -331,11 +335,21 @@ class State(Watch):
         self._traits = self._current_traits()
         del self._scopes, self._functions, self._if_run, self._ran, self._globals, self._put_off
         del self._attribute_names, self.ids
+        self._is_settled = True
 
     def has_hooks_inside(self, root: object) -> bool:
         return any(getattr(module, name) for module in self.modules if module is not root for name in _HOOKS)
 
     def has_changed(self) -> bool:
+        if self._native:
+            return self._native.has_changed(None)
         if super().has_changed() or list(map(type, self._instances)) != self._classes:
             return True
-        return self._current_traits() != self._traits
+        if self._current_traits() != self._traits:
+            return True
+        if self._is_settled and (native := library()):
+            readers, lengths = zip(self._readers, self._answers, strict=True), [*self._lengths, *[0] * len(self._empty)]
+            containers = zip(self._containers + self._empty, lengths, strict=True)
+            instances = zip(self._instances, self._classes, strict=True)
+            self._native = NativeWatch(native, readers, containers, self._items, instances, self.tensors)
+        return False

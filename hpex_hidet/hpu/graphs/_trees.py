@@ -1,6 +1,7 @@
 """Takes arguments and results apart into tensors and a hashable outline, and builds results from an outline."""
 
 import enum
+import functools
 import types
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable, Iterator
@@ -14,15 +15,31 @@ from hpex_hidet._watching import VALUES
 from hpex_hidet.hpu.graphs._tape import NotCapturableError
 
 _KNOWN_BY_IDENTITY = torch.nn.Module, type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.MethodType
-_VALUE, _TENSOR, _SEEN, _SAME, _TUPLE, _LIST, _SET, _SLICE, _OBJECT = range(9)
+_VALUE, _TENSOR, _SEEN, _SAME, _TUPLE, _LIST, _SET, _SLICE, _OBJECT, _RARE = range(10)  # also in key.h
+
+
+def _has_only_attributes(kind: type) -> bool:
+    if kind.__new__ not in (object.__new__, types.SimpleNamespace.__new__):
+        return False
+    return not any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
 def is_plain_object(value: object) -> bool:
     """Whether its attributes are all that it holds."""
-    kind = type(value)
-    if kind.__new__ not in (object.__new__, types.SimpleNamespace.__new__) or not hasattr(value, "__dict__"):
-        return False
-    return not any(vars(base).get("__slots__") for base in kind.__mro__)
+    return _has_only_attributes(type(value)) and hasattr(value, "__dict__")
+
+
+@functools.lru_cache(256)
+def role_of(kind: type) -> int:
+    """How `key.h` takes apart a value of this type, as `Tree` would. It leaves the rarer kinds to `Tree`."""
+    if kind in VALUES:
+        return _VALUE
+    if kind in (Tensor, torch.nn.Parameter):
+        return _TENSOR
+    if issubclass(kind, tuple):
+        return _TUPLE if kind is not PackedSequence and kind.__iter__ is tuple.__iter__ else _RARE
+    is_special = issubclass(kind, _KNOWN_BY_IDENTITY) or kind.__module__ == "numpy"
+    return _OBJECT if kind.__dictoffset__ and _has_only_attributes(kind) and not is_special else _RARE
 
 
 class _Same:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from hpex_hidet._ops._core.shortcuts import FixedLaunch
-from hpex_hidet.hpu.graphs._interpreter.library import loaded
+from hpex_hidet.hpu.graphs._native.library import library
 
 _MOST_ELEMENTS = 8192  # beyond which torch's wider vectors make up for its overhead
 _ADDERS = {torch.float32: "add_float32", torch.bfloat16: "add_bfloat16"}
 
 
 def _launch(name: str, tensors: Sequence[Tensor], sizes: Sequence[int], results: Sequence[Tensor] = ()) -> FixedLaunch:
-    address = ctypes.cast(getattr(loaded(), name), ctypes.c_void_p).value or 0
+    address = ctypes.cast(getattr(library(), name), ctypes.c_void_p).value or 0
     packed = struct.pack(f"{8 * len(tensors)}x{len(sizes)}q", *sizes)
     return FixedLaunch(address, packed, tensors, results, may_decline=True)
 

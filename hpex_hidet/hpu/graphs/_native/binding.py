@@ -1,7 +1,10 @@
-"""Describes a listing in nested sequences. Each struct of `replay.cpp` reads the fields of its namesake, in order."""
+"""Binds a listing to native calls, so that it replays on the CPU with no Python between its ops.
+
+It is described in nested sequences. Each struct of `replay.h` reads the fields of its namesake, in order.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +13,10 @@ from torch import Tensor
 from hpex_hidet._ops._core import catalog
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import FixedLaunch
-from hpex_hidet.hpu.graphs._interpreter import tiny_ops
 from hpex_hidet.hpu.graphs._listing import Held, Instruction, Listing, Register, View
-from hpex_hidet.hpu.graphs._tape import Layout, leaves
+from hpex_hidet.hpu.graphs._native import tiny_ops
+from hpex_hidet.hpu.graphs._native.library import library, warn_of_absence
+from hpex_hidet.hpu.graphs._tape import Layout, leaves, untracked
 
 _NONE = -1
 _LARGEST_SPARE = 64 << 10  # bytes. A larger tensor takes long enough to fill that its allocation does not count
@@ -184,3 +188,12 @@ def described(listing: Listing) -> tuple[Any, ...]:
     steps = list(map(describer.step, listing.instructions))
     layouts, outputs = [register.layout for register in describer.registers], list(map(_operand, listing.outputs))
     return layouts, len(listing.inputs), steps, outputs, torch.get_num_threads()
+
+
+def bound(listing: Listing) -> Callable[[Sequence[Tensor]], list[Tensor]] | None:
+    """To the launches that our ops have planned by now. None if only Python can make one of its calls."""
+    if not (native := library()):
+        warn_of_absence()
+        return None
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), untracked():
+        return native.bind_replay(described(listing))

@@ -1,23 +1,8 @@
 // Replays a tape on the CPU. Each step launches a kernel directly where it can, and otherwise calls torch's dispatcher.
 //
-// `description.py` says what the fields mean. A program never changes, and each replay has registers of its own.
-
-#include <ATen/EmptyTensor.h>
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include <bit>
-
-#include "python.h"
-#include "tiny_ops.h"
+// `binding.py` says what the fields mean. A program never changes, and each replay has registers of its own.
 
 namespace {
-
-using at::Tensor;
-using c10::IValue;
-using c10::StorageImpl;
-using torch::jit::Stack;
 
 constexpr int NONE = -1;
 constexpr c10::DispatchKeySet ON_CPU(c10::DispatchKey::CPU);
@@ -321,7 +306,7 @@ struct Program {
     }
 
     PyObject *results(const Frame &frame) const {
-        std::unique_ptr<PyObject, void (*)(PyObject *)> list(PyList_New(outputs.size()), Py_DecRef);
+        Owned list(PyList_New(outputs.size()));
         for (size_t n = 0; list && n < outputs.size(); ++n) {
             PyList_SetItem(list.get(), n, THPVariable_Wrap(outputs[n].in(frame)));
         }
@@ -330,18 +315,3 @@ struct Program {
 };
 
 }  // namespace
-
-extern "C" {
-
-void *tensor_address(PythonTensor *object) { return object->tensor.unsafeGetTensorImpl(); }
-
-// None if the dispatcher lacks one of the ops, or cannot take one of the arguments.
-PyObject *bind_replay(PyObject *description) {
-    try {
-        return as_function("replay", new Program({description}));
-    } catch (const std::exception &) {
-        PyErr_Clear();
-        return new_reference(&_Py_NoneStruct);
-    }
-}
-}
