@@ -40,7 +40,7 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         checks.is_tensor("attn_mask", mask)
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
@@ -144,7 +144,7 @@ def prepare(
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else checks.real_number("scale", scale)
     if autocasts and (dtype := autocast_dtype(q)):
         # The mask stays as it is: the kernels read any dtype, and float32's lowest value is infinite in float16.
-        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
     if mask is not None and mask.dtype is torch.float64 and q.dtype is not torch.float64:
         mask = mask.where(mask.isinf(), mask.clamp(min=torch.finfo(torch.float32).min)).float()  # finite stays finite
     if causal and spans is not None:

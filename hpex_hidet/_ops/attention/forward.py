@@ -34,7 +34,7 @@ from hpex_hidet._ops.attention.statistics import natural_tops
 from hpex_hidet._runtime.device import Device
 from hpex_hidet._runtime.plans import Plan, plan
 
-_DECODE_ROWS = 16  # with more rows to a head of keys, and more than one query, the forward kernel's tiles fill up
+DECODE_ROWS = 16  # with more rows to a head of keys, and more than one query, the forward kernel's tiles fill up
 
 Split = Callable[[int], tuple[int, int] | None]
 """From a number of keys to their splits and the floats of scratch, or None if they need another program."""
@@ -98,11 +98,16 @@ def _forward(
     return _launch(chosen, call, out, kept, scaling, split)
 
 
+def rows_of_a_task(group: int, queries: int) -> int:
+    """For decoding on the CPU. The number of queries varies from call to call, so it gets few programs."""
+    return min(group if queries == 1 else next_power_of_two(group * queries), DECODE_ROWS)
+
+
 def _decode(device: Device, call: AnyForward, out: Tensor, scaling: Scaling) -> Repeat:
     batch, kv_heads, group, queries, _ = sizes = call.sizes
     problem, rows = problem_of(call, device, False, out)._replace(scaled_to=scaling.dtype), group * queries
-    if device.target.is_cpu:  # the number of queries varies from call to call, so it gets few programs
-        problem = problem._replace(rows=min(rows if queries == 1 else next_power_of_two(rows), _DECODE_ROWS))
+    if device.target.is_cpu:
+        problem = problem._replace(rows=rows_of_a_task(group, queries))
     chosen, heads, processors = plan(DECODE, problem, device, sizes), batch * kv_heads, device.processors()
     split_floats = heads * rows * problem.partial_floats
 
@@ -143,7 +148,7 @@ def run(
         return _forward(device, call, out, scaling, "statistics", statistics)
     _, _, group, queries, _ = call.sizes
     is_plain = not call.causal and call.spans is None and call.seed is None
-    if is_plain and (queries == 1 or group * queries <= _DECODE_ROWS):
+    if is_plain and (queries == 1 or group * queries <= DECODE_ROWS):
         return _decode(device, call, out, scaling)
     return _forward(device, call, out, scaling)
 

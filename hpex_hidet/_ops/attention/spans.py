@@ -131,3 +131,20 @@ def of_gaudi_call(
     if is_causal_bias(mask):
         return None, intersection(visible, of_causal_bias(mask, q, k))
     return mask, visible
+
+
+def of_sequences(
+    cu_seq_q: Tensor, cu_seq_k: Tensor, max_q: int, window: tuple[int, int], q: Tensor, k: Tensor
+) -> Tensor:
+    """Queries and keys have boundaries of their own, and a sequence's last query stands at its last key.
+
+    Boundaries are clamped, and a query sees nothing if it is in no sequence or past the first `max_q` of its own.
+    """
+    token, (left, right) = _positions(q), window
+    both = torch.stack([cu_seq_q.clamp(0, q.shape[-2]), cu_seq_k.clamp(0, k.shape[-2])]).long()
+    sequence = torch.searchsorted(both[0], token, right=True)
+    both = torch.cat([both[:, :1], both, both[:, -1:]], 1)  # so that tokens outside them are in an empty sequence
+    (first_query, first_key), (query_end, key_end) = both[:, sequence], both[:, sequence + 1]
+    query_end = torch.minimum(query_end, first_query + max_q)
+    position, is_real = key_end - query_end + token, (first_query <= token) & (token < query_end)
+    return between(torch.maximum(position - left, first_key), torch.minimum(position + (right + 1), key_end) * is_real)

@@ -217,12 +217,17 @@ def decode_space(problem: Problem, target: Target) -> list[Tiles]:
 
     def shaped(warps: int, stages: int) -> Tiles:
         tiles = Tiles(_MMA_ROWS, warp_keys * warps, _slice_width(problem), 1, warps, stages, held)
+        if problem.rows:  # the warps divide the rows instead, and each takes all of a step's keys
+            keys = min(16 * warps, 64 if held else 32)
+            tiles = tiles._replace(rows=problem.rows, keys=keys, row_warps=problem.rows // _MMA_ROWS, key_warps=1)
         return tiles._replace(resident=_resident(tiles, tiles.decode_bytes(problem), target))
 
     def fitting(*shapes: tuple[int, int]) -> list[Tiles]:
         return [tiles for tiles in starmap(shaped, shapes) if tiles.resident]
 
     usual = fitting((4, 2), (4, 1), (2, 2), (2, 1), (1, 2), (1, 1))
+    if not usual:  # so many rows of so wide a head do not fit
+        return decode_space(problem._replace(rows=0), target)
     default, *others = sorted(usual, key=lambda tiles: tiles.resident < 2)
     other_splits = [default._replace(waves=2), default._replace(resident=1), default._replace(waves=4)]
     return first_distinct([default, *others[:2], *other_splits, *fitting((4, 3), (2, 3), (4, 2), (2, 4))])

@@ -20,6 +20,12 @@ second. They may hold any values, so the kernels clamp them. `dropout.py` explai
 
 A `split` problem adds `partials` to `FORWARD`'s pointers, and `splits` to its scalars. There are at least two.
 
+A `packed` problem has its sequences one after another along the axis of tokens, so the batch's strides are 0. It is for
+`DECODE`, and for `FORWARD` on the CPU. `queries` is the most that a sequence may have, of `tokens` in all. It adds the
+int32 `cu_seq_q`, `cu_seq_k`, `seqused_k` and `block_table` of torch's `varlen_attn`, and a window's `left` and `right`.
+With pages, k and v are `[pages, kv_heads, page_size, channels]`, the table's rows are `table_stride` apart, and `keys`
+is what one row can hold. Statistics are `[heads, tokens, 2]`, and the rows of no sequence are left as they are.
+
 A `capped` problem adds `softcap` to the scalars, and its scaled scores s become `softcap * tanh(s / softcap)` before
 any mask. One with `sinks` adds that pointer, to a float32 for each head, and `BACKWARD` then fills `dsinks` too.
 
@@ -35,6 +41,7 @@ from _hpex_kernels.kernel import Dtype
 
 MAX_HEAD = 512
 SCALES = 6
+MANY_ROWS = 64
 
 AnyDtype = Dtype | Literal["float8_e4m3fn", "float8_e5m2"]
 
@@ -59,7 +66,8 @@ class Problem(NamedTuple):
     aligned: bool
     """Whether every row of each tensor of `dtype` starts on a 16-byte boundary and is a multiple of 16 bytes long."""
     rows: int = 0
-    """For `DECODE` on the CPU: how many of the rows that share a head of keys one task takes. At most 16."""
+    """For `DECODE`: how many of the rows that share a head of keys one task takes. On the CPU it is at most 16. On CUDA
+    it is 0 for the usual 16, or `MANY_ROWS`."""
     spans: bool = False
     dropout: bool = False
     keeps: Literal["statistics", "scores"] | None = None
@@ -80,6 +88,8 @@ class Problem(NamedTuple):
     capped: bool = False
     sinks: bool = False
     """Each row's softmax starts with its head's logit, which has no value. The statistics include it."""
+    packed: Literal["tokens", "pages"] | None = None
+    """How the keys are held, if the sequences have lengths of their own. Never set with a mask, spans or dropout."""
 
     @property
     def is_scaled(self) -> bool:

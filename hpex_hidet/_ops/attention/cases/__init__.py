@@ -1,4 +1,4 @@
-"""The commands know attention as two ops: the forward pass alone, and training."""
+"""The commands know attention as three ops: the forward pass alone, training, and `varlen_attn`."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hpex_hidet import functional
 from hpex_hidet._cases.case import Cases, Flag, both_passes
-from hpex_hidet._ops.attention.cases import forward, hopper, training
+from hpex_hidet._ops.attention.cases import forward, hopper, training, varlen
 
 _FLAGS = (
     Flag("kv_heads", "default: the query's"),
@@ -43,3 +43,4 @@ TRAINING = Cases(
     flags=_FLAGS,
     hopper=hopper.BACKWARD,
 )
+VARLEN = Cases("varlen_attention", varlen.SAMPLES, varlen.BAD_CALLS, varlen.benchmarks)

@@ -1,7 +1,8 @@
 """Decoding's two products, which read keys and values in place. While one is multiplied the other is prefetched."""
 
-from hidet.lang import f32, i32, i64, meta, register_tensor
+from hidet.lang import f32, i32, meta, register_tensor
 
+from _hpex_kernels.attention.cpu.pages import KeyRows
 from _hpex_kernels.attention.cpu_schedule import Decode
 from _hpex_kernels.attention.problem import Problem
 from _hpex_kernels.kernel import ITEM_BYTES, ceil_div
@@ -23,16 +24,16 @@ def key_multiplier(problem: Problem, schedule: Decode, words: Words):
     lanes, rows, head_vectors = words.lanes, tile_rows(problem, schedule), words.vectors(problem.head)
     row_tiles, keys = ceil_div(problem.rows, rows), 4 if 4 * rows + 4 <= schedule.accumulators else 2
     sum_each, prefetch_value = lane_summer(lanes), words.elements.row_prefetcher(problem.value_head)
-    pointer = words.elements.pointer
+    pointer, at, Steps = words.elements.pointer, KeyRows(problem).at, KeyRows(problem).Steps
 
     @script
-    def multiply_keys(products: ~vec, q: ~vec, k: pointer, k_step: i64, count: i32, v: pointer, v_step: i64):
+    def multiply_keys(products: ~vec, q: ~vec, k: pointer, k_steps: Steps, v: pointer, v_steps: Steps, count: i32):
         unsummed = register_tensor(vec, [row_tiles * rows, lanes])
         for step in range(lanes // keys):
-            key_rows = [k + smaller(step * keys + j, count - 1) * k_step for j in range(keys)]
+            key_rows = [at(k, k_steps, smaller(step * keys + j, count - 1)) for j in range(keys)]
             if schedule.prefetches:
                 for j in in_registers(keys):
-                    prefetch_value(v + (step * keys + j) * v_step)
+                    prefetch_value(at(v, v_steps, step * keys + j))
             for row_tile in range(row_tiles):
                 tile, held = register_tensor(vec, [rows, keys]), register_tensor(vec, [keys])
                 for i, j in in_registers(rows, keys):
@@ -59,7 +60,7 @@ def value_adder(problem: Problem, schedule: Decode, words: Words):
     vectors = min(8 if rows == 1 else 4 if 4 * rows + 4 <= schedule.accumulators else 2, out_vectors)
     passes, line = row_tiles * ceil_div(out_vectors, vectors), CACHE_LINE // ITEM_BYTES[problem.dtype]
     key_lines = ceil_div(problem.head, line)
-    lines_a_pass = ceil_div(key_lines, passes)
+    lines_a_pass, at, Steps = ceil_div(key_lines, passes), KeyRows(problem).at, KeyRows(problem).Steps
 
     @script
     def add_values(
@@ -67,10 +68,10 @@ def value_adder(problem: Problem, schedule: Decode, words: Words):
         decays: ~vec,
         weights: ~f32,
         v: values.pointer,
-        v_step: i64,
+        v_steps: Steps,
         count: i32,
         next_k: values.pointer,
-        k_step: i64,
+        k_steps: Steps,
     ):
         for row_tile in range(row_tiles):
             for column, columns in chunks(problem.value_head, vectors * lanes):
@@ -83,9 +84,9 @@ def value_adder(problem: Problem, schedule: Decode, words: Words):
                 for key in range(count):
                     if schedule.prefetches:
                         for n in in_registers(lines_a_pass):
-                            prefetch(fetched + key * k_step + n * line)
+                            prefetch(at(fetched, k_steps, key) + n * line)
                     for j in in_registers(vectors):
-                        held[j] = pin(values.load(v + key * v_step + column + j * lanes, columns - j * lanes))
+                        held[j] = pin(values.load(at(v, v_steps, key) + column + j * lanes, columns - j * lanes))
                     for i, j in in_registers(rows, vectors):
                         tile[i, j] += held[j] * weights[(row_tile * rows + i) * schedule.block_keys + key]
                 for i, j in in_registers(rows, vectors):

@@ -8,12 +8,14 @@ from hidet.lang import cast, f32, i32, i64, meta, register_tensor, spatial, u16
 
 from _hpex_kernels.attention.cpu.dropout import RandomBits, factors
 from _hpex_kernels.attention.cpu.fp8 import words_of
-from _hpex_kernels.attention.cpu.rows import FIELDS, HEAD, INDEX, find_keys, position, row_describer
+from _hpex_kernels.attention.cpu.pages import Paging, list_rows
+from _hpex_kernels.attention.cpu.rows import FIELDS, HEAD, INDEX, QUERY, find_keys, position, row_describer
 from _hpex_kernels.attention.cpu.scores import Scores
 from _hpex_kernels.attention.cpu.softmax import NO_SCORE, OnlineSoftmax
 from _hpex_kernels.attention.cpu_schedule import Blocks
 from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.sequences import EXTENT, FIRST_KEY, FIRST_QUERY, KEYS, QUERIES, Sequences
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.loops import in_registers, parallel, thread_count
 from _hpex_kernels.lib.cpu.products import Panels
@@ -92,8 +94,37 @@ class _Steps:
 
         return take_in
 
+    def _stager(self):
+        """A function that stages `count` keys and their values. Those in pages are first brought together."""
+        keys, values, elements = self.scores.products, self.values, self.words.elements
+        block_keys, unit, pointer = self.blocks.block_keys, self.scores.tile_keys, elements.pointer
+        head, value_head, is_paged = self.problem.head, self.problem.value_head, self.problem.packed == "pages"
+        Source = meta.types([pointer, i64, i64, i64] * 2 + (Paging.arg_types if is_paged else []))
+
+        @script
+        def collect(rows: pointer, pool: pointer, width: i32, start: i32, count: i32, strides: Strides, paging: Paging):
+            offsets = register_tensor(i64, [block_keys])
+            list_rows(offsets, count, start, start + count, *strides, *paging)
+            for row in range(count):
+                for channel in range(width):
+                    rows[row * width + channel] = pool[offsets[row] + channel]
+
+        @script
+        def stage(staged_k: ~vec, staged_v: ~vec, start: i32, count: i32, source: Source):
+            if is_paged:
+                rows = register_tensor(elements.item, [block_keys * max(head, value_head)])
+                collect(rows, source[0], head, start, count, *source[1:4], *source[8:])
+                keys.stage_block(staged_k, rows, head, count)
+                collect(rows, source[4], value_head, start, count, *source[5:])
+                values.stage(staged_v, rows, value_head, count, unit)
+            else:
+                keys.stage_block(staged_k, source[0] + start * source[3], source[3], count)
+                values.stage(staged_v, source[4] + start * source[7], source[7], count, unit)
+
+        return stage, Source
+
     def _block_step(self):
-        scorer, values, take_in, pointer = self.scores, self.values, self._strip_step(), self.words.elements.pointer
+        scorer, values, take_in, (stage, Source) = self.scores, self.values, self._strip_step(), self._stager()
         rows, block_keys, keys = self.blocks.tile_rows, self.blocks.block_keys, self.scores.products
         keeps_scores = self.problem.keeps == "scores"
 
@@ -103,10 +134,7 @@ class _Steps:
             top: ~vec,
             total: ~vec,
             q: ~vec,
-            k: pointer,
-            k_step: i64,
-            v: pointer,
-            v_step: i64,
+            source: Source,
             mask: scorer.mask.pointer,
             kept: ~f32,
             records: ~i64,
@@ -115,6 +143,7 @@ class _Steps:
             cap: scorer.Cap,
             dice: Dice,
         ):
+            """`source` is k and its strides, v and its strides, and any `Paging`."""
             staged_k, staged_v = register_tensor(vec, [keys.staged_vectors]), register_tensor(vec, [values.size])
             scores, tops = register_tensor(vec, [rows, scorer.pitch]), register_tensor(vec, [rows])
             reach, tiles = register_tensor(i32, [2]), register_tensor(i32, [2])
@@ -127,8 +156,7 @@ class _Steps:
                     scorer.find_tiles(tiles, mask, strip, start)
                     if tiles[0] < tiles[1]:
                         if not is_staged:
-                            keys.stage_block(staged_k, k + start * k_step, k_step, count)
-                            values.stage(staged_v, v + start * v_step, v_step, count, scorer.tile_keys)
+                            stage(staged_k, staged_v, start, count, *source)
                             is_staged = True
                         place = [strip, start, tiles]
                         scorer.compute(scores, tops, q + row * keys.row_vectors, staged_k, mask, *place, scale, *cap)
@@ -144,6 +172,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
     rows, block_rows, steps = blocks.tile_rows, blocks.block_rows, _Steps(problem, blocks, target)
     softmax, products, out_vectors = steps.softmax, steps.scores.products, steps.values.row_vectors
     pointer, describe_rows, scaled = steps.words.elements.pointer, row_describer(problem, rows), Parameters(problem)
+    sequences = Sequences(problem)
 
     @script
     def attention(
@@ -155,6 +184,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         spans: ~i32,
         seed: ~i64,
         kept: ~f32,
+        packing: sequences.Pointers,
         sinks: scaled.Sinks,
         scale_pointers: scaled.Pointers,
         batch: i64,
@@ -171,6 +201,7 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         scale: f32,
         threshold: i64,
         boost: f32,
+        layout: sequences.Numbers,
         cap: scaled.Cap,
         scale_numbers: scaled.Numbers,
     ):
@@ -182,35 +213,43 @@ def build(problem: Problem, blocks: Blocks, target: Target):
         task_rows = ceil_div(all_strips, parts) * rows
         for task in parallel(sources * parts, uneven=True):
             for source, part in spatial(sources, parts).on(task):
+                b, extent = source // cast(kv_heads, i32), register_tensor(i32, EXTENT)
+                sequences.locate(extent, b, queries, keys, *packing, *layout)
+                own_q, own_out = q + extent[FIRST_QUERY] * q_strides[2], out + extent[FIRST_QUERY] * out_strides[2]
                 first_row = (parts - 1 - part) * task_rows  # the longest causal blocks start first
-                count = larger(smaller(head_rows - first_row, task_rows), 0)
+                count = larger(smaller(cast(group, i32) * extent[QUERIES] - first_row, task_rows), 0)
                 records, strips = register_tensor(i64, [block_rows * FIELDS]), ceil_div(count, rows)
-                sizes = [kv_heads, group, queries, keys]
-                describe_rows(records, source, first_row, count, *sizes, spans, *span_strides, *mask_strides)
+                sizes, window = [kv_heads, group, extent[QUERIES], extent[KEYS]], sequences.window(layout)
+                describe_rows(records, source, first_row, count, *sizes, spans, *span_strides, *mask_strides, *window)
 
                 staged_q = register_tensor(vec, [block_rows, products.row_vectors])
                 sums = register_tensor(vec, [block_rows, out_vectors])
                 top, total = register_tensor(vec, [block_rows]), register_tensor(vec, [block_rows])
                 for r in range(strips * rows):
-                    products.stage_row(~staged_q[r, 0], q + offset_at(position(records, r), q_strides))
+                    products.stage_row(~staged_q[r, 0], own_q + offset_at(position(records, r), q_strides))
                     top[r], total[r] = splat(NO_SCORE), splat(0.0)
                     if problem.sinks:
                         softmax.start_with(~top[r], ~total[r], sinks[0][records[r * FIELDS + HEAD]])
                     for j in range(out_vectors):
                         sums[r, j] = splat(0.0)
 
-                head = [source // kv_heads, source % kv_heads, 0]
-                kv = [k + offset_at(head, k_strides), k_strides[2], v + offset_at(head, v_strides), v_strides[2]]
+                head = sequences.start_of_keys(b, source % kv_heads, extent[FIRST_KEY])
+                own_k, own_v = k + offset_at(head, k_strides), v + offset_at(head, v_strides)
+                paging = sequences.paging(b, packing, layout)
                 dice = [seed[0] if problem.dropout else 0, threshold]
                 own = [mask, kept, records, strips]
-                steps.attend_block(sums, top, total, staged_q, *kv, *own, scales.of_logits(scale), *cap, *dice)
+                state, factor = [sums, top, total, staged_q], scales.of_logits(scale)
+                steps.attend_block(*state, own_k, *k_strides, own_v, *v_strides, *paging, *own, factor, *cap, *dice)
 
                 for r in range(count):
                     row_total = softmax.sum(~total[r])
-                    target_row = out + offset_at(position(records, r), out_strides)
+                    target_row = own_out + offset_at(position(records, r), out_strides)
                     softmax.store_output(target_row, ~sums[r, 0], row_total, boost, *scales.ending)
                     if problem.keeps == "statistics":
-                        statistics = kept + 2 * records[r * FIELDS + INDEX]
+                        record = ~records[r * FIELDS]
+                        statistics = kept + 2 * record[INDEX]
+                        if sequences.are_packed:
+                            statistics = kept + 2 * (record[HEAD] * layout[0] + extent[FIRST_QUERY] + record[QUERY])
                         statistics[0], statistics[1] = first_lane(top[r]), 0.0 if row_total == 0.0 else 1.0 / row_total
 
     return [attention]

@@ -5,9 +5,10 @@ A strip is the few rows that one tile of registers holds.
 """
 
 from hidet.ir.expr import Expr
-from hidet.lang import cast, i32, i64
+from hidet.lang import cast, i32, i64, meta
 
 from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.sequences import Window, span_of
 from _hpex_kernels.lib.rows import Strides, offset_at
 from _hpex_kernels.lib.script import larger, script, smaller
 
@@ -27,6 +28,7 @@ def position(rows: Expr, r: Expr | int) -> list[Expr]:
 
 def row_describer(problem: Problem, strip_rows: int):
     """A function that describes `count` rows. The last also fills up its strip, with copies that see nothing."""
+    has_window = bool(problem.packed)
 
     @script
     def describe_strip(strip: ~i64):
@@ -50,6 +52,7 @@ def row_describer(problem: Problem, strip_rows: int):
         spans: ~i32,
         span_strides: Strides,
         mask_strides: Strides,
+        window: Window if has_window else meta.types([]),
     ):
         """`source` is the head of keys, counted through the batch."""
         for strip in range((count + strip_rows - 1) // strip_rows):
@@ -64,6 +67,8 @@ def row_describer(problem: Problem, strip_rows: int):
                 if problem.spans:
                     span = spans + offset_at(position(row, 0), span_strides)
                     row[FIRST], row[END] = larger(span[0], 0), smaller(cast(larger(span[1], 0), i64), keys)
+                if has_window:
+                    row[FIRST], row[END] = span_of(cast(query, i32), cast(queries, i32), cast(keys, i32), *window)
                 if r >= count or row[FIRST] >= row[END]:
                     row[FIRST], row[END] = 0, 0
             describe_strip(rows + strip * strip_rows * FIELDS)

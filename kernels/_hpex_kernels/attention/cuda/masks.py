@@ -116,7 +116,7 @@ def hull_finder(problem: Problem) -> Function:
 def masker(problem: Problem, scores: WarpTile, mask: Applied) -> Function:
     """Applies all but the spans, which also hide the columns past the last key."""
     hide_edge, apply_gain = edge_hider(scores, problem.causal), gain_applier(scores)
-    biased, masked = has_bias(problem), bool(problem.mask)
+    biased, masked = has_bias(problem), bool(problem.mask or problem.packed)
 
     @script
     def mask_scores(tile: scores.type, scale: f32, keys: i32, diagonal: i32, place: mask.Place) -> f32:

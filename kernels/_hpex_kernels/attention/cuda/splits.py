@@ -5,17 +5,18 @@
 
 from hidet.ir.expr import Expr, if_then_else
 from hidet.ir.func import Function
-from hidet.lang import attrs, cast, f32, i32, i64, meta, register_tensor, spatial
+from hidet.lang import attrs, cast, f32, i32, i64, register_tensor, spatial
 from hidet.lang.cuda import blockIdx, threadIdx
 
 from _hpex_kernels.attention.cuda.parts import MERGED, QUAD, TOP, TOTAL, finisher, merger, part_width
 from _hpex_kernels.attention.cuda.softmax import normalizer
 from _hpex_kernels.attention.maths import Parameters, scales_of
 from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.sequences import EXTENT, FIRST_QUERY, QUERIES, Sequences
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cuda.fp8 import elements_of
 from _hpex_kernels.lib.rows import Strides, offset_at
-from _hpex_kernels.lib.script import script, smaller
+from _hpex_kernels.lib.script import Named, script, smaller
 
 _THREADS = 128
 
@@ -33,12 +34,14 @@ def merge_stage(problem: Problem, target: Target, lanes: int) -> Function:
     scaled, keeps_statistics = Parameters(problem), problem.keeps == "statistics"
     quads, block_quads = part_width(problem) // QUAD, _THREADS // lanes
     merge, finish = merger(problem, part_width(problem), problem.partial_floats, lanes), finisher(problem, target)
+    sequences = Sequences(problem)
 
     @script
     def merge_splits(
         out: elements_of(problem.out_dtype, QUAD, target).pointer,
-        kept: meta.types([~f32] * keeps_statistics),
+        kept: Named(kept=~f32) if keeps_statistics else Named(),
         partials: ~f32,
+        packed: sequences.Queries,
         scale_pointers: scaled.Pointers,
         batch: i64,
         kv_heads: i64,
@@ -46,6 +49,7 @@ def merge_stage(problem: Problem, target: Target, lanes: int) -> Function:
         queries: i64,
         out_strides: Strides,
         splits: i64,
+        layout: sequences.Tokens,
         scale_numbers: scaled.Numbers,
     ):
         attrs.cuda.grid_dim = if_then_else(
@@ -60,12 +64,17 @@ def merge_stage(problem: Problem, target: Target, lanes: int) -> Function:
         # Threads past the last row must still join the shuffles.
         merge(merged, partials + smaller(row, rows - 1) * splits * problem.partial_floats, splits, channel)
         if lane == 0 and row < rows:
-            if keeps_statistics:
-                statistics = kept[0] + 2 * row
-                if channel == 0:
-                    statistics[0], statistics[1] = merged[TOP], normalizer(merged[TOTAL])
-            index = [row // tokens // heads, row // tokens % heads, row % tokens]
-            ending = scales_of(scale_pointers, scale_numbers).ending
-            finish(out + offset_at(index, out_strides), channel, merged, *ending)
+            sequence, head, extent = row // tokens // heads, row // tokens % heads, register_tensor(i32, EXTENT)
+            sequences.locate_queries(extent, sequence, tokens, *packed, *layout)
+            if row % tokens < extent[QUERIES]:  # no block wrote the parts of the other rows
+                token = extent[FIRST_QUERY] + row % tokens
+                if keeps_statistics:
+                    statistics = kept[0] + 2 * row
+                    if sequences.are_packed:
+                        statistics = kept[0] + 2 * (head * layout[0] + token)
+                    if channel == 0:
+                        statistics[0], statistics[1] = merged[TOP], normalizer(merged[TOTAL])
+                ending = scales_of(scale_pointers, scale_numbers).ending
+                finish(out + offset_at([sequence, head, token], out_strides), channel, merged, *ending)
 
     return merge_splits

@@ -16,13 +16,15 @@ from _hpex_kernels.attention.cuda.masks import Mask, masker
 from _hpex_kernels.attention.cuda.softcap import capper, factor_of
 from _hpex_kernels.attention.cuda.softmax import OnlineSoftmax
 from _hpex_kernels.attention.cuda.staged_mask import StagedMask
+from _hpex_kernels.attention.cuda.windows import Windows
 from _hpex_kernels.attention.cuda_schedule import Tiles, padded
 from _hpex_kernels.attention.maths import Parameters
 from _hpex_kernels.attention.problem import Problem
+from _hpex_kernels.attention.sequences import page_at
 from _hpex_kernels.kernel import Target
 from _hpex_kernels.lib.cuda.reduce import WARP
 from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
-from _hpex_kernels.lib.cuda.tile_copy import Loader, commit_copies, wait_for_copies
+from _hpex_kernels.lib.cuda.tile_copy import Loader, commit_copies, gatherer, wait_for_copies
 from _hpex_kernels.lib.cuda.warp_tile import RowProduct, WarpTile, chained_product
 from _hpex_kernels.lib.script import script, smaller
 
@@ -30,15 +32,20 @@ QUERY_START = 0
 
 
 class _Ring:
-    """The `stages` places through which the tiles of keys, or of values, pass."""
+    """The `stages` places through which the tiles of keys, or of values, pass. Their `Layout` is a row's stride."""
+
+    Layout = meta.types([i64])
 
     def __init__(self, tile: SharedTile, start: int, tiles: Tiles, aligned: bool):
         self._start, self._stages, self._tile_bytes = start, tiles.stages, tile.bytes
         self.end = start + tiles.stages * tile.bytes
-        loader = Loader(tile, tiles.threads, aligned)
+        self._define(tile, tiles.threads, aligned)
+
+    def _define(self, tile: SharedTile, threads: int, aligned: bool) -> None:
+        loader = Loader(tile, threads, aligned)
 
         @script
-        def fetch(step: i32, cursor: tile.pointer, stride: i64, keys: i32, channels: i32) -> tile.pointer:
+        def fetch(step: i32, cursor: tile.pointer, keys: i32, channels: i32, stride: i64) -> tile.pointer:
             """Starts the load of a step's tile, if there is such a step. Returns the cursor of the next."""
             left = keys - step * tile.rows
             if left > 0:
@@ -50,6 +57,31 @@ class _Ring:
 
     def place(self, step: Expr) -> Expr:
         return self._start + step % self._stages * self._tile_bytes
+
+
+def _paged_offset(row: Expr, first: Expr, last: Expr, *layout: Expr) -> Expr:
+    page_stride, stride, table, pages, page_size = layout
+    key = smaller(first + row, last)  # the table may end there
+    return page_at(table, key // page_size, pages) * page_stride + key % page_size * stride
+
+
+class _PagedRing(_Ring):
+    """Its `Layout` is the sweep's first key, the strides of pages and of rows, and what `Sequences.paging` gives."""
+
+    Layout = meta.types([i32, i64, i64, ~i32, i32, i32])
+
+    def _define(self, tile: SharedTile, threads: int, aligned: bool) -> None:
+        gather = gatherer(tile, threads, aligned, _paged_offset, meta.types([i32, *self.Layout.arg_types]))
+
+        @script
+        def fetch(step: i32, pool: tile.pointer, keys: i32, channels: i32, layout: self.Layout) -> tile.pointer:
+            left, first = keys - step * tile.rows, layout[0] + step * tile.rows
+            if left > 0:
+                gather(self.place(step), pool, left, channels, first, first + left - 1, *layout[1:])
+            commit_copies()
+            return pool
+
+        self.cursor, self.fetch = lambda pool, *layout: pool, fetch
 
 
 class Sweep:
@@ -70,9 +102,10 @@ class Sweep:
         self.warp_key = self.key_warp * self.scores.columns if tiles.key_warps > 1 else 0
 
         self._fetches_mask = stages_mask and bool(problem.mask)
-        self.mask = (
-            StagedMask(problem, tiles, self.scores, self.warp_row) if stages_mask else Mask(problem, self.scores)
-        )
+        if stages_mask:
+            self.mask = StagedMask(problem, tiles, self.scores, self.warp_row)
+        else:
+            self.mask = Windows(self.scores) if problem.packed else Mask(problem, self.scores)
         self.softmax = OnlineSoftmax(problem, self.scores, self.outputs)
         self.extras = Extras(problem, tiles, self.scores, self.warp_row)
         self.run = self._runner()
@@ -98,8 +131,9 @@ class Sweep:
     def _runner(self) -> Function:
         tiles, head, scores, softmax = self.tiles, self.problem.head, self.scores, self.softmax
         stages, in_flight, warp_row, warp_key = tiles.stages, 2 * tiles.stages - 2, self.warp_row, self.warp_key
-        key_ring = _Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
-        value_ring = _Ring(self.values, key_ring.end, tiles, self.problem.aligned)
+        Ring = _PagedRing if self.problem.packed == "pages" else _Ring
+        key_ring = Ring(self.keys, self.queries.bytes, tiles, self.problem.aligned)
+        value_ring = Ring(self.values, key_ring.end, tiles, self.problem.aligned)
         scorer, score_shortfall, add_values, value_shortfall = self._products()
         mask_scores, cap_scores = masker(self.problem, scores, self.mask), capper(self.problem, scores)
 
@@ -115,9 +149,9 @@ class Sweep:
             tops: ~f32,
             totals: ~f32,
             k: self.pointer,
-            k_stride: i64,
+            k_layout: Ring.Layout,
             v: self.pointer,
-            v_stride: i64,
+            v_layout: Ring.Layout,
             channels: i32,
             keys: i32,
             first_query: i32,
@@ -129,13 +163,13 @@ class Sweep:
 
             The sums are left to be divided by the totals. With sinks, the caller has started the tops and the totals.
             """
-            k, v = key_ring.cursor(k, k_stride), value_ring.cursor(v, v_stride)
+            k, v = key_ring.cursor(k, *k_layout), value_ring.cursor(v, *v_layout)
             for stage in meta.range(stages):
-                k = key_ring.fetch(stage, k, k_stride, keys, head)
+                k = key_ring.fetch(stage, k, keys, head, *k_layout)
                 if stage < stages - 1:
                     if self._fetches_mask:
                         self.mask.fetch(stage, keys)
-                    v = value_ring.fetch(stage, v, v_stride, keys, channels)
+                    v = value_ring.fetch(stage, v, keys, channels, *v_layout)
             if self.problem.sinks:
                 self.outputs.clear(sums)
             else:
@@ -152,7 +186,7 @@ class Sweep:
                 await_next_tile()
                 if self._fetches_mask:  # now, while no scores take up the registers
                     self.mask.fetch(step + (stages - 1), keys)
-                v = value_ring.fetch(step + (stages - 1), v, v_stride, keys, channels)
+                v = value_ring.fetch(step + (stages - 1), v, keys, channels, *v_layout)
                 scores.clear(tile)
                 scorer.multiply(tile, query_words, QUERY_START, warp_row, key_ring.place(step), warp_key)
                 if self.problem.capped:
@@ -166,7 +200,7 @@ class Sweep:
 
                 if not self._fetches_mask:
                     await_next_tile()
-                k = key_ring.fetch(step + stages, k, k_stride, keys, head)
+                k = key_ring.fetch(step + stages, k, keys, head, *k_layout)
                 softmax.raise_tops(tile, gain, sums, tops, totals)
                 softmax.weigh(tile, gain, tops, totals)
                 self.extras.amend_weights(tile, key)
