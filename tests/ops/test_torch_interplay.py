@@ -90,7 +90,10 @@ def test_every_op_passes_opcheck(make):
     labels, loss = make.integers(2, 3, 5, below=64), (-100, "mean", 0.0, 1.0, None)
     one, row_statistics = c[0, 0, 0, 0], ops.cross_entropy(x, labels, None, *loss, torch.float32)[1]
     head = x[0, 0], c.view(30, 64), None, labels[0, 0] % 30, None, *loss, torch.float32, None, False
+    packed = c[0].transpose(0, 1), x[0].transpose(0, 1), x[1].transpose(0, 1), bags.int(), bags.int(), None, None, None
     calls = [
+        (ops.varlen_attention, (*packed, 3, 3, -1, 0, 0.1, None, 0)),
+        (ops.varlen_attention_with_statistics, (*packed, 3, 3, 1, 1, 0.1, 2.0, 2)),
         (ops.rms_norm, (transposed, c[0, 0, 0], 1e-6, torch.float32)),
         (ops.rms_norm_backward, (c, x, c[0, 0, 0], 1e-6)),
         (ops.rms_norm_with_statistics, (transposed, c[0, 0, 0], 1e-6, torch.float32)),

@@ -19,7 +19,7 @@ from _hpex_kernels.attention.problem import MAX_HEAD
 from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops.attention import call, spans
-from hpex_hidet.integrations.transformers import _masks, _race
+from hpex_hidet.integrations.transformers import _batching, _masks, _race
 from hpex_hidet.integrations.transformers._lazy_mask import Sight, dense, sight_of
 
 NAME = _masks.NAME
@@ -53,6 +53,7 @@ def knows(keywords: Iterable[str]) -> bool:
 def register() -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, _masks.make_mask)  # without it, transformers drops the padding mask
+    _batching.register()
 
 
 class _Request(NamedTuple):
@@ -74,6 +75,8 @@ def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, tokens, channels]`, and returns `[batch, tokens, heads, channels]` and no weights."""
+    if _batching.is_batching(options):
+        return _in_a_continuous_batch(query, key, value, options), None
     stock = vars(module).get(STOCK_CONFIG)
     obstacle = _obstacle(query, key, value, attention_mask, options)
     if obstacle and stock is None:
@@ -89,6 +92,19 @@ def attend(
     if stock is None or is_extended or (request.flash and not _masks.is_known(attention_mask)):
         return _ours(request, query, key, value), None
     return _race.run(_RACE, request, query, key, value, trains=module.training), None
+
+
+def _in_a_continuous_batch(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    """No other attention can take such a call, as transformers has made no mask for it."""
+    own = {name: option for name, option in options.items() if name not in (*_batching.KEYWORDS, "cu_seq_lens_q")}
+    obstacle = _obstacle(query, key, value, None, own)
+    if options.get("position_bias") is not None:
+        obstacle = "position biases"
+    if _batching.STEP not in options:
+        obstacle = "a layer that has no cache of its own"
+    if obstacle:
+        raise NotImplementedError(f"in continuous batching, hpex_hidet does not compute {obstacle}; unpatch the model")
+    return _batching.attend(query, key, value, options)
 
 
 def _obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 from torch.nn.attention import varlen as torchs
 
-from helpers import assert_accurate, far_apart, property_test, quick_first, recorded
+from helpers import assert_accurate, far_apart, property_test, recorded
 from hpex_hidet import hpu
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
 from hpex_hidet._ops.attention.cases.varlen import CAUSAL, Batch, operands, ours, plain, sample
@@ -180,9 +180,9 @@ def test_autocast_and_torchs_request_for_sums(make):
 
 def test_a_growing_cache_skips_the_checks_of_its_geometry(make, monkeypatch):
     *first, max_k, used, table = operands(PAGED, bf16, make)
-    ours(*first, max_k, used, table)
+    expected = ours(*first, max_k, used + 1, table)
     monkeypatch.setattr("hpex_hidet._ops.attention.varlen.operands.Varlen.check", None)
-    check(make, (*first, max_k + 1, used + 1, table))
+    assert torch.equal(ours(*first, max_k + 1, used + 1, table), expected)
 
 
 @pytest.mark.parametrize("batch", [PAGED, PROMPTS], ids=str)
@@ -235,7 +235,8 @@ SCHEDULED = [
 ]
 
 
-@pytest.mark.parametrize("case", quick_first(SCHEDULED), ids=lambda case: case.label)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", SCHEDULED, ids=lambda case: case.label)
 def test_schedules_are_right_and_fit_their_registers(case):
     run_two_schedules(case)
     assert_no_spills(run_two_schedules(case, emulated("sm_86")), "sm_80", "sm_90")

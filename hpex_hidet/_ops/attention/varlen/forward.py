@@ -45,7 +45,7 @@ def _allocate(call: Varlen) -> Tensor:
 
 def _allocate_with_statistics(call: Varlen) -> tuple[Tensor, Tensor]:
     out = _allocate(call)
-    return out, out.new_empty((1, out.shape[1], out.shape[0], 2), dtype=torch.promote_types(out.dtype, torch.float32))
+    return out, out.new_empty((1, out.shape[1], out.shape[0], 2), dtype=torch.float32)
 
 
 def _parameters(call: Varlen, sizes: Sizes, out: Tensor) -> Named:
