@@ -99,7 +99,7 @@ def _bad(
     names = "query", "key", "value", "cu_seq_q", "cu_seq_k", "max_q", "max_k", "seqused_k", "block_table"
 
     def attend(*arguments: Any) -> Any:
-        call = dict(zip(names, arguments, strict=True)) | {"enable_gqa": True}
+        call: dict[str, Any] = dict(zip(names, arguments, strict=True)) | {"enable_gqa": True}
         return functional.varlen_attn(**call | {name: change(call.get(name)) for name, change in changes.items()})
 
     batch = Batch([1, 2], [9, 5], head=8, page_size=4 if paged else None)
