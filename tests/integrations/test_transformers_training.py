@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from helpers import recorded
+from helpers import recorded, run_python
 from hpex_hidet._runtime import events
 from hpex_hidet.integrations.transformers import patch
 from tiny_models import assert_as_accurate, build
@@ -186,3 +186,41 @@ def test_200_steps_of_fine_tuning_follow_the_stock_models_loss(is_autocast, tole
     ours, theirs = list(losses(patch(copy.deepcopy(stock)))), list(losses(stock))
     assert ours == pytest.approx(theirs, rel=tolerance)
     assert ours[-1] < 0.4 * ours[0]
+
+
+def test_large_activations_have_only_zeros_beyond_their_end():
+    model, tokens = patch(build("llama")), torch.ones(128, 40, dtype=torch.long)
+    for _ in range(2):
+        logits = model(tokens).logits
+    whole = torch.empty(0).set_(logits.untyped_storage())
+    assert logits.is_contiguous() and len(whole) > logits.numel() and not whole[logits.numel() :].any()
+    torch.testing.assert_close(logits, build("llama")(tokens).logits)
+
+
+@pytest.mark.slow
+def test_a_step_of_2000_tokens_adds_half_the_stock_models_memory():
+    def added(prepare):
+        result = run_python(f"""
+            import ctypes, re, torch
+            from pathlib import Path
+            from hpex_hidet._cases.models import SMALL, model_and_tokens
+            from hpex_hidet.integrations.transformers import patch
+
+            def mebibytes(name):
+                return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+            model, tokens = model_and_tokens(SMALL, torch.float32, torch.device("cpu"), 2000)
+            model = {prepare}(model).train()
+            model(tokens[:, :64], labels=tokens[:, :64], use_cache=False).loss.backward()
+            model.zero_grad()
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+            before = mebibytes("VmRSS")
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            print(mebibytes("VmHWM") - before)
+        """)
+        return int(result.stdout)
+
+    ours, stock = added("patch"), added("")
+    print(f"A step adds {ours} MiB patched, and {stock} MiB stock")
+    assert ours <= stock / 2

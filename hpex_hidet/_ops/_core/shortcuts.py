@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from _hpex_kernels.kernel import next_power_of_two
-from hpex_hidet._ops._core import memory
+from hpex_hidet._ops._core import memory, staggering
 from hpex_hidet._ops._core.arguments import Written
 from hpex_hidet._runtime import plans
 from hpex_hidet._runtime.plans import Launch
@@ -200,7 +200,8 @@ def _result_maker(result: Any, zeroed: Tensor | None, first: Tensor) -> Callable
     allocate = allocator(result)
     if result is zeroed:
         return lambda first: allocate().zero_()
-    return torch.empty_like if _is_like(result, first) else lambda first: allocate()  # fewer arguments parse sooner
+    make = torch.empty_like if _is_like(result, first) else lambda first: allocate()  # fewer arguments parse sooner
+    return staggering.maker_for(result, make)
 
 
 def _is_like(a: Tensor, b: Tensor) -> bool:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from hpex_hidet._ops._core import capture
+from hpex_hidet._ops._core.staggering import staggered
 from hpex_hidet._ops.cross_entropy.fused import logits_loss
 from hpex_hidet.integrations.transformers import _logits, _probing
 from hpex_hidet.integrations.transformers._modules import Finding, Replacement, is_plain
@@ -73,9 +75,12 @@ def _replacement(stock: Any) -> Replacement:
     @functools.wraps(stock.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         labels = arguments[position] if position < len(arguments) else keywords.get("labels")
-        if labels is None or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (labels is None and not torch.is_grad_enabled()):
             return stock.forward(self, *arguments, **keywords)
-        with _logits.awaited_from(_head_of(self), _may_be_sharded(self)):
+        with (
+            _logits.awaited_from(None if labels is None else _head_of(self), _may_be_sharded(self)),
+            staggered(torch.is_grad_enabled() and not capture.is_under_way()),
+        ):
             return stock.forward(self, *arguments, **keywords)
 
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
