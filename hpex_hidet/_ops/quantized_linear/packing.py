@@ -30,24 +30,31 @@ def _nearest(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 def _best_scales(groups: Tensor, bits: int) -> Tensor:
-    """Tries a few for each group, and then the least-squares fit to the best one's codes."""
+    """Tries a few for each group, and then the least-squares fit to the best one's codes.
+
+    An error counts by its weight's size. Plain least squares clips the outliers, and that costs a model too much.
+    """
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)
     unit = extreme.masked_fill(extreme == 0, 1)  # so that no square overflows or vanishes
     relative = groups / unit
+    importance = relative.abs()
     best, least = torch.zeros_like(extreme), torch.full_like(extreme, torch.inf)
 
     def consider(scales: Tensor) -> None:
         nonlocal best, least
         scales = scales.bfloat16().float()
         steps = scales / unit
-        error = _nearest(relative, steps, bits).mul_(steps).sub_(relative).square_().sum(-1, keepdim=True)
+        error = (
+            _nearest(relative, steps, bits).mul_(steps).sub_(relative).square_().mul_(importance).sum(-1, keepdim=True)
+        )
         best, least = torch.where(error < least, scales, best), torch.fmin(error, least)
 
     for stretch in _STRETCHES[bits]:
         consider(extreme / -(2 ** (bits - 1) + stretch))  # the sign gives the extreme the side with one more code
     codes = _nearest(groups, best, bits)
-    consider((codes * relative).sum(-1, keepdim=True) / codes.square_().sum(-1, keepdim=True).clamp_(min=1) * unit)
+    along, length = ((codes * importance).mul_(other).sum(-1, keepdim=True) for other in (relative, codes))
+    consider(along / length.clamp_(min=1) * unit)
     return best
 
 
