@@ -5,7 +5,10 @@ import gc
 import io
 import json
 import pickle
+import re
+import runpy
 import shutil
+import sys
 import warnings
 import weakref
 from pathlib import Path
@@ -118,6 +121,7 @@ def test_generates_on_each_backend(stock, make):
 
 
 def test_the_wide_weights_are_freed(stock):
+    patch(stock).generate(TOKENS[:1], max_new_tokens=12)  # which leaves a graph
     wide = [weakref.ref(p.untyped_storage()) for p in stock.parameters() if p.dim() == 2]
     count, before = stock.num_parameters(), stock.get_memory_footprint()
     patch(stock, weights="int4")
@@ -202,6 +206,7 @@ def test_adapters_stay_wide_and_train(stock, is_adapted_first):
 def test_casting_keeps_the_codes(stock):
     model = small_copy(stock)
     codes = model.state_dict()["lm_head.weight"]
+    model.generate(TOKENS[:1], max_new_tokens=12)  # whose graph must not stand in the way
     found, expected = logits(model.to(torch.bfloat16)), logits(small_copy(stock))
     assert found.dtype is model.dtype is torch.bfloat16 and (found - expected).norm() < 0.05 * expected.norm()
     assert torch.equal(model.float().cpu().share_memory().state_dict()["lm_head.weight"], codes)
@@ -337,6 +342,18 @@ def test_loading_makes_no_wide_weight(stock, tmp_path):
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16} and "embed_tokens" in small_names(model)
 
 
+def test_layers_that_a_model_keeps_in_float32_load_so(tmp_path):
+    small_copy(t5()).save_pretrained(tmp_path)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=torch.float16)
+    mlp = model.encoder.block[0].layer[1].DenseReluDense
+    assert (mlp.wi.weight.dtype, mlp.wo.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_loading_refuses_to_offload(tmp_path):
+    with pytest.raises(ValueError, match="device_map may not offload a model with small weights"):
+        AutoModelForCausalLM.from_pretrained(STORED, device_map={"": "disk"}, offload_folder=tmp_path)
+
+
 def test_version_1_opens():
     model, expected = AutoModelForCausalLM.from_pretrained(STORED), json.loads((STORED / "logits.json").read_text())
     assert_close(model(torch.tensor([[1, 7, 19]])).logits[0, -1], torch.tensor(expected))
@@ -363,3 +380,11 @@ def test_a_checkpoint_that_does_not_fit_is_refused(change, message, tmp_path):
 def test_transformers_alone_refuses_the_checkpoint():
     result = run_python(f"import transformers as t; t.AutoModelForCausalLM.from_pretrained('{STORED}')", check=False)
     assert result.returncode and "hpex_hidet" in result.stderr and "mismatch" in result.stderr
+
+
+@pytest.mark.slow
+def test_smollm2_is_as_accurate_as_with_plain_rounding(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["perplexity.py", "--windows", "4"])
+    runpy.run_path(str(ROOT / "examples" / "perplexity.py"), run_name="__main__")
+    wide, int8, _, int4, plain, _ = map(float, re.findall(r"perplexity ([\d.]+)", capsys.readouterr().out))
+    assert int8 < 1.01 * wide < int4 < plain

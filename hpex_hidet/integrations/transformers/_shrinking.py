@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hpex_hidet.functional import quantize_weight
-from hpex_hidet.integrations.transformers import _blocks, _state_dicts
+from hpex_hidet.integrations.transformers import _blocks, _generation, _state_dicts
 from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
 from hpex_hidet.integrations.transformers._config import stock_of
 from hpex_hidet.integrations.transformers._examining import examine
@@ -67,7 +67,8 @@ def _obstacle(layer: nn.Module, holders: Mapping[int, list[tuple[nn.Module, str]
 
 def _obstacles(modules: list[nn.Module]) -> dict[nn.Module, str]:
     """For each linear layer or stack of experts that has wide weights, why they cannot be small, or nothing."""
-    holders, adapters, found = holders_of(modules), _adapters(modules), {}
+    holders, adapters = holders_of(modules), _adapters(modules)
+    found: dict[nn.Module, str] = {}
     for module in modules:
         if isinstance(module, nn.Linear | Conv1D) and not width_of(module):
             found[module] = _ADAPTER if module in adapters else _obstacle(module, holders)
@@ -129,6 +130,8 @@ def shrink(modules: list[nn.Module], changes: Changes) -> None:
     for module, weight in changes.items():
         module._parameters["weight"] = weight
         _state_dicts.add_hooks(module)
+    for module in modules:
+        _generation.forget(module)  # its graphs hold the wide weights
     _let_go_of_files(modules)
     inner = {part for module in modules if isinstance(module, PreTrainedModel) for part in [*module.modules()][1:]}
     for model in (module for module in modules if isinstance(module, PreTrainedModel) and module not in inner):
