@@ -28,6 +28,8 @@ _MOST_KINDS = 512
 _MOST_OWN_BYTES = 8 << 20  # of the graphs' constants, or that of `_FEW_GRAPHS` if it is more
 _FEW_GRAPHS = 16
 
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
 
 def is_being_traced() -> bool:
     """Another capture, a tracer or a transform must see the ops themselves."""
@@ -110,7 +112,7 @@ class GraphCache(Unwatched):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.uncaptured(*args, **kwargs)
-        return self._call(args, kwargs)
+        return self._call_with_dynamo_off(args, kwargs) if dynamo_callback() is not None else self._call(args, kwargs)
 
     def _key(self, arguments: Arguments) -> Hashable:
         return arguments.key, self._module is not None and self._module.training
@@ -164,7 +166,11 @@ class GraphCache(Unwatched):
             return None
 
     @capture.never_traced
+    def _call_with_dynamo_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._call(args, kwargs)
+
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Only where dynamo is off, as turning it off takes as long as a small op."""
         if not (arguments := self._arguments(args, kwargs)):
             self.counts["uncaptured"] += 1
             return self.uncaptured(*args, **kwargs)

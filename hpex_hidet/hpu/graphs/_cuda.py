@@ -149,6 +149,8 @@ class Runner:
             return None
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if not (self.uses_cuda or self._seeds):
+            return self.program(inputs)
         if self.uses_cuda and not capture.is_under_way():
             with _one_at_a_time, torch._C.DisableTorchFunction(), untracked():
                 self._memory.queue.join(stream := torch.cuda.current_stream(card.device()))

@@ -15,7 +15,7 @@ from hpex_hidet.hpu.graphs._call import RecordedCall
 from hpex_hidet.hpu.graphs._cuda import Runner
 from hpex_hidet.hpu.graphs._program import Program, spans
 from hpex_hidet.hpu.graphs._tape import Layout, NotCapturableError, Ref, Slot, leaves, storage_key
-from hpex_hidet.hpu.graphs._trees import Builder
+from hpex_hidet.hpu.graphs._trees import build
 
 Bases = Sequence[Tensor]
 """A replay's tensors, one for each storage: the arguments', the results', and those saved for backward."""
@@ -29,9 +29,11 @@ def _view_of_held(tensor: Tensor, bases: Bases) -> Tensor:
     return tensor.detach()
 
 
-def _output_makers(outputs: list[Ref], inputs: list[Ref], made: list[Slot]) -> list[Callable[[Bases], Tensor]]:
+def _output_picker(outputs: list[Ref], inputs: list[Ref], made: list[Slot]) -> Callable[[Bases], Sequence[Tensor]]:
     """Outputs share memory with each other, with the arguments and with the module just as they did in the call."""
     own = [Ref(slot, slot.layout) for slot in made]
+    if outputs == own:
+        return itemgetter(slice(len(inputs), len(inputs) + len(own)))
     places = {ref.slot: (number, ref.layout) for number, ref in enumerate(inputs + own)}
     unclaimed, makers = set(own), list[Callable[[Bases], Tensor]]()
     for ref in outputs:
@@ -43,7 +45,7 @@ def _output_makers(outputs: list[Ref], inputs: list[Ref], made: list[Slot]) -> l
             makers.append(partial(_view_of_base, number, ref.layout, recorded))
         else:
             makers.append(partial(_view_of_held, ref.slot.tensor(ref.layout)))
-    return makers
+    return lambda bases: [make(bases) for make in makers]
 
 
 class CallGraph:
@@ -52,7 +54,7 @@ class CallGraph:
         self._outline, inputs = tree.outline, self._bind_arguments(call)
         outputs = list(map(recorder.ref, tree.tensors))
         made = list(dict.fromkeys(ref.slot for ref in outputs if ref.slot.held is None))
-        self._makers = _output_makers(outputs, inputs, made)
+        self._pick_outputs = _output_picker(outputs, inputs, made)
 
         self.was_replayed = False
         self.backward: Backward | None = None
@@ -113,17 +115,17 @@ class CallGraph:
             outputs = _Replay.apply(self, arguments, *self.backward.sources(arguments.tensors))
         else:
             bases = self._run(arguments.tensors, may_graph=True)
-            outputs = [make(bases) for make in self._makers]
-        return Builder(arguments.objects, outputs).build(self._outline)
+            outputs = self._pick_outputs(bases)
+        return build(self._outline, arguments.objects, outputs)
 
     def _run(self, tensors: Sequence[Tensor], *, may_graph: bool) -> Bases:
-        inputs = [tensors[number] for number in self._base_numbers]
+        inputs = [*map(tensors.__getitem__, self._base_numbers)]
         if self._recorded is not None:  # the first time, the recording has done the work
             made, self._recorded = self._recorded, None
             return inputs + made
         made = self._runner.run(inputs) if may_graph else self._runner.run_op_by_op(inputs)
         if self._written_numbers or self._versioned:
-            torch.autograd.graph.increment_version([*(tensors[n] for n in self._written_numbers), *self._versioned])
+            torch.autograd.graph.increment_version([*map(tensors.__getitem__, self._written_numbers), *self._versioned])
         return inputs + made
 
     def forward(self, ctx: Any, arguments: Arguments) -> tuple[Tensor, ...]:
@@ -131,7 +133,7 @@ class CallGraph:
         # A CUDA graph saves into the same memory each time, so that is lent until autograd drops this token.
         token = self._runner.borrow() if self._recorded is None else None
         bases = self._run(arguments.tensors, may_graph=token is not None)
-        outputs = tuple([make(bases) for make in self._makers])
+        outputs = tuple(self._pick_outputs(bases))
         carried = [*(bases[n] for n in self.backward.saved_inputs), *bases[len(bases) - len(self.backward.saved) :]]
         # The rest are saved only so that autograd raises if they have changed in place by then.
         ctx.save_for_backward(*carried, *self._checked_held, *(outputs[n] for n in self._checked_outputs), token)

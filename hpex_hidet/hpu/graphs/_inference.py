@@ -11,7 +11,7 @@ import torch
 
 from hpex_hidet.hpu._arguments import check_int, check_module
 from hpex_hidet.hpu.graphs._arguments import Arguments
-from hpex_hidet.hpu.graphs._cache import GraphCache, own_forward
+from hpex_hidet.hpu.graphs._cache import GraphCache, dynamo_callback, own_forward
 from hpex_hidet.hpu.graphs._forward import CallGraph
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -57,7 +57,7 @@ class _Wrapper(GraphCache):
         if warmup_mode and (arguments := self._arguments(args, kwargs)):
             with suppress(KeyError):
                 return self._last_results[self._key(arguments)]
-        return self._call(args, kwargs)
+        return self._call_with_dynamo_off(args, kwargs) if dynamo_callback() is not None else self._call(args, kwargs)
 
     def _replay(self, key: Hashable, graph: CallGraph, arguments: Arguments) -> Any:
         self._last_results.clear()

@@ -10,17 +10,20 @@ from hpex_hidet._ops._core.bypass import are_ops_watched
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.hpu.graphs import _source
 from hpex_hidet.hpu.graphs._listing import Listing
-from hpex_hidet.hpu.graphs._native.binding import bound
+from hpex_hidet.hpu.graphs._native.binding import NativeReplay, bound
 from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step
 
-Replay = Callable[[Sequence[Tensor]], list[Tensor]]
 
-_get_threads, _is_deterministic = torch.get_num_threads, torch._C._get_deterministic_algorithms
+def _decline(inputs: Sequence[Tensor]) -> None:
+    return None
+
+
+_UNBOUND = -1, _decline
 
 
 def _circumstances() -> Hashable:
     """What our ops' launches depend on, besides their arguments."""
-    return plans.era, _get_threads(), _is_deterministic()
+    return plans.era, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
 
 
 class Program:
@@ -36,22 +39,28 @@ class Program:
         self.input_devices = [ref.slot.device for ref in inputs]
         self.devices = listing.devices
         self._is_on_cpu = all(device.type == "cpu" for device in (*self.devices, *self.input_devices))
-        self._native: tuple[Hashable, Replay | None] = _circumstances(), None
-        """The circumstances in which the ops last planned their launches, and the replay that was bound to those."""
+        self._planned_in = _circumstances()
+        self._native: tuple[int, NativeReplay] = _UNBOUND
+        """With the era of the plans that it is bound to. It declines if it is watched, or if the threads differ."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        era, replay = self._native
+        if era == plans.era and not events.listeners and (outputs := replay(inputs)) is not None:
+            return outputs
+        return self._bind_or_run_in_python(inputs)
+
+    def _bind_or_run_in_python(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if not self._is_on_cpu or events.listeners or plans.is_observed() or are_ops_watched():
             return self._in_python(inputs)
-        planned_in, replay = self._native
-        if planned_in != (now := _circumstances()):
-            self._native = now, None
-            return self._in_python(inputs)
-        if replay is None:
-            self._native = now, (replay := bound(self._listing) or _source.compiled(self._listing))
-        return replay(inputs)
+        if self._planned_in != (now := _circumstances()):  # this run has the ops plan again, for the next to bind
+            self._planned_in, self._native = now, _UNBOUND
+        elif self._native is _UNBOUND:
+            self._native = plans.era, bound(self._listing) or _decline
+            return self(inputs)
+        return self._in_python(inputs)
 
     @functools.cached_property
-    def _in_python(self) -> Replay:
+    def _in_python(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         return _source.compiled(self._listing)
 
 

@@ -158,7 +158,7 @@ class _CachedForward(GraphCache):
         assert self._module is not None
         if torch.compiler.is_compiling() or not (self._module.training and torch.is_grad_enabled()):
             return self.uncaptured(*args, **kwargs)
-        result = self._call(args, kwargs)
+        result = self._call_with_dynamo_off(args, kwargs)
         if self._log_every and self.counts.total() % self._log_every == 0:
             counts = ", ".join(f"{self.counts[name]} {name}" for name in ("captured", "replayed", "uncaptured"))
             held = f"{len(self._graphs)} of {self._max_graphs} graphs"

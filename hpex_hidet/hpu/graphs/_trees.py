@@ -4,7 +4,7 @@ import enum
 import functools
 import types
 from collections import OrderedDict
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -107,9 +107,12 @@ class Tree:
         return _OBJECT, kind, *entries, tuple(attributes), self._each(attributes.values())
 
 
-class Builder:
-    """Makes the value that an outline stands for, from other tensors and the objects of the tree that it came after."""
+def build(outline: Any, objects: Iterable[object], tensors: Sequence[Tensor]) -> Any:
+    """The value that an outline stands for, from other tensors and the objects of the tree that it came after."""
+    return tensors[0] if outline[0] == _TENSOR else _Builder(objects, tensors).build(outline)
 
+
+class _Builder:
     def __init__(self, objects: Iterable[object], tensors: Iterable[Tensor]) -> None:
         self._objects, self._tensors = list(objects), iter(tensors)
 

@@ -18,6 +18,8 @@ from hpex_hidet.hpu.graphs._native import tiny_ops
 from hpex_hidet.hpu.graphs._native.library import library, warn_of_absence
 from hpex_hidet.hpu.graphs._tape import Layout, leaves, untracked
 
+NativeReplay = Callable[[Sequence[Tensor]], list[Tensor] | None]
+
 _NONE = -1
 _LARGEST_SPARE = 64 << 10  # bytes. A larger tensor takes long enough to fill that its allocation does not count
 
@@ -187,10 +189,10 @@ def described(listing: Listing) -> tuple[Any, ...]:
     describer = _Describer(listing)
     steps = list(map(describer.step, listing.instructions))
     layouts, outputs = [register.layout for register in describer.registers], list(map(_operand, listing.outputs))
-    return layouts, len(listing.inputs), steps, outputs, torch.get_num_threads()
+    return layouts, len(listing.inputs), steps, outputs
 
 
-def bound(listing: Listing) -> Callable[[Sequence[Tensor]], list[Tensor]] | None:
+def bound(listing: Listing) -> NativeReplay | None:
     """To the launches that our ops have planned by now. None if only Python can make one of its calls."""
     if not (native := library()):
         warn_of_absence()

@@ -2,6 +2,10 @@
 //
 // `binding.py` says what the fields mean. A program never changes, and each replay has registers of its own.
 
+namespace at {
+TORCH_API int get_num_threads();
+}
+
 namespace {
 
 constexpr int NONE = -1;
@@ -264,13 +268,15 @@ struct Program {
     int inputs;
     std::vector<Step> steps;
     std::vector<Operand> outputs;
-    int threads;
+    const int threads = at::get_num_threads();
+    const bool is_deterministic = at::globalContext().deterministicAlgorithms();
 
     explicit Program(Python fields)
         : layouts(fields[0].each<Layout>()), inputs(fields[1].integer()), steps(fields[2].each<Step>()),
-          outputs(fields[3].each<Operand>()), threads(fields[4].integer()) {}
+          outputs(fields[3].each<Operand>()) {}
 
     PyObject *call(Python given) const {
+        if (is_watched() || !is_planned_for_now()) return new_reference(&_Py_NoneStruct);
         try {
             TORCH_CHECK(given.size() == inputs, "the replay takes ", inputs, " tensors, got ", given.size());
             Frame frame(layouts);
@@ -291,6 +297,16 @@ struct Program {
     }
 
   private:
+    // By a profiler, or by a mode, a transform or a tracer, each of which turns on a key for the thread.
+    static bool is_watched() {
+        const uint64_t included = c10::impl::tls_local_dispatch_key_set().included_.raw_repr();
+        return at::hasCallbacks() || included & ~c10::default_included_set.raw_repr();
+    }
+
+    bool is_planned_for_now() const {
+        return threads == at::get_num_threads() && is_deterministic == at::globalContext().deterministicAlgorithms();
+    }
+
     std::exception_ptr run(Frame &frame, Warnings &warnings) const {
         try {
             const c10::WarningUtils::WarningHandlerGuard collecting(&warnings);

@@ -97,6 +97,7 @@ struct Watch {
     }
 
     PyObject *call(Python) {
+        prefetch();
         const bool is_unchanged = are_readings_as_before() && are_objects_as_before();
         if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
         PyErr_Clear();  // something is gone, which running the code again will report
@@ -115,6 +116,21 @@ struct Watch {
             stamp.last_found_good = version;
         }
         return true;
+    }
+
+    // A replay streams the weights through the caches, so each of these is far away. They can be fetched side by side.
+    void prefetch() const {
+        for (const WatchedTensor &it : tensors) __builtin_prefetch(it.tensor);
+        for (const Stamp &stamp : stamps) __builtin_prefetch(stamp.version);
+        for (const Instance &it : instances) __builtin_prefetch(it.object);
+        for (const WatchedTensor &it : tensors) {
+            const auto *start = reinterpret_cast<const char *>(it.tensor->unsafeGetTensorImpl());
+            for (size_t byte = 0; byte < sizeof(c10::TensorImpl); byte += 64) __builtin_prefetch(start + byte);
+        }
+        for (const WatchedTensor &it : tensors) {
+            __builtin_prefetch(it.tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+            __builtin_prefetch(it.tensor->unsafeGetTensorImpl()->autograd_meta());
+        }
     }
 
     bool are_objects_as_before() const {
