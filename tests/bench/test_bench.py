@@ -208,7 +208,7 @@ FAULTY_PEERS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in suites.NAMES if name not in suites.ONLY_WHEN_NAMED])
+@pytest.mark.parametrize("name", [*suites.ALL_CASES, "host"])
 def test_every_real_case_is_right_and_keeps_all_its_peers(name):
     cases = suites.host_benchmarks() if name == "host" else suites.ALL_CASES[name].benchmarks(CPU)
     results = [case.run(benchmark, CPU, Rules(lambda calls: 1.0, seconds=0)) for benchmark in cases]
@@ -219,6 +219,13 @@ def test_every_real_case_is_right_and_keeps_all_its_peers(name):
     assert [
         (result.label, result.failure, result.left_out) for result in results if result.failure or result.left_out
     ] == []
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*HPU graph")
+def test_wrapped_modules_replay_and_are_timed_beside_unwrapped_ones():
+    results = [job() for job in suites.jobs("wrapped", CPU)]
+    assert [(result.failure, list(result.peers)) for result in results] == [(None, ["unwrapped"])] * 8
 
 
 @pytest.mark.slow
