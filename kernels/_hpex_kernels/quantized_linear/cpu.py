@@ -5,22 +5,30 @@ runs, since memory is fastest when a few long streams are read side by side. A t
 """
 
 from hidet.ir.func import Function
-from hidet.lang import cast, f32, grid, i32, i64, meta, register_tensor, u16, u32
+from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u16, u32
 
 from _hpex_kernels.kernel import Target, ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
 from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line, parallel
 from _hpex_kernels.lib.cpu.vector import prefetch, splat, vec
-from _hpex_kernels.lib.cpu.words import load_words, same_words, words
+from _hpex_kernels.lib.cpu.words import same_words, words
 from _hpex_kernels.lib.script import primitive, script, smaller
 from _hpex_kernels.quantized_linear.cpu_digits import OFFSET, WORTH, group_rounder
 from _hpex_kernels.quantized_linear.cpu_schedule import DIGITS, RECORD, CpuSchedule
 from _hpex_kernels.quantized_linear.problem import GROUP, PANEL, Problem
 
+_SCALES_LEAD = 12  # the blocks by which the scales are prefetched before their codes
+
+_opaque = primitive("opaque_words", [~u32], ~u32, '({ asm("" : "+r"(a)); a; })')
+"""Hides how a pointer was made. Otherwise g++ keeps a register for every address in the loop, and spills them."""
+_load_once = primitive("load_words_once", [~u32], words, "(words)in_register(*(vec *)a)")
 _code_pairs = primitive(
-    "code_pairs", [words, i32, i32], words, "(words)((wide_halves)a >> b * c & (uint16_t)((1 << c) - 1))"
+    "code_pairs",
+    [words, i32, i32],
+    words,
+    "(words)((wide_halves)a >> b) & (b + c < 16 ? ((1u << c) - 1) * 0x10001 : ~0u)",
 )
-"""`code_pairs(codes, index, bits)`."""
+"""`code_pairs(codes, shift, bits)`."""
 _add_products = primitive(
     "add_digit_products", [words, words, words], words, "a + vpmaddwd(b, c)", avx512_bf16="vpdpwssd(a, b, c)"
 )
@@ -35,31 +43,44 @@ class _Tile:
         self.parts = PANEL // lanes
         self.vectors, self.block_words = runs * self.parts, problem.bits * PANEL
 
+    def word_adder(self) -> Function:
+        """Takes one word of each output's codes."""
+        bits, lines, vectors = self.problem.bits, self.lines, self.vectors
+
+        @script
+        def add_word(sums: words[lines, vectors], digits: ~u32, stored: ~words):
+            weights = register_tensor(words, [vectors])
+            for pair in in_registers(16 // bits):
+                for j in in_registers(vectors):
+                    weights[j] = _code_pairs(stored[j], pair * bits, bits)
+                for i in in_registers(lines):
+                    factors = same_words(digits[i * RECORD + pair])
+                    for j in in_registers(vectors):
+                        sums[i, j] = _add_products(sums[i, j], factors, weights[j])
+
+        return add_word
+
     def group_adder(self) -> Function:
-        """`blocks` has the number of each run's block. The one `ahead` of it is prefetched."""
+        """`blocks` has the number of each run's block. The one that is `ahead` of it is prefetched."""
         bits, lanes, lines, parts, vectors = self.problem.bits, self.lanes, self.lines, self.parts, self.vectors
-        pairs, scale_items = 16 // bits, Elements("bfloat16", lanes)
-        unrolling = "u" if lines <= 2 else "."
+        add_word, scale_items = self.word_adder(), Elements("bfloat16", lanes)
 
         @script
         def add_group(totals: vec[lines, vectors], records: ~u32, codes: ~u32, scales: ~u16, blocks: ~i64, ahead: i64):
-            sums, weights = register_tensor(words, [lines, vectors]), register_tensor(words, [vectors])
+            sums, stored = register_tensor(words, [lines, vectors]), register_tensor(words, [vectors])
             for i, j in in_registers(lines, vectors):
                 sums[i, j] = same_words(records[i * RECORD + OFFSET])
-            for run in in_registers(self.runs):
-                prefetch(scales + (blocks[run] + 2 * ahead) * PANEL)
-            for word in grid(bits, attrs=unrolling):
+            for word in range(bits):
+                near = _opaque(codes + word * PANEL)
+                far = _opaque(near + ahead * self.block_words)
                 for run in in_registers(self.runs):
-                    prefetch(codes + (blocks[run] + ahead) * self.block_words + word * PANEL)
-                for pair in in_registers(pairs):
-                    for run, part in in_registers(self.runs, parts):
-                        stored = load_words(codes + blocks[run] * self.block_words + word * PANEL + part * lanes)
-                        weights[run * parts + part] = _code_pairs(stored, pair, bits)
-                    for i in in_registers(lines):
-                        digits = same_words(records[i * RECORD + word * pairs + pair])
-                        for j in in_registers(vectors):
-                            sums[i, j] = _add_products(sums[i, j], digits, weights[j])
+                    prefetch(far + blocks[run] * self.block_words)
+                for run, part in in_registers(self.runs, parts):
+                    stored[run * parts + part] = _load_once(near + blocks[run] * self.block_words + part * lanes)
+                add_word(sums, records + word * (16 // bits), stored)
             worths = cast(records, ~f32)
+            for run in in_registers(self.runs):
+                prefetch(scales + (ahead + _SCALES_LEAD) * PANEL + blocks[run] * PANEL)
             for run, part in in_registers(self.runs, parts):
                 scale, j = scale_items.load(scales + blocks[run] * PANEL + part * lanes, lanes), run * parts + part
                 for i in in_registers(lines):
