@@ -8,7 +8,7 @@ from hidet.ir.func import Function
 from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u16, u32
 
 from _hpex_kernels.kernel import Target, ceil_div
-from _hpex_kernels.lib.cpu.elements import Elements
+from _hpex_kernels.lib.cpu.elements import CACHE_LINE, Elements
 from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line, parallel
 from _hpex_kernels.lib.cpu.vector import prefetch, splat, vec
 from _hpex_kernels.lib.cpu.words import same_words, words
@@ -106,6 +106,20 @@ class _Tile:
 
         return store
 
+    def primer(self, lead: int) -> Function:
+        """Starts each run's streams, so that they fill while the rows are rounded."""
+
+        @script
+        def prime(codes: ~u32, scales: ~u16, first: i32, count: i32, groups: i64):
+            for run in range(self.runs):
+                block = (first + smaller(run * ceil_div(count, self.runs), count - 1)) * groups
+                for line in range(_SCALES_LEAD * 2 * PANEL // CACHE_LINE):
+                    prefetch(scales + block * PANEL + line * (CACHE_LINE // 2))
+                for line in range(lead // CACHE_LINE):
+                    prefetch(codes + block * self.block_words + line * (CACHE_LINE // 4))
+
+        return prime
+
     def task_runner(self, lead: int) -> Function:
         lines, runs, items = self.lines, self.runs, Elements(self.problem.dtype, self.lanes)
         strip_rows, blocks_ahead = lines // DIGITS[self.problem.dtype], lead // (4 * self.block_words)
@@ -183,7 +197,7 @@ def build(problem: Problem, schedule: CpuSchedule, target: Target):
     pointer, round_rows = Elements(problem.dtype, target.lanes).pointer, _rows_rounder(problem, target.lanes)
     tiles = _tiles(problem, schedule, target.lanes)
     choices = [
-        (low, tile.lines, tile.task_runner(schedule.lead))
+        (low, tile.lines, tile.primer(schedule.lead), tile.task_runner(schedule.lead))
         for low, tile in zip([0, *(tile.lines for tile in tiles)], tiles)
     ]
 
@@ -211,12 +225,15 @@ def build(problem: Problem, schedule: CpuSchedule, target: Target):
             while task < ceil_div(rows, task_rows) * across:
                 top, first = task // across * task_rows, task % across * task_panels
                 height = cast(smaller(rows - top, task_rows), i32)
-                share = [height, cast(first, i32), cast(smaller(panels - first, task_panels), i32)]
+                own_panels = [cast(first, i32), cast(smaller(panels - first, task_panels), i32)]
                 wanted = smaller(height * DIGITS[problem.dtype], i32(schedule.tile_lines))
-                for low, lines, multiply in meta.each(choices):
+                for low, lines, prime, multiply in meta.each(choices):
                     if low < wanted and wanted <= lines:
+                        prime(codes, scales, *own_panels, groups)
                         round_rows(records, x + top * x_step, x_step, height, depth, lines)
-                        multiply(out + top * columns, bias, records, codes, scales, *share, columns, groups)
+                        multiply(
+                            out + top * columns, bias, records, codes, scales, height, *own_panels, columns, groups
+                        )
                 task += workers
 
     return [quantized_linear]

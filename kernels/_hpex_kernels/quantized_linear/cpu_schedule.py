@@ -46,5 +46,5 @@ class CpuSchedule(NamedTuple):
 
 def space(problem: Problem, target: Target) -> list[CpuSchedule]:
     if target.lanes == 8:
-        return [CpuSchedule(4, 1), CpuSchedule(2, 2)]
-    return [CpuSchedule(4, 4), CpuSchedule(8, 3), CpuSchedule(4, 3, lead=2048)]
+        return [CpuSchedule(4, 1, lead=2048), CpuSchedule(2, 2)]
+    return [CpuSchedule(4, 3, lead=2048), CpuSchedule(4, 4), CpuSchedule(8, 3)]
