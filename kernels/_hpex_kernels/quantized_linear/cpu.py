@@ -30,7 +30,11 @@ _code_pairs = primitive(
 )
 """`code_pairs(codes, shift, bits)`."""
 _add_products = primitive(
-    "add_digit_products", [words, words, words], words, "a + vpmaddwd(b, c)", avx512_bf16="vpdpwssd(a, b, c)"
+    "add_digit_products",
+    [words, words, words],
+    words,
+    "(words)in_register((vec)(a + vpmaddwd(b, c)))",  # or g++ would regroup the sums, and spill them
+    avx512_bf16="vpdpwssd(a, b, c)",
 )
 _as_floats = primitive("signed_as_floats", [words], vec, "__builtin_convertvector((integers)a, vec)")
 
