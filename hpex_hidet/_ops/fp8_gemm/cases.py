@@ -88,7 +88,7 @@ BAD_CALLS = [
         ("too many rows", 0, lambda x: x.expand(2**29, 3, 48), ValueError, r"at most 2\*\*30 rows in all"),
         ("a list", 2, Tensor.tolist, TypeError, "B must be a tensor, got list"),
         ("depths", 3, lambda _: False, ValueError, r"B must have a row for each column .* \[3, 48\] times \[24, 48\]"),
-        ("out_dtype", 5, lambda _: e4m3, TypeError, "out_dtype must be .* got torch.float8_e4m3fn"),
+        ("out_dtype", 5, lambda _: torch.int32, TypeError, "out_dtype must be .* got torch.int32"),
         ("scale's dtype", 6, Tensor.int, TypeError, "A_scale_inv must have dtype"),
         ("huge scale", 6, lambda _: 1e39, ValueError, "A_scale_inv must fit in float32"),
         ("scale's shape", 7, lambda x: x.expand(3), ValueError, r"B_scale_inv must broadcast to \[3, 24\], got \[3\]"),
