@@ -185,6 +185,16 @@ def test_a_change_in_the_middle_of_a_text_counts_at_once(change):
     assert_same(*map(run, pair()))
 
 
+def test_a_replaced_small_weight_counts():
+    model, other = (patch(build("llama"), weights="int8") for _ in range(2))
+    generate(model)
+    for each in (model, other):
+        first, second = (layer.mlp.up_proj for layer in each.model.layers)
+        first.weight.data = second.weight.data
+    assert_same(generate(model), generate(other))
+    assert replays(model)
+
+
 def test_hooks_see_each_step_once_and_graphs_return_when_they_go():
     model, stock = pair()
     generate(model)

@@ -15,6 +15,7 @@ import numpy
 import torch
 from torch import Tensor, jit, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hpex_hidet._runtime.origin import is_library
 from hpex_hidet._watching import VALUES, Watch
@@ -228,6 +229,9 @@ class State(Watch):
         self._add_scope(tensor)
         if is_plain(tensor):
             self.tensors.append(tensor)
+        elif is_traceable_wrapper_subclass(tensor):  # which is no more than its attributes
+            self.add(partial(vars, tensor), vars(tensor))
+            self._visit_items(vars(tensor).values())
         elif not (tensor.is_nested or nn.parameter.is_lazy(tensor)):
             self.add(partial(_FORM, tensor), _FORM(tensor))
 
