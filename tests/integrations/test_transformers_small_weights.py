@@ -307,6 +307,8 @@ def test_a_step_replays_as_a_graph(stock):
 def test_compiles_whole(stock):
     model = small_copy(stock)
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS).logits, logits(model))
+    keys = {m.lm_head.weight._stable_hash_for_caching() for m in (model, small_copy(stock), small_copy(stock, "int8"))}
+    assert len(keys) == 2  # the compiler's cache tells the widths apart
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -96,6 +96,10 @@ class SmallWeight(Tensor):
     def __tensor_unflatten__(parts: dict[str, Tensor], form: Any, size: object, stride: object) -> "SmallWeight":
         return SmallWeight(QuantizedWeight(parts["codes"], parts["scales"], *form[0]), *form[1:])
 
+    def _stable_hash_for_caching(self) -> str:
+        """All that a compiled graph depends on. Without it the compiler warns."""
+        return repr((self, self.is_transposed, self.requires_grad, self.codes.stride(), self.scales.stride()))
+
     # Torch would do the rest on the wrapper's own storage, which is empty.
 
     @property
