@@ -53,9 +53,16 @@ def test_any_size(layout, rows, depth, columns):
     check_product(layout, fp32, rows, depth, columns)
 
 
+@pytest.mark.parametrize("dtype", [fp32, bf16])
+@property_test(rows=st.integers(1, 16), depth=sizes(2, 60, 570, 2044, 8190), columns=sizes(2, 28, 190))
+def test_few_rows_of_any_size(dtype, rows, depth, columns):
+    check_product("NT", dtype, rows, depth, columns)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 13, 500])
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_the_bits_do_not_depend_on_the_threads(threads):
-    x, weight = torch.randn(500, 700), torch.randn(450, 700)
+def test_the_bits_do_not_depend_on_the_threads(threads, rows):
+    x, weight = torch.randn(rows, 700), torch.randn(450, 700)
     expected, before = functional.linear(x, weight), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

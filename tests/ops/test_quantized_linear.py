@@ -143,6 +143,13 @@ def test_the_bits_do_not_depend_on_the_threads(dtype, rows, bits, threads):
         torch.set_num_threads(before)
 
 
+def test_the_bits_do_not_depend_on_the_other_rows():
+    x, weight = normal(13, 700, dtype=bf16), quantize_weight(normal(450, 700), 8)
+    for rows in (1, 2):
+        parts = [quantized_linear(part, weight) for part in x.split(rows)]
+        assert torch.equal(torch.cat(parts), quantized_linear(x, weight))
+
+
 def test_strided_inputs_and_repeated_calls():
     weight = whole_weight(24, 40, 8)
     wide = integers(6, 80, dtype=bf16)

@@ -1,21 +1,20 @@
-"""The product on the CPU. A lane is one output, so each group is summed exactly in integers and then scaled.
+"""A task's panels times its digits. A lane is one output, so each group is summed exactly in integers and then scaled.
 
-A task first rounds its rows to digits, as strips of `[groups, lines]` records. It then cuts its panels into equal
-runs, since memory is fastest when a few long streams are read side by side. A tile takes one panel from each run.
+The panels are cut into equal runs, since memory is fastest when a few long streams are read side by side.
 """
 
 from hidet.ir.func import Function
-from hidet.lang import cast, f32, i32, i64, meta, register_tensor, u16, u32
+from hidet.lang import cast, f32, i32, i64, register_tensor, u16, u32
 
-from _hpex_kernels.kernel import Target, ceil_div
+from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.elements import CACHE_LINE, Elements
-from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line, parallel
+from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line
 from _hpex_kernels.lib.cpu.vector import prefetch, splat, vec
 from _hpex_kernels.lib.cpu.words import same_words, words
 from _hpex_kernels.lib.script import primitive, script, smaller
-from _hpex_kernels.quantized_linear.cpu_digits import OFFSET, WORTH, group_rounder
-from _hpex_kernels.quantized_linear.cpu_schedule import DIGITS, RECORD, CpuSchedule
-from _hpex_kernels.quantized_linear.problem import GROUP, PANEL, Problem
+from _hpex_kernels.quantized_linear.cpu.digits import OFFSET, WORTH
+from _hpex_kernels.quantized_linear.cpu_schedule import DIGITS, RECORD
+from _hpex_kernels.quantized_linear.problem import PANEL, Problem
 
 _SCALES_LEAD = 12  # the blocks by which the scales are prefetched before their codes
 
@@ -39,7 +38,7 @@ _add_products = primitive(
 _as_floats = primitive("signed_as_floats", [words], vec, "__builtin_convertvector((integers)a, vec)")
 
 
-class _Tile:
+class Tile:
     """So many lines, by one panel of each run."""
 
     def __init__(self, problem: Problem, lanes: int, lines: int, runs: int):
@@ -167,77 +166,3 @@ class _Tile:
                     store(out + top * columns, bias, kept, panels, rows - top, columns)
 
         return multiply
-
-
-def _rows_rounder(problem: Problem, lanes: int) -> Function:
-    round_group, digits = group_rounder(problem, lanes), DIGITS[problem.dtype]
-
-    @out_of_line
-    @script
-    def round_rows(
-        records: ~u32, x: Elements(problem.dtype, lanes).pointer, step: i64, rows: i32, depth: i64, lines: i32
-    ):
-        """Zeros fill up the last strip of `lines`."""
-        groups, strip_rows = ceil_div(depth, GROUP), lines // digits
-        for row in range(ceil_div(rows, strip_rows) * strip_rows):
-            own = records + (row // strip_rows * groups * lines + row % strip_rows * digits) * RECORD
-            length = cast(depth, i32) if row < rows else 0
-            for group in range(groups):
-                round_group(
-                    own + cast(group, i64) * lines * RECORD, x + row * step + group * GROUP, length - group * GROUP
-                )
-
-    return round_rows
-
-
-def _tiles(problem: Problem, schedule: CpuSchedule, lanes: int) -> list[_Tile]:
-    """Lower ones serve the calls that have fewer lines."""
-    lower = [lines for lines in (1, 2, 4) if problem.few_rows and DIGITS[problem.dtype] <= lines < schedule.tile_lines]
-    tiles = [_Tile(problem, lanes, lines, max(schedule.tile_panels, 2)) for lines in lower]
-    return [*tiles, _Tile(problem, lanes, schedule.tile_lines, schedule.tile_panels)]
-
-
-def build(problem: Problem, schedule: CpuSchedule, target: Target):
-    pointer, round_rows = Elements(problem.dtype, target.lanes).pointer, _rows_rounder(problem, target.lanes)
-    tiles = _tiles(problem, schedule, target.lanes)
-    choices = [
-        (low, tile.lines, tile.primer(schedule.lead), tile.task_runner(schedule.lead))
-        for low, tile in zip([0, *(tile.lines for tile in tiles)], tiles)
-    ]
-
-    @script
-    def quantized_linear(
-        x: pointer,
-        codes: ~u32,
-        scales: ~u16,
-        bias: pointer,
-        out: pointer,
-        scratch: ~u32,
-        rows: i64,
-        columns: i64,
-        depth: i64,
-        x_step: i64,
-        task_rows: i64,
-        task_panels: i64,
-        workers: i64,
-        worker_words: i64,
-    ):
-        panels, groups = ceil_div(columns, PANEL), ceil_div(depth, GROUP)
-        across = ceil_div(panels, task_panels)
-        for worker in parallel(workers):
-            records, task = scratch + worker * worker_words, cast(worker, i64)
-            while task < ceil_div(rows, task_rows) * across:
-                top, first = task // across * task_rows, task % across * task_panels
-                height = cast(smaller(rows - top, task_rows), i32)
-                own_panels = [cast(first, i32), cast(smaller(panels - first, task_panels), i32)]
-                wanted = smaller(height * DIGITS[problem.dtype], i32(schedule.tile_lines))
-                for low, lines, prime, multiply in meta.each(choices):
-                    if low < wanted and wanted <= lines:
-                        prime(codes, scales, *own_panels, groups)
-                        round_rows(records, x + top * x_step, x_step, height, depth, lines)
-                        multiply(
-                            out + top * columns, bias, records, codes, scales, height, *own_panels, columns, groups
-                        )
-                task += workers
-
-    return [quantized_linear]

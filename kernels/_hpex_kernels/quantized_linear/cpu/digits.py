@@ -5,10 +5,11 @@ A line's record for a group holds the digits, what they are worth, and the sum t
 """
 
 from hidet.ir.func import Function
-from hidet.lang import cast, f32, i32, register_tensor, u32, void
+from hidet.lang import cast, f32, i32, i64, register_tensor, u32, void
 
+from _hpex_kernels.kernel import ceil_div
 from _hpex_kernels.lib.cpu.elements import Elements
-from _hpex_kernels.lib.cpu.loops import in_registers
+from _hpex_kernels.lib.cpu.loops import in_registers, out_of_line
 from _hpex_kernels.lib.cpu.vector import add, reduce_lanes, vec
 from _hpex_kernels.lib.script import larger, primitive, script
 from _hpex_kernels.quantized_linear.cpu_schedule import DIGITS, RECORD
@@ -39,7 +40,7 @@ _store_digits = primitive(
 )
 
 
-def group_rounder(problem: Problem, lanes: int) -> Function:
+def _group_rounder(problem: Problem, lanes: int) -> Function:
     """`round_group(records, source, count)` fills one record for each digit. Zeros follow `count` items."""
     items, vectors, offset = Elements(problem.dtype, lanes), GROUP // lanes, 2 ** (problem.bits - 1)
     largest_of, sum_of = reduce_lanes(_larger_magnitude, lanes, vectors), reduce_lanes(add, lanes, vectors)
@@ -71,3 +72,24 @@ def group_rounder(problem: Problem, lanes: int) -> Function:
             gain, worth = _RADIX, next_worth
 
     return round_group
+
+
+def rows_rounder(problem: Problem, lanes: int) -> Function:
+    round_group, digits = _group_rounder(problem, lanes), DIGITS[problem.dtype]
+
+    @out_of_line
+    @script
+    def round_rows(
+        records: ~u32, x: Elements(problem.dtype, lanes).pointer, step: i64, rows: i32, depth: i64, lines: i32
+    ):
+        """Gives strips of `[groups, lines]` records. Zeros fill up the last."""
+        groups, strip_rows = ceil_div(depth, GROUP), lines // digits
+        for row in range(ceil_div(rows, strip_rows) * strip_rows):
+            own = records + (row // strip_rows * groups * lines + row % strip_rows * digits) * RECORD
+            length = cast(depth, i32) if row < rows else 0
+            for group in range(groups):
+                round_group(
+                    own + cast(group, i64) * lines * RECORD, x + row * step + group * GROUP, length - group * GROUP
+                )
+
+    return round_rows
