@@ -41,9 +41,10 @@ class Step(NamedTuple):
     """Says that the model hands attention just what the cache gives it, and so has no use for the old keys itself."""
 
 
-def _table(allocator: Any, read_index: Tensor, write_index: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _table(allocator: Any, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Each sequence's length and pages. A window is a ring that may start anywhere, so its pages are single tokens."""
     is_ring, boundaries = type(allocator).__name__ == _SLIDING, options["cu_seq_lens_k"]
+    read_index, write_index = (options[name][allocator.index] for name in ("read_index", "write_index"))
     page_size = 1 if is_ring else allocator.tokens_per_page
     starts = boundaries[:-1, None] + torch.arange(0, options["max_length_k"], page_size, device=boundaries.device)
     slots = read_index[starts.clamp(max=len(read_index) - 1)]
@@ -68,12 +69,11 @@ class _InPlace:
 
     def _pages(self, allocator: Any, layer: int, options: dict[str, Any]) -> Pages:
         if layer == allocator.layer_indices[0]:
-            indices = (options[name][allocator.index] for name in ("read_index", "write_index"))
-            self.tables[allocator.index] = _table(allocator, *indices, options)
-        pools = allocator._kv_page_views[layer]
+            self.tables[allocator.index] = _table(allocator, options)
+        keys, values = allocator._kv_page_views[layer]
         if type(allocator).__name__ == _SLIDING:
-            pools = [pool.flatten(0, 1)[:, None] for pool in pools]
-        return Pages(*pools, *self.tables[allocator.index])
+            keys, values = keys.flatten(0, 1)[:, None], values.flatten(0, 1)[:, None]
+        return Pages(keys, values, *self.tables[allocator.index])
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
         allocator, read_index = self.layer_to_allocator[layer_idx], kwargs["read_index"]
@@ -105,12 +105,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -
     elif step.pages:
         raise RuntimeError("this model has begun to change the keys that it gets from its cache; unpatch it")
     if step.pages:
-        keys, values, *tables = *step.pages[:2], None, *step.pages[2:]
+        (keys, values, lengths, table), boundaries = step.pages, None
     else:
-        keys, values, *tables = key[0].transpose(0, 1), value[0].transpose(0, 1), options["cu_seq_lens_k"], None, None
+        keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        boundaries, lengths, table = options["cu_seq_lens_k"], None, None
     if sinks is not None:
         sinks = sinks.to(torch.promote_types(query.dtype, torch.float32))
-    tensors = query[0].transpose(0, 1), keys, values, options["cu_seq_lens_q"], *tables, sinks
+    tensors = query[0].transpose(0, 1), keys, values, options["cu_seq_lens_q"], boundaries, lengths, table, sinks
     first = varlen.prepare(*tensors, max_q=options["max_length_q"], max_k=options["max_length_k"])
     left, scale = -1 if step.window is None else step.window - 1, query.shape[3] ** -0.5 if scale is None else scale
     out: Tensor = varlen.output_op(*first, left, 0, float(scale), options.get("softcap"), 0)
@@ -119,7 +120,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -
 
 def register() -> None:
     """Releases that lack these methods keep their own ways."""
-    manager = continuous_batching.ContinuousBatchingManager
+    manager: Any = continuous_batching.ContinuousBatchingManager
     switch = getattr(manager, "switch_to_cb_friendly_attn", None)
     build = getattr(manager, "_build_cache_and_batch_processor", None)
     if not (switch and build):

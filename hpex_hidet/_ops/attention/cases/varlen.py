@@ -128,7 +128,8 @@ def _one_by_one(batch: Batch, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Te
     if batch.page_size:
         rows = [row[: ceil_div(length, batch.page_size)] for row, length in zip(rest[-1], batch.keys, strict=True)]
         keys, values = (
-            [pool[row].flatten(0, 1)[:n] for row, n in zip(rows, batch.keys, strict=True)] for pool in (k, v)
+            [pool.index_select(0, row).flatten(0, 1)[:n] for row, n in zip(rows, batch.keys, strict=True)]
+            for pool in (k, v)
         )
     else:
         keys, values = (list(pool.split(list(batch.keys))) for pool in (k, v))
@@ -142,8 +143,8 @@ def _one_by_one(batch: Batch, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Te
 
 def _padded(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     """For lone queries. Those of a group become the queries of one head."""
-    used, table = rest[-2:]
-    keys, values = (pool[table].flatten(1, 2).transpose(1, 2) for pool in (k, v))
+    used, pages = rest[-2], rest[-1].flatten().clamp(min=0)
+    keys, values = (pool.index_select(0, pages).view(len(q), -1, *k.shape[2:]).transpose(1, 2) for pool in (k, v))
     mask = (torch.arange(keys.shape[2], device=q.device) < used[:, None])[:, None, None]
     return scaled_dot_product_attention(q.unflatten(1, (k.shape[2], -1)), keys, values, mask).flatten(1, 2)
 

@@ -14,6 +14,8 @@ from hpex_hidet._ops.attention.forward import natural_tops_op
 from hpex_hidet._ops.attention.varlen.forward import as_one_row, output_op, statistics_op, with_spans
 from hpex_hidet._ops.attention.varlen.operands import Varlen
 
+__all__ = ["log_sums", "output_op", "prepare", "statistics_op"]
+
 _TENSORS = 8
 
 

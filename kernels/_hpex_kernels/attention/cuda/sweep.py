@@ -102,6 +102,7 @@ class Sweep:
         self.warp_key = self.key_warp * self.scores.columns if tiles.key_warps > 1 else 0
 
         self._fetches_mask = stages_mask and bool(problem.mask)
+        self.mask: StagedMask | Windows | Mask
         if stages_mask:
             self.mask = StagedMask(problem, tiles, self.scores, self.warp_row)
         else:
