@@ -218,7 +218,7 @@ def decode_space(problem: Problem, target: Target) -> list[Tiles]:
     def shaped(warps: int, stages: int) -> Tiles:
         tiles = Tiles(_MMA_ROWS, warp_keys * warps, _slice_width(problem), 1, warps, stages, held)
         if problem.rows:  # the warps divide the rows instead, and each takes all of a step's keys
-            keys = min(16 * warps, 64 if held else 32)
+            keys = min(16 * warps, 64 if held else 16 if problem.dtype == "float32" else 32)
             tiles = tiles._replace(rows=problem.rows, keys=keys, row_warps=problem.rows // _MMA_ROWS, key_warps=1)
         return tiles._replace(resident=_resident(tiles, tiles.decode_bytes(problem), target))
 

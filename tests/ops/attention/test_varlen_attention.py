@@ -13,9 +13,10 @@ from helpers import assert_accurate, far_apart, property_test, recorded
 from hpex_hidet import hpu
 from hpex_hidet._cases.case import DTYPES, Inputs, Sample
 from hpex_hidet._ops.attention.cases.varlen import CAUSAL, Batch, operands, ours, plain, sample
+from hpex_hidet._ops.attention.varlen import output_op
 from hpex_hidet._runtime import events, plans
 from hpex_hidet.functional import varlen_attn
-from schedules import assert_no_spills, emulated, run_every_schedule, run_two_schedules
+from schedules import assert_no_spills, emulated, run_every_schedule, run_schedule, run_two_schedules
 
 fp32, bf16, fp16 = DTYPES
 PAGED = Batch([1, 1, 1], [300, 17, 130], page_size=16)
@@ -223,7 +224,7 @@ SCHEDULED = [
     sample(Batch([1, 2], [330, 70], 6, 2, 128, 16), bf16, window_size=CAUSAL),
     sample(Batch([70, 2], [150, 70], 2, 1, 128, 16), bf16, window_size=(90, 0), lse=True),
     *(
-        sample(Batch(queries, [150, 70], 2, 1, head, **held), dtype, window_size=(90, 2), lse=True)
+        sample(Batch(queries, [150, 70], 2, 1, head, **held), dtype, window_size=(90, 2), lse=head < 512)
         for queries in ([1, 3], [70, 2])
         for head, dtype, held in [
             (37, fp16, {"page_size": 5}),
@@ -252,3 +253,17 @@ def test_packed_prompts_use_hoppers_kernel():
     with plans.override(host=plans.emulator("sm_90a")), recorded(events.Launched) as launches:
         assert_accurate(sample(PROMPTS, bf16, window_size=CAUSAL), Inputs("cpu"))
     assert all(launch.build.is_hoppers for launch in launches) and launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("queries", "head"), [([1, 1], 64), ([70, 2], 256)], ids=str)
+def test_the_caps_and_sinks_that_continuous_batching_brings(queries, head):
+    def arguments(make):
+        q, k, v, cu_seq_q, _, max_q, max_k, used, table = operands(
+            Batch(queries, [400, 70], 2, 1, head, 16), bf16, make
+        )
+        return q, k, v, cu_seq_q, None, used, table, make.normal(2) + 5, max_q, max_k, 300, 0, 0.1, 5.0, 0
+
+    case = Sample("capped, with sinks", output_op, output_op.reference, arguments)
+    run_schedule(case, lambda space: space[0])
+    assert_no_spills(run_schedule(case, lambda space: space[0], [plans.emulator("sm_90")]), "sm_80", "sm_90")

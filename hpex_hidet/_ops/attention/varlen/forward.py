@@ -79,9 +79,10 @@ def _launch(device: Device, call: Varlen, sizes: Sizes, out: Tensor, statistics:
     has_many_rows = call.splits == 1 or (queries > 1 and group * queries > DECODE_ROWS)
     if batch * kv_heads * (group * queries // DECODE_ROWS + 1) * max(call.splits, 1) > _MOST_TASKS:
         raise ValueError(f"max_q is too large for {batch} sequences, got {queries}; split the batch")
+    may_train = statistics is not None and call.seqused_k is None  # the CPU's backward pass needs FORWARD's very scores
     if not device.target.is_cpu:
         problem = problem._replace(rows=MANY_ROWS if has_many_rows else 0)
-    elif has_many_rows and call.splits <= 1:
+    elif may_train or (has_many_rows and call.splits <= 1):
         return Repeat(plan(FORWARD, problem, device, tuned_for).launch(**named), zeroed=out)
     else:
         problem = problem._replace(rows=rows_of_a_task(group, queries))
