@@ -39,29 +39,28 @@ class _Pass:
         self._incoming = [ref.layout for ref in incoming]
         self._taken = [number for number, (key, _) in enumerate(carried) if key in slots]
         inputs = incoming + [Ref(slots[key], layout) for key, layout in carried if key in slots]
-        self._layouts = [None if ref is None else (ref.layout, ref.slot.layout) for ref in gradients]
-        program = Program(steps, inputs, [ref.slot for ref in gradients if ref])
+        self._is_given = [ref is not None for ref in gradients]
+        program = Program(steps, inputs, [ref for ref in gradients if ref])
         borrowed = sum(number >= len(carried) - borrowed for number in self._taken)
         self._runner = Runner(program, spans(inputs, steps), needs_host, borrowed=borrowed)
         for ref in inputs:  # so that a trial that is kept keeps no activations
             ref.slot.held = torch.UntypedStorage()
 
     def __call__(self, incoming: Sequence[Tensor], carried: Sequence[Tensor], is_graphed: bool) -> list[Tensor | None]:
-        inputs = [*map(_laid_out, incoming, self._incoming), *(carried[number] for number in self._taken)]
+        inputs = [*map(_laid_out, incoming, self._incoming), *map(carried.__getitem__, self._taken)]
         written = self._runner.program.written
         for number in written:  # neither the caller's gradient nor a second backward pass may see the change
             inputs[number] = Layout.of(inputs[number]).over(inputs[number].untyped_storage().clone())
         made = iter((self._runner.run if is_graphed and not written else self._runner.run_op_by_op)(inputs))
-        return [None if layouts is None else _view(next(made), *layouts) for layouts in self._layouts]
-
-
-def _view(base: Tensor, layout: Layout, recorded: Layout) -> Tensor:
-    return base if layout == recorded else layout.beside(base, recorded)
+        return [next(made) if is_given else None for is_given in self._is_given]
 
 
 def _laid_out(tensor: Tensor, dense: Layout) -> Tensor:
     """Even the stride of an axis of one element can decide the layout of a kernel's result."""
-    return tensor.resolve_conj().resolve_neg().contiguous().as_strided(dense.size, dense.stride)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    tensor = tensor.contiguous()
+    return tensor if tensor.stride() == dense.stride else tensor.as_strided(dense.size, dense.stride)
 
 
 class Backward:
@@ -116,7 +115,7 @@ class Backward:
 
     def sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What gets a gradient: some of a call's tensors, and then leaves such as parameters."""
-        return [*(tensors[number] for number in self._numbers), *self._leaves]
+        return [*map(tensors.__getitem__, self._numbers), *self._leaves]
 
     def _pruned_pass(self, used: tuple[int, ...]) -> _Pass:
         if (found := self._pruned.get(used)) is None:
@@ -130,6 +129,8 @@ class Backward:
     def __call__(
         self, grads: Sequence[Tensor | None], carried: Sequence[Tensor], is_graphed: bool
     ) -> list[Tensor | None]:
+        if len(grads) == 1 and grads[0] is not None and (whole := self._passes.get((0,))) and not self._zero_shapes:
+            return whole(grads, carried, is_graphed)  # type: ignore[arg-type]
         incoming = [grads[number] for number in self.differentiable]
         used = tuple(number for number, grad in enumerate(incoming) if grad is not None)
         if used in self._passes:

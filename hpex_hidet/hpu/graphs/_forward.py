@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpex_hidet._ops._core.autograd import for_plain_tensors
 from hpex_hidet._runtime import card
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._backward import Backward, Unused
@@ -63,10 +64,11 @@ class CallGraph:
             self.backward = Backward(call, tree.tensors, free, inputs, unused)
         saved, read = (self.backward.saved, self.backward.read) if self.backward else ([], set())
         self._watch(call, inputs, read)
+        self._constant_outputs = [number for number, tensor in enumerate(tree.tensors) if not tensor.requires_grad]
         self._checked_outputs = [number for number, ref in enumerate(outputs) if ref.slot.key in read]
 
         needs_host = [f"it returns a tensor on {slot.device}" for slot in made if slot.device != card.device()]
-        program = Program(recorder.steps, inputs, made + saved)
+        program = Program(recorder.steps, inputs, [Ref(slot, slot.layout) for slot in made + saved])
         self._runner = Runner(program, spans(inputs, recorder.steps), recorder.needs_host + needs_host, lent=len(saved))
         constants = leaves(Tensor, [step.args for step in recorder.steps])
         self.own_bytes = self._state.copied_bytes + sum(tensor.nbytes for tensor in constants)
@@ -112,7 +114,7 @@ class CallGraph:
 
     def __call__(self, arguments: Arguments) -> Any:
         if self.backward:
-            outputs = _Replay.apply(self, arguments, *self.backward.sources(arguments.tensors))
+            outputs = _apply_replay(self, arguments, *self.backward.sources(arguments.tensors))
         else:
             bases = self._run(arguments.tensors, may_graph=True)
             outputs = self._pick_outputs(bases)
@@ -131,13 +133,14 @@ class CallGraph:
     def forward(self, ctx: Any, arguments: Arguments) -> tuple[Tensor, ...]:
         assert self.backward
         # A CUDA graph saves into the same memory each time, so that is lent until autograd drops this token.
-        token = self._runner.borrow() if self._recorded is None else None
+        token = self._runner.borrow() if self._recorded is None and self._runner.uses_cuda else None
         bases = self._run(arguments.tensors, may_graph=token is not None)
         outputs = tuple(self._pick_outputs(bases))
-        carried = [*(bases[n] for n in self.backward.saved_inputs), *bases[len(bases) - len(self.backward.saved) :]]
+        carried = [*map(bases.__getitem__, self.backward.saved_inputs), *bases[len(bases) - len(self.backward.saved) :]]
         # The rest are saved only so that autograd raises if they have changed in place by then.
-        ctx.save_for_backward(*carried, *self._checked_held, *(outputs[n] for n in self._checked_outputs), token)
-        ctx.mark_non_differentiable(*(t for n, t in enumerate(outputs) if n not in self.backward.differentiable))
+        ctx.save_for_backward(*carried, *self._checked_held, *map(outputs.__getitem__, self._checked_outputs), token)
+        if self._constant_outputs:
+            ctx.mark_non_differentiable(*map(outputs.__getitem__, self._constant_outputs))
         ctx.set_materialize_grads(False)
         ctx.replay_backward = self.backward
         return outputs
@@ -154,3 +157,6 @@ class _Replay(torch.autograd.Function):
             raise RuntimeError("an HPU graph has no second derivative: create_graph=True needs an uncaptured call")
         saved = ctx.saved_tensors
         return None, None, *ctx.replay_backward(grads, saved, is_graphed=saved[-1] is not None)
+
+
+_apply_replay = for_plain_tensors(_Replay.apply)

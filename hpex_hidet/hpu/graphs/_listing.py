@@ -47,11 +47,11 @@ class Instruction(NamedTuple):
     freed: list[Register]
 
 
-def _last_uses(steps: Sequence[Step], outputs: Sequence[Slot]) -> dict[int, list[Slot]]:
+def _last_uses(steps: Sequence[Step], outputs: Sequence[Ref]) -> dict[int, list[Slot]]:
     last: dict[Slot, int] = {}
     for number, step in enumerate(steps):
         last |= dict.fromkeys([*(ref.slot for ref in step.operands()), *leaves(Slot, step.results)], number)
-    by_step, kept = defaultdict(list), set(outputs)
+    by_step, kept = defaultdict(list), {ref.slot for ref in outputs}
     for slot, number in last.items():
         if slot.held is None and slot not in kept:
             by_step[number].append(slot)
@@ -91,11 +91,11 @@ class _Numbering:
 
 
 class Listing:
-    def __init__(self, steps: Sequence[Step], inputs: Sequence[Ref], outputs: Sequence[Slot]) -> None:
+    def __init__(self, steps: Sequence[Step], inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
         numbering, last_uses = _Numbering(), _last_uses(steps, outputs)
         self.inputs = [numbering.add(ref.slot, ref.layout) for ref in inputs]
         self.instructions = [numbering.instruction(step, last_uses[number]) for number, step in enumerate(steps)]
-        self.outputs: list[View | Held] = [numbering.operand(Ref(slot, slot.layout)) for slot in outputs]
+        self.outputs: list[View | Held] = list(map(numbering.operand, outputs))
         self.registers = list(numbering.registers.values())
         self.devices = {ref.slot.device for step in steps for ref in step.operands()}
         self.devices |= {slot.device for step in steps for slot in leaves(Slot, step.results)}

@@ -11,7 +11,7 @@ from hpex_hidet._runtime import events, plans
 from hpex_hidet.hpu.graphs import _source
 from hpex_hidet.hpu.graphs._listing import Listing
 from hpex_hidet.hpu.graphs._native.binding import NativeReplay, bound
-from hpex_hidet.hpu.graphs._tape import Layout, Ref, Slot, Step
+from hpex_hidet.hpu.graphs._tape import Layout, Ref, Step
 
 
 def _decline(inputs: Sequence[Tensor]) -> None:
@@ -32,7 +32,7 @@ class Program:
     Of the recording it keeps only the outside storages that are not inputs.
     """
 
-    def __init__(self, steps: Sequence[Step], inputs: Sequence[Ref] = (), outputs: Sequence[Slot] = ()) -> None:
+    def __init__(self, steps: Sequence[Step], inputs: Sequence[Ref] = (), outputs: Sequence[Ref] = ()) -> None:
         self._listing = listing = Listing(steps, inputs, outputs)
         self.peak_bytes = listing.peak_bytes()
         self.written = [number for number, ref in enumerate(inputs) if ref.slot.is_written]

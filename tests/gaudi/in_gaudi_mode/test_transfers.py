@@ -271,6 +271,18 @@ def test_compiled_and_replayed_code_makes_the_same_transfers(way):
         assert are_apart(card, results[2])
 
 
+def test_a_replay_keeps_the_sides_of_our_ops_results_and_of_what_it_writes():
+    def function(host, card):
+        filled = torch.empty(4, 8).copy_(card)
+        normed = [hpex_hidet.functional.rms_norm(each + each, (8,)) for each in (card, host, card)]
+        return filled, filled + filled, *(each + each for each in normed)
+
+    run = torch.hpu.wrap_in_hpu_graph_func(function)
+    for _ in range(3):
+        results = run(torch.ones(4, 8), on_card(4, 8))
+        assert [result.device.type for result in results] == ["cpu", "cpu", "hpu", "cpu", "hpu"]
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_makes_the_same_copies(strict):
     class Moving(nn.Linear):
