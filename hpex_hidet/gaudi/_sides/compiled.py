@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from hpex_hidet._runtime import sides
 from hpex_hidet._runtime.sides import CARD, HOST
-from hpex_hidet.gaudi._alias import names, real, side_named
+from hpex_hidet.gaudi._alias import is_the_card, names, real, side_named
 from hpex_hidet.gaudi._patches.replacing import Function, assign, patch_on_import
 from hpex_hidet.gaudi._sides import marks
+from hpex_hidet.gaudi._sides.transfers import CPU, is_made_beside, recorded_on, side_recorded
 
 Origin = torch.device | frozenset[fx.Node]
 """The card, or the graph's inputs of which one on the card would put the node there. With none, it is on the host."""
@@ -26,8 +28,6 @@ Call = tuple[str, Any, tuple[Any, ...], dict[str, Any]]
 """A node's kind, target, arguments and keywords."""
 
 _ORIGIN = "hpex_hidet_origin"
-_CPU = torch.device("cpu")
-"""It names no side, as it is made before the patches."""
 _PRODUCTS = "__matmul__", "einsum", "multi_head_attention_forward", "tensordot"
 
 
@@ -123,13 +123,34 @@ def _transfer(kind: str, target: Any, arguments: tuple[Any, ...], keywords: dict
 
 def _for_one_cpu(kind: str, target: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Call]:
     """The side that the call names, if it names one, and the call to make in its place."""
+    if isinstance(target, OpOverload) and not is_the_card(keywords.get("device")):
+        return side_recorded(arguments, keywords), (kind, target, arguments, keywords)
     destination, call = _transfer(kind, target, arguments, keywords) or (None, None)
     if call and (side := side_named(real(destination))):
         copies = {"copy": True} if side_of(arguments[0].node) is not side else {}
-        return side, (*call[:3], call[3] | copies | {"device": _CPU})
+        return side, (*call[:3], call[3] | copies | {"device": CPU})
     if side := side_named(real(keywords.get("device"))):
-        return side, (kind, target, arguments, keywords | {"device": _CPU})
+        return side, (kind, target, arguments, keywords | {"device": CPU})
     return None, (kind, target, arguments, keywords)
+
+
+def _for_export(side: torch.device | None, call: Call) -> Call:
+    """Nothing marks an exported program's results afterwards, so its graph must name the side."""
+    kind, target, arguments, keywords = call
+    name = target if kind == "call_method" else getattr(target, "__name__", "")
+    is_beside = is_made_beside(name) and keywords.get("device") is None
+    if isinstance(target, OpOverload) or not (side or is_beside) or "out" in keywords:
+        return call
+    operands = [operand.node for operand in tree_leaves((arguments, keywords)) if _is_tensor(operand)]
+    usual = CARD if any(side_of(operand) is CARD for operand in operands) else HOST
+    named = side or usual
+    if named is usual and (usual is HOST or name == "to"):
+        return call
+
+    def on_own_side(*arguments: Any, **keywords: Any) -> Tensor:
+        return recorded_on(named, getattr(Tensor, target) if kind == "call_method" else target, *arguments, **keywords)
+
+    return "call_function", on_own_side, arguments, keywords
 
 
 def _heeds_autocast(name: str) -> bool:
@@ -145,7 +166,7 @@ def _with_own_autocast(tracer: Any, call: Call) -> Call:
 
     kind, target, arguments, keywords = call
     name = target if kind == "call_method" else getattr(target, "__name__", "") if kind == "call_function" else ""
-    if not ((common := sides.autocast_dtype(_CPU)) and _heeds_autocast(name)):
+    if not ((common := sides.autocast_dtype(CPU)) and _heeds_autocast(name)):
         return call
     module = tracer.output_graph.root_tx.import_source(sides.__name__)
     install_guard(AttrSource(AttrSource(module, "autocast"), "dtypes").make_guard(GuardBuilder.EQUALS_MATCH))
@@ -165,6 +186,8 @@ def _with_own_autocast(tracer: Any, call: Call) -> Call:
 def _adding_a_node(original: Function) -> Function:
     def wrapper(self: Any, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> fx.Proxy:
         side, call = _for_one_cpu(kind, target, tuple(args), dict(kwargs))
+        if torch.compiler.is_exporting():
+            call = _for_export(side, call)
         proxy = original(self, *_with_own_autocast(self, call), *more, **options)
         for operand in proxy.node.all_input_nodes:  # now, or the first question would recurse through the whole graph
             _origin_of(operand)

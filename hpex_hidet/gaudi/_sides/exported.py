@@ -1,14 +1,16 @@
 """The sides under `torch.export` without dynamo, and under `make_fx`, which run the program on fake tensors.
 
-A fake's side is noted on its storage, so that the program takes its usual branches, and its transfers become copies.
+A fake's side is noted on its storage, so that the program takes its usual branches, and the graph records each move.
 """
 
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
@@ -17,7 +19,7 @@ from hpex_hidet.gaudi import _callers
 from hpex_hidet.gaudi._alias import real, side_named
 from hpex_hidet.gaudi._in_flight import tensors_in
 from hpex_hidet.gaudi._patches.replacing import Function, assign, patch_on_import
-from hpex_hidet.gaudi._sides import marks
+from hpex_hidet.gaudi._sides import marks, transfers
 
 
 def _notes(tensor: Tensor) -> dict[str, Any]:
@@ -31,22 +33,41 @@ def _side_of(tensor: Tensor) -> torch.device:
 
 def _destination(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.device | None:
     """The side that a call names."""
+    if arguments and transfers.is_made_beside(name) and keywords.get("device") is None:
+        return _side_of(arguments[0])
     target = arguments[1] if name in ("to", "type_as") and len(arguments) > 1 else keywords.get("device")
     return HOST if name == "cpu" else _side_of(target) if isinstance(target, Tensor) else side_named(real(target))
+
+
+def _sent(tensor: Tensor, source: torch.device, side: torch.device) -> Tensor:
+    if tensor.requires_grad and torch.is_grad_enabled():  # a backward pass may be traced too
+        tensor = torch.ops.aten.alias.default(tensor)
+        tensor.register_hook(partial(transfers.recorded_on, source, Tensor.to))
+    return transfers.recorded_on(side, Tensor.to, tensor)
+
+
+def _call(function: Any, arguments: Any, keywords: Any, usual: torch.device) -> tuple[torch.device | None, Any]:
+    """The side that the call names, and its result. `usual` is the side that its operands would give it."""
+    if isinstance(function, OpOverload):
+        return transfers.side_recorded(arguments, keywords), function(*arguments, **keywords)
+    side = _destination(name := getattr(function, "__name__", ""), arguments, keywords)
+    if side and name in ("to", "type_as", "cpu"):
+        source, result = _side_of(arguments[0]), function(*arguments, **keywords)
+        return side, result if source is side else _sent(result, source, side)
+    if side and (side is CARD or usual is CARD) and "out" not in keywords:
+        return side, transfers.recorded_on(side, function, *arguments, **keywords)
+    return side, function(*arguments, **keywords)
 
 
 class _Following(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         operands = list(tensors_in((arguments, keywords)))
-        side = _destination(getattr(function, "__name__", ""), arguments, keywords)
-        result = function(*arguments, **keywords)
-        if side and operands and result is operands[0] and _side_of(result) is not side:
-            result = result.clone()
-        is_any_on_card = any(_side_of(operand) is CARD for operand in operands)
+        usual = CARD if any(_side_of(operand) is CARD for operand in operands) else HOST
+        side, result = _call(function, arguments, keywords, usual)
         for tensor in tensors_in(result):
             if not any(_notes(tensor) is _notes(operand) for operand in operands):
-                _notes(tensor).setdefault("side", side or (CARD if is_any_on_card else HOST))
+                _notes(tensor).setdefault("side", side or usual)
         return result
 
 
@@ -100,5 +121,7 @@ def _patch_export(module: ModuleType) -> None:
 
 
 def install() -> None:
+    for operator in (torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout, torch.ops.aten._to_copy.default):
+        assign(operator, "_op", transfers.Replaying(operator._op))
     patch_on_import("torch.export._trace", _patch_export)
     patch_on_import("torch.fx.experimental.proxy_tensor", _patch_make_fx)

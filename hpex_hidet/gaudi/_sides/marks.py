@@ -103,6 +103,11 @@ def onto(side: torch.device) -> torch.device:
     return _ONTO_CARD if side is CARD else _ONTO_HOST
 
 
+def side_onto(device: object) -> torch.device | None:
+    """The side for which `onto` gives this device, if there is one."""
+    return {_ONTO_CARD: CARD, _ONTO_HOST: HOST}.get(device) if type(device) is torch.device else None
+
+
 def name_of(side: torch.device) -> str:
     """Of the device that `onto` gives."""
     return str(onto(side))

@@ -305,6 +305,46 @@ def test_make_fx_records_the_same_copies(mode):
     assert [result[0].item() for result in (*results[:2], cache, host)] == [2, 4, 2, 1] and are_apart(card, results[2])
 
 
+class Crossing(nn.Module):
+    def forward(self, host, card):
+        moved = card.cpu(), host.to("hpu") @ card, card.to("cpu", torch.float64), host.type_as(card), card.to(host)
+        made = torch.rand(4, device="hpu"), torch.zeros_like(card, device="cpu"), torch.tensor([1, 2], device="hpu")
+        beside = card.new_zeros(2), card.new_tensor([1.0]), torch.empty_like(card).fill_(2), host.new_ones(2)
+        return *moved, *made, *beside, torch.arange(4, device=card.device) + card, card.cpu() + host, card.half()
+
+
+def assert_crosses_as_eager_code(run):
+    outcomes = []
+    for function in (Crossing(), run):
+        torch.manual_seed(0)
+        outcomes.append(function(torch.ones(4), on_card()))
+    expected, results = outcomes
+    assert [(x.device.type, x.tolist()) for x in results] == [(x.device.type, x.tolist()) for x in expected]
+    assert are_apart(results[0], results[0].to("hpu"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_results_of_an_exported_program_are_on_their_sides(strict, tmp_path):
+    inputs = torch.ones(4), on_card()
+    program = torch.export.export(Crossing(), inputs, strict=strict)
+    torch.export.save(program, tmp_path / "a.pt2")
+    loaded = torch.export.load(tmp_path / "a.pt2")
+    again = torch.export.export(program.module(), inputs, strict=strict)
+    for each in (program, loaded, again, decomposed := loaded.run_decompositions()):
+        assert_crosses_as_eager_code(each.module())
+        host, card = torch.ones(4, requires_grad=True), on_card(requires_grad=True)
+        fetched, product, *_ = each.module()(host, card)
+        assert torch.autograd.grad(fetched.sum(), card)[0].is_hpu and torch.autograd.grad(product, host)[0].is_cpu
+    assert_crosses_as_eager_code(torch.compile(decomposed.module(), backend="aot_eager"))
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_the_results_of_make_fx_are_on_their_sides(mode):
+    assert_crosses_as_eager_code(make_fx(Crossing(), tracing_mode=mode)(torch.ones(4), on_card()))
+    gradient = make_fx(lambda x: torch.autograd.grad((x.cpu() * 2).sum(), x)[0], tracing_mode=mode)
+    assert gradient(card := on_card(requires_grad=True))(card).is_hpu
+
+
 @pytest.mark.parametrize("way", ["script", "trace", "export"])
 def test_the_weights_of_a_saved_program_return_to_their_sides(way, tmp_path):
     model = nn.Sequential(nn.Linear(4, 4).to("hpu"), nn.BatchNorm1d(4).to("hpu"), nn.PReLU()).eval()
