@@ -13,9 +13,11 @@ from hpex_hidet._cases.case import SHORT_NAMES
 from hpex_hidet._cases.models import LARGE, SMALL, model_and_tokens, next_logits, patched_twin
 from hpex_hidet._cases.updates import fused_update, pytorch_update
 from hpex_hidet._ops._core.checks import DTYPE_NAMES
+from hpex_hidet.integrations.transformers import unpatch
 
 _PROMPT_TOKENS, _NEW_TOKENS, _TRAINING_TOKENS = 512, 64, 1024
 _SMALL_WIDTHS = "int8", "int4"
+_UNRELATED = 0.8  # an error of the logits that no rounding to 4 bits explains
 
 Workload = Callable[[], Tensor]
 
@@ -32,10 +34,13 @@ class Contest(NamedTuple):
     """Of the weights and the cache, where memory sets the limit."""
 
 
-def _check(label: str, result: Tensor, name: str, peers: Tensor, exact: Tensor) -> None:
-    error, peers_error = (float((each.to(exact) - exact).norm() / exact.norm()) for each in (result, peers))
-    if not error <= 2 * peers_error:
-        raise RuntimeError(f"{label}: the patched model errs by {error:.1e}, and {name} by {peers_error:.1e}")
+def _error(result: Tensor, exact: Tensor) -> float:
+    return float((result.to(exact) - exact).norm() / exact.norm())
+
+
+def _check(label: str, patched: Tensor, stock: Tensor, exact: Tensor) -> None:
+    if not (error := _error(patched, exact)) <= 2 * (stock_error := _error(stock, exact)):
+        raise RuntimeError(f"{label}: the patched model errs by {error:.1e}, and the stock one by {stock_error:.1e}")
 
 
 def _wider(model: Any) -> Any:
@@ -98,23 +103,31 @@ def _bytes_of_a_step(model: Any) -> int:
     return sum(weights.values()) + cached * (_PROMPT_TOKENS + _NEW_TOKENS // 2)
 
 
+@torch.no_grad()
+def _last_logits(model: Any, tokens: Tensor) -> Tensor:
+    """Those that the prompt and the first step of decoding give."""
+    return model(tokens, logits_to_keep=2).logits[0]
+
+
 def _inference(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Contest]:
     stock, tokens = model_and_tokens(name, dtype, device, _PROMPT_TOKENS + 1)
-    with torch.no_grad():
-        exact = _wider(stock)(tokens, logits_to_keep=2).logits[0]
     for width in (None, *(_SMALL_WIDTHS if dtype is torch.bfloat16 else ())):
         model, label = patched_twin(stock, weights=width), f"{name} {width or SHORT_NAMES[dtype]}"
-        contenders = {"ours": (_prompt(model, tokens), _decoding(model, tokens))}
+        plain = unpatch(copy.deepcopy(model)) if width else stock  # with the same rounded weights
+        expected, exact = _last_logits(plain, tokens), _last_logits(_wider(plain), tokens)
+        ours, peers = (_prompt(model, tokens), _decoding(model, tokens)), {}
         if width is None:
-            contenders["stock"] = _prompt(stock, tokens), _decoding(stock, tokens)
+            peers["stock"] = _prompt(stock, tokens), _decoding(stock, tokens)
         if _has_llama_cpp(device):
-            contenders["llama.cpp"] = _by_llama_cpp(stock, width or DTYPE_NAMES[dtype], tokens[0].tolist())
+            peers["llama.cpp"] = _by_llama_cpp(stock, width or DTYPE_NAMES[dtype], tokens[0].tolist())
         for number, group in enumerate([f"A prompt of {_PROMPT_TOKENS} tokens", f"The next {_NEW_TOKENS} tokens"]):
-            peers = {contender: workloads[number] for contender, workloads in contenders.items()}
-            result = (ours := peers.pop("ours"))()
-            for peer, workload in peers.items():
-                _check(label, result, peer, workload(), exact[number])
-            yield Contest(group, label, ours, peers, dtype, bytes_read=number * _NEW_TOKENS * _bytes_of_a_step(model))
+            _check(label, ours[number](), expected[number], exact[number])
+            others = {peer: workloads[number] for peer, workloads in peers.items()}
+            for peer, workload in others.items():
+                if not _error(workload(), exact[number]) < _UNRELATED:
+                    raise RuntimeError(f"{label}: {peer} computes another model")
+            bytes_read = number * _NEW_TOKENS * _bytes_of_a_step(model)
+            yield Contest(group, label, ours[number], others, dtype, bytes_read=bytes_read)
 
 
 def _training_step(model: Any, tokens: Tensor, is_compiled: bool = False) -> Workload:
@@ -147,12 +160,12 @@ def _training(device: torch.device, dtype: torch.dtype) -> Contest:
     label, ours, peers = f"{SMALL} {SHORT_NAMES[dtype]}", _training_step(patched_twin(stock), tokens), {}
     if _has_fast_matmul(device, dtype):  # or one step would take minutes
         peers = {"stock": _training_step(stock, tokens), "compiled": _training_step(stock, tokens, is_compiled=True)}
-        _check(label, ours(), "stock", peers["stock"](), _training_step(_wider(stock), tokens)())
+        _check(label, ours(), peers["stock"](), _training_step(_wider(stock), tokens)())
     return Contest(f"A training step on {_TRAINING_TOKENS:,} tokens", label, ours, peers, dtype, _training_flops(stock))
 
 
 def small_model(device: torch.device) -> Iterator[Contest]:
-    """Yields each after checking our result beside the peers', against a run in a wider dtype."""
+    """Yields each after checking our result beside the stock model's, against a run in a wider dtype."""
     for dtype in [torch.bfloat16, torch.float32] if device.type == "cpu" else [torch.bfloat16]:
         yield from _inference(SMALL, device, dtype)
         yield _training(device, dtype)

@@ -243,7 +243,8 @@ def test_a_window_that_only_the_cache_applies():
     assert_same(*(generate(model, TOKENS[:, :4], 40) for model in pair("llama", sliding_window=20)))
 
 
-def test_a_model_that_goes_by_its_caches_length_is_not_replayed():
+@pytest.mark.parametrize("prompt", [12, 28])  # after 28, the step that is recorded fills its room
+def test_a_model_that_goes_by_its_caches_length_is_not_replayed(prompt):
     class ByLength(transformers.LlamaForCausalLM):
         def forward(self, input_ids=None, labels=None, attention_mask=None, **keywords):
             output = super().forward(input_ids, attention_mask, **keywords)
@@ -252,7 +253,8 @@ def test_a_model_that_goes_by_its_caches_length_is_not_replayed():
 
     model, stock = build("llama"), build("llama")
     model.__class__ = stock.__class__ = ByLength
-    assert_same(generate(patch(model)), generate(stock))
+    for tokens in (TOKENS.repeat(1, 3)[:, :prompt], TOKENS):
+        assert_same(generate(patch(model), tokens, 5), generate(stock, tokens, 5))
     assert replays(model) == 0
 
 

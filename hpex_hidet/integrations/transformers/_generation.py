@@ -1,7 +1,6 @@
 """`generate` stays transformers' own loop. Inside it, the model's `forward` replays each decode step from a graph."""
 
 import functools
-import inspect
 import threading
 import weakref
 from collections.abc import Hashable
@@ -17,7 +16,7 @@ from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._cache import is_being_traced
 from hpex_hidet.hpu.graphs._state import Unwatched
 from hpex_hidet.integrations.transformers._attention import NAME
-from hpex_hidet.integrations.transformers._modules import Replacement
+from hpex_hidet.integrations.transformers._modules import Replacement, posing_as
 from hpex_hidet.integrations.transformers._room import Room, form_of, stretch_around
 from hpex_hidet.integrations.transformers._steps import Forward, Steps
 
@@ -118,17 +117,18 @@ class _Generation:
             return forward(model, **keywords)
         if (kind := self._kind(request))[1] is None:
             return forward(model, **keywords)
-        if (step := steps.get(kind)) and (seat := self._take_seat(request, kind)):
-            if step.key == seat.arguments.key and step.graph.serves(seat.arguments):
-                output = step(seat.arguments, request.cache)
-                seat.room.advance(request.cache)
+        step = steps.get(kind)
+        if (step or steps.is_due(kind, model)) and (seat := self._take_seat(request, kind)):
+            if not step or step.serves(seat.arguments):
+                spare = seat.room.stretch.stop - request.seen - 1
+                if step and spare <= step.most_spare:
+                    output, is_in_room = step(seat.arguments, request.cache), True
+                else:
+                    output, is_in_room = steps.trial(kind, forward, model, keywords, seat.arguments, spare)
+                if is_in_room:
+                    seat.room.advance(request.cache)
                 return output
-            steps.drop_stale()
-        elif not step and steps.is_due(kind, model) and (seat := self._take_seat(request, kind)):
-            output, step = steps.trial(kind, forward, model, keywords, seat.arguments)
-            if step:
-                seat.room.advance(request.cache)
-            return output
+            steps.drop_stale(kind)
         self.seat = None
         return forward(model, **keywords)
 
@@ -144,13 +144,6 @@ def forget(model: nn.Module) -> None:
     """Frees the model's graphs."""
     if steps := vars(model).pop(_STEPS, None):
         steps.clear()
-
-
-def _with_signature_of(stock: Forward, ours: Any) -> Any:
-    """Transformers reads signatures, and `inspect.unwrap` must not lead past ours."""
-    functools.update_wrapper(ours, stock).__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
-    del ours.__wrapped__
-    return ours
 
 
 @functools.cache
@@ -185,7 +178,7 @@ def with_fast_steps(replacement: Replacement, stock: Any) -> Replacement:
     def __getstate__(self: Any) -> dict[str, Any]:
         return {name: value for name, value in stock.__getstate__(self).items() if name != _STEPS}
 
-    members = dict(forward=_with_signature_of(ordinary, forward), generate=_with_signature_of(stock.generate, generate))
+    members = dict(forward=posing_as(ordinary, forward), generate=posing_as(stock.generate, generate))
     return Replacement(
         replacement.what, {**replacement.members, **members, "_apply": _apply, "__getstate__": __getstate__}
     )

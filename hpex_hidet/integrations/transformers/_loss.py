@@ -14,7 +14,7 @@ from hpex_hidet._ops._core import capture
 from hpex_hidet._ops._core.staggering import staggered
 from hpex_hidet._ops.cross_entropy.fused import logits_loss
 from hpex_hidet.integrations.transformers import _logits, _probing
-from hpex_hidet.integrations.transformers._modules import Finding, Replacement, is_plain
+from hpex_hidet.integrations.transformers._modules import Finding, Replacement, is_plain, posing_as
 
 
 def _next_token_loss(
@@ -72,7 +72,6 @@ def _may_be_sharded(model: nn.Module) -> bool:
 def _replacement(stock: Any) -> Replacement:
     position = list(inspect.signature(stock.forward).parameters).index("labels") - 1
 
-    @functools.wraps(stock.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         labels = arguments[position] if position < len(arguments) else keywords.get("labels")
         if torch.compiler.is_compiling() or (labels is None and not torch.is_grad_enabled()):
@@ -83,8 +82,7 @@ def _replacement(stock: Any) -> Replacement:
         ):
             return stock.forward(self, *arguments, **keywords)
 
-    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
-    del forward.__wrapped__
+    posing_as(stock.forward, forward)
     if not _is_transformers_loss_ours():
         return Replacement("loss", {"forward": forward})
 

@@ -6,6 +6,7 @@ A copy or a pickle holds the stock class, and is examined again as it is loaded.
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MethodType
@@ -46,6 +47,13 @@ def is_observed(module: nn.Module) -> bool:
     """Whether anything would notice if the module were not called, or gave something else."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return any(hooks) or "forward" in module.__dict__ or bool(torch_modules._has_any_global_hook())
+
+
+def posing_as(stock: Callable[..., Any], ours: Any) -> Any:
+    """Transformers reads a method's signature, and `inspect.unwrap` must not lead past ours."""
+    functools.update_wrapper(ours, stock).__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    del ours.__wrapped__
+    return ours
 
 
 def replacement_of(module: nn.Module) -> Replacement | None:

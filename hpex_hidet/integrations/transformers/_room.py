@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from _hpex_kernels.kernel import ceil_div, next_power_of_two
+from hpex_hidet.hpu.graphs._tape import untracked
 from hpex_hidet.integrations.transformers._masks import WindowedLength
 from hpex_hidet.integrations.transformers._modules import is_plain
 
@@ -143,11 +144,12 @@ class Room:
         """Shows the cache the token that a step has written."""
         self.seen, self._views = self.seen + 1, []
         layer: Any
-        for layer, shelf in zip(cache.layers, self.shelves, strict=True):
-            layer.keys, layer.values = views = self._filled(shelf)
-            self._views += views
-            if shelf.window:
-                layer.cumulative_length = self.seen
+        with untracked():
+            for layer, shelf in zip(cache.layers, self.shelves, strict=True):
+                layer.keys, layer.values = views = self._filled(shelf)
+                self._views += views
+                if shelf.window:
+                    layer.cumulative_length = self.seen
 
     def vacate(self, cache: DynamicCache) -> None:
         """Leaves the cache with dense tensors of its own, as the stock model does."""

@@ -1,9 +1,10 @@
 """A model's decode steps as hpu's graphs: when one is worth recording, and whether it may stand for the model."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,24 +26,27 @@ _FIRST_PATIENCE, _MOST_PATIENCE = 4, 4096
 _REPLAYS_TO_PAY = 32  # about what a recording costs
 _MOST_GRAPHS, _MOST_COUNTS = 16, 256
 
+_logger = logging.getLogger("hpex_hidet")
+
 
 class Step:
     """A graph that takes a room's arguments, and stands for the model's `forward`."""
 
     def __init__(self, graph: CallGraph, key: Hashable, like: ModelOutput) -> None:
-        self.graph, self.key, self.replays = graph, key, 0
-        self._output = type(like)
+        self.graph, self._key, self.replays = graph, key, 0
+        self.most_spare = -1
+        """The most unused places in a room for which it is trusted. A check says little of a far emptier one."""
         self._cache_fields = [name for name, value in like.items() if isinstance(value, Cache)]
+
+    def serves(self, arguments: Arguments) -> bool:
+        return arguments.key == self._key and self.graph.serves(arguments)
 
     def __call__(self, arguments: Arguments, cache: Cache) -> ModelOutput:
         self.replays += 1
-        return self._output(**self.graph(arguments), **dict.fromkeys(self._cache_fields, cache))
-
-
-class Trial(NamedTuple):
-    output: Any
-    """Of the ordinary step."""
-    step: Step | None
+        output = self.graph(arguments)
+        for name in self._cache_fields:
+            output[name] = cache
+        return output
 
 
 def _has_hooks(model: nn.Module) -> bool:
@@ -62,16 +66,25 @@ def _twin_of(model: nn.Module) -> nn.Module:
     return twin
 
 
-def _on_fixed_cache(forward: Forward, model: nn.Module) -> Callable[..., dict[str, Any]]:
-    def step(shelves: list[Shelf], seen: Tensor, cache_name: str, /, **keywords: Any) -> dict[str, Any]:
+def _on_fixed_cache(forward: Forward, model: nn.Module) -> Forward:
+    def step(shelves: list[Shelf], seen: Tensor, cache_name: str, /, **keywords: Any) -> Any:
         cache: Any = fixed_cache(shelves, seen)
         attributes = len(vars(cache))
         output = forward(model, **keywords, **{cache_name: cache})
         if len(vars(cache)) != attributes or any(getattr(layer, "updates", 0) != 1 for layer in cache.layers):
             raise NotCapturableError("it does more to its cache than add a token to each layer")
-        return {name: value for name, value in output.items() if value is not cache}
+        for name in [name for name, value in output.items() if value is cache]:
+            output[name] = None
+        return output
 
     return step
+
+
+def _recorded(forward: Forward, model: nn.Module, seated: Arguments, like: Any) -> Step:
+    if not isinstance(like, ModelOutput):
+        raise NotCapturableError(f"it returns a {type(like).__name__}")
+    call = RecordedCall(_on_fixed_cache(forward, model), model, seated, undoes=False)
+    return Step(CallGraph(call, "none"), seated.key, like)
 
 
 def _agree(found: Tensor, expected: Tensor, shelves: list[Shelf]) -> bool:
@@ -89,8 +102,6 @@ class Steps(Unwatched):
         self._counts: dict[Hashable, int] = {}
         self._patience, self._recording = _FIRST_PATIENCE, threading.Lock()
         self._watch = weakref.ref(model, lambda _, steps=self._steps: steps.clear())  # type: ignore[misc]
-        self.obstacle = ""
-        """Why the last attempt gave no graph."""
 
     def get(self, kind: Hashable) -> Step | None:
         if step := self._steps.pop(kind, None):
@@ -101,12 +112,11 @@ class Steps(Unwatched):
         """The graphs watch the attribute that holds this, so they would otherwise wait for the collector."""
         self._steps.clear()
 
-    def drop_stale(self) -> None:
-        """They hold weights that the model may have let go of."""
-        stale = [(kind, step) for kind, step in list(self._steps.items()) if step.graph.is_stale()]
-        for kind, _ in stale:
-            self._steps.pop(kind, None)
-        if stale and sum(step.replays for _, step in stale) < _REPLAYS_TO_PAY:
+    def drop_stale(self, refused: Hashable) -> None:
+        """All of them, as they hold weights that the model may have let go of."""
+        kinds = [kind for kind, step in list(self._steps.items()) if kind == refused or step.graph.is_stale()]
+        dropped = [self._steps.pop(kind, None) for kind in kinds]
+        if sum(step.replays for step in dropped if step) < _REPLAYS_TO_PAY:
             self._lose_patience()
 
     def _lose_patience(self) -> None:
@@ -120,43 +130,49 @@ class Steps(Unwatched):
             self._counts[kind] = count
             return False
         if _has_hooks(model):
-            self.obstacle = "a module has hooks, or its forward was replaced"
+            _logger.info("%s generates without a graph, as a module has hooks or another forward", type(model).__name__)
             return False
         return can_trace()
 
     def trial(
-        self, kind: Hashable, forward: Forward, model: nn.Module, keywords: dict[str, Any], arguments: Arguments
-    ) -> Trial:
-        """Makes the step in the ordinary way, and then again on the room, to record it."""
-        state = State([model])
+        self,
+        kind: Hashable,
+        forward: Forward,
+        model: nn.Module,
+        keywords: dict[str, Any],
+        seated: Arguments,
+        spare: int,
+    ) -> tuple[Any, bool]:
+        """Makes the step in the ordinary way, and then in the room, where it is recorded if need be.
+
+        It returns the ordinary output, and whether the room's was the same.
+        """
+        known = self._steps.get(kind)
+        state = None if known else State([model])
         output = forward(model, **keywords)
         if not self._recording.acquire(blocking=False):
-            return Trial(output, None)
+            return output, False
         try:
-            if state.has_changed():
+            if state and state.has_changed():
                 raise NotCapturableError("it sets an attribute or a variable")
-            step = self._recorded(forward, _twin_of(model), arguments, output)
+            step = known or _recorded(forward, _twin_of(model), seated, output)
+            if not _agree(step.graph(seated)["logits"], output["logits"], seated.args[0]):
+                raise NotCapturableError("its logits differ on a cache of fixed size")
         except ContextLost:
             raise
         except Exception as error:  # the ordinary step has worked, so it is the fixed cache that the model refuses
-            self.obstacle = str(error).partition("\n")[0]
+            _logger.info("%s generates without a graph, as %s", type(model).__name__, error)
+            self._steps.pop(kind, None)
             self._lose_patience()
-            return Trial(output, None)
+            return output, False
         finally:
             self._recording.release()
+        step.most_spare = 2 * spare
         self._keep(kind, step)
-        return Trial(output, step)
-
-    def _recorded(self, forward: Forward, model: nn.Module, arguments: Arguments, expected: Any) -> Step:
-        if not isinstance(expected, ModelOutput):
-            raise NotCapturableError(f"it returns a {type(expected).__name__}")
-        graph = CallGraph(RecordedCall(_on_fixed_cache(forward, model), model, arguments, undoes=False), "none")
-        if not _agree(graph(arguments)["logits"], expected["logits"], arguments.args[0]):
-            raise NotCapturableError("its logits differ on a cache of fixed size")
-        return Step(graph, arguments.key, expected)
+        return output, True
 
     def _keep(self, kind: Hashable, step: Step) -> None:
-        self._steps[kind], self.obstacle = step, ""
+        self._steps[kind] = step
         if len(self._steps) > _MOST_GRAPHS:
             oldest = self._steps.pop(next(iter(self._steps)))
             if oldest.replays < _REPLAYS_TO_PAY:
