@@ -48,7 +48,7 @@ def _quickest(calls: Sequence[Call]) -> int:
 def read(bytes_read: int, device: torch.device) -> Yardstick:
     """By whichever is quickest of a sum, torch's product with a vector, and ours."""
     matrix = torch.ones(_LARGEST_COPY // 4 // 1024, 1024, device=device)
-    calls = [matrix.sum, *(functools.partial(linear, matrix[0], matrix) for linear in _LINEARS)]
+    calls: list[Call] = [matrix.sum, *(functools.partial(linear, matrix[0], matrix) for linear in _LINEARS)]
     return Yardstick("read", "B", [calls[_quickest(calls)]], matrix.nbytes, bytes_read)
 
 

@@ -15,6 +15,7 @@ import torch
 
 from _hpex_kernels.kernel import Target
 from helpers import recorded
+from hpex_hidet._bench import suites
 from hpex_hidet._bench.result import Result, Timing
 from hpex_hidet._cases.accuracy import outputs_start_as_nan
 from hpex_hidet._cases.case import Inputs
@@ -107,7 +108,8 @@ def test_the_checklist_for_a_gpu_covers_every_sample_schedule_and_benchmark():
     tried = {(label.partition(":")[0], int(label.rpartition(" ")[2])) for label in labels}
     assert tried == {(op, rank) for op in ALL_CASES for rank in range(1, 9)}
     timed = set(labels_of(checklist.benchmarks()))
-    assert len(timed) == sum(len(cases.benchmarks(GPU)) for cases in ALL_CASES.values()) + 5  # four of host, and model
+    benchmarks = [benchmark for cases in ALL_CASES.values() for benchmark in cases.benchmarks(GPU)]
+    assert len(timed) == len(benchmarks) + len(suites.host_benchmarks()) + 1  # and the whole model
     assert pickle.dumps(every_step(checklist))
 
 

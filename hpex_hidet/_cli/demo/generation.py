@@ -109,7 +109,8 @@ def _pretrained(name: str, text: str, settings: Settings) -> _Contest:
     def write(model: Any) -> None:
         generate(model, TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
 
-    steps, timers, writers = ([partial(use, each) for each in models] for use in (next_logits, times_of, write))
+    uses: list[Callable[..., Any]] = [next_logits, times_of, write]
+    steps, timers, writers = ([partial(use, each) for each in models] for use in uses)
     return _Contest(f"{name}, {count_parameters(model)}", prompt, exact, steps, timers, writers)
 
 

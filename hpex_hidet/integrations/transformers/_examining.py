@@ -1,5 +1,7 @@
 """Finds what can stand for a module."""
 
+from typing import Any
+
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -17,8 +19,9 @@ from hpex_hidet.integrations.transformers._modules import Finding, Replacement, 
 
 
 def _examine_model(module: nn.Module) -> Finding:
+    stock: Any = type(module)
     finding = _loss.examine(module)
-    return _generation.with_fast_steps(finding, type(module)) if isinstance(finding, Replacement) else finding
+    return _generation.with_fast_steps(finding, stock) if isinstance(finding, Replacement) else finding
 
 
 _EXAMINERS = (

@@ -51,7 +51,9 @@ class _Request:
 
     def form(self) -> Hashable:
         """All that chooses a graph, but for the cache's own form. It includes torch's modes."""
-        forms = [(v.shape, v.dtype, v.device) if type(v) is Tensor else (type(v), v) for v in self.others.values()]
+        forms: list[Any] = [
+            (v.shape, v.dtype, v.device) if type(v) is Tensor else (type(v), v) for v in self.others.values()
+        ]
         mask = None if self.mask is None else (self.mask.dtype, self.mask.device)
         stretch = stretch_around(self.seen, self.batch)
         return stretch, self.cache_name, *self.others, *forms, mask, Arguments((), {}).key

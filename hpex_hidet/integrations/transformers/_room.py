@@ -15,6 +15,9 @@ from hpex_hidet.hpu.graphs._tape import untracked
 from hpex_hidet.integrations.transformers._masks import WindowedLength
 from hpex_hidet.integrations.transformers._modules import is_plain
 
+GrowingCache = Any
+"""A `DynamicCache`, whose layers transformers declares more loosely than `form_of` allows."""
+
 _FEWEST_TOKENS, _SHORTEST = 256, 32  # in the whole batch, and in each sequence
 _LONGEST_STRETCH = 1024
 
@@ -41,7 +44,7 @@ def _is_usual(layer: Any, batch: int, seen: int) -> bool:
     return is_whole and layer.get_seq_length() == seen
 
 
-def form_of(cache: DynamicCache, batch: int) -> Hashable | None:
+def form_of(cache: GrowingCache, batch: int) -> Hashable | None:
     """All of a cache but its length and its values. None if no room can hold it."""
     seen, layers = cache.get_seq_length(), cache.layers
     if cache.offloading or not layers or not all(_is_usual(layer, batch, seen) for layer in layers):
@@ -64,6 +67,8 @@ class _FixedLayer(DynamicLayer):
     """What a model sees of a shelf. As with a static cache, its mask hides the tokens that are still to come."""
 
     is_compileable = True
+    keys: Tensor
+    values: Tensor
 
     def __init__(self, shelf: Shelf, seen: Tensor, place: Tensor) -> None:
         super().__init__()
@@ -97,7 +102,7 @@ def _users(buffer: Tensor) -> int:
 class Room:
     """Takes in a cache that has a `form_of`, a layer at a time, so that no more than one is ever held twice."""
 
-    def __init__(self, cache: DynamicCache, stretch: range) -> None:
+    def __init__(self, cache: GrowingCache, stretch: range) -> None:
         self.stretch, self.seen = stretch, cache.get_seq_length()
         self.shelves: list[Shelf] = []
         self._views: list[Tensor] = []
@@ -125,12 +130,12 @@ class Room:
         first = self.seen - kept - shelf.origin
         return shelf.keys.narrow(2, first, kept), shelf.values.narrow(2, first, kept)
 
-    def holds(self, cache: DynamicCache) -> bool:
+    def holds(self, cache: GrowingCache) -> bool:
         """Whether nothing has replaced the cache's tensors, as cropping and reordering do."""
         tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
         return list(map(id, tensors)) == list(map(id, self._views))
 
-    def takes_back(self, cache: DynamicCache) -> bool:
+    def takes_back(self, cache: GrowingCache) -> bool:
         """Refills the same buffers from a cache of the same form, as beam search leaves it, unless a view is in use."""
         self._views = []
         buffers = (buffer for shelf in self.shelves for buffer in shelf[:2])
@@ -140,10 +145,9 @@ class Room:
             self._take_in(layer, shelf)
         return True
 
-    def advance(self, cache: DynamicCache) -> None:
+    def advance(self, cache: GrowingCache) -> None:
         """Shows the cache the token that a step has written."""
         self.seen, self._views = self.seen + 1, []
-        layer: Any
         with untracked():
             for layer, shelf in zip(cache.layers, self.shelves, strict=True):
                 layer.keys, layer.values = views = self._filled(shelf)
@@ -151,7 +155,7 @@ class Room:
                 if shelf.window:
                     layer.cumulative_length = self.seen
 
-    def vacate(self, cache: DynamicCache) -> None:
+    def vacate(self, cache: GrowingCache) -> None:
         """Leaves the cache with dense tensors of its own, as the stock model does."""
         held, self._views, self.shelves = set(map(id, self._views)), [], []
         for layer in cache.layers:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from hpex_hidet._runtime.admission import ContextLost
 from hpex_hidet.hpu.graphs._arguments import Arguments
