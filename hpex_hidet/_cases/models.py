@@ -24,7 +24,8 @@ _SETTINGS: dict[str, Any] = {
 def model_and_tokens(name: str, dtype: torch.dtype, device: torch.device, count: int) -> tuple[Any, Tensor]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        config = transformers.LlamaConfig(**_SETTINGS | dict(zip(_SIZE_NAMES.split(), _SIZES[name], strict=True)))
+        sizes: dict[str, Any] = dict(zip(_SIZE_NAMES.split(), _SIZES[name], strict=True))
+        config = transformers.LlamaConfig(**sizes, **_SETTINGS)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().to(device)
         return model, torch.randint(config.vocab_size, (1, count)).to(device)
 
