@@ -4,6 +4,7 @@ As dynamo adds each node, its side is worked out from its operands', and a trans
 backend gets a graph for one CPU, and the results are marked after it has run.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from types import ModuleType
@@ -19,7 +20,7 @@ from hpex_hidet._runtime.sides import CARD, HOST
 from hpex_hidet.gaudi._alias import is_the_card, names, real, side_named
 from hpex_hidet.gaudi._patches.replacing import Function, assign, patch_on_import
 from hpex_hidet.gaudi._sides import marks
-from hpex_hidet.gaudi._sides.transfers import CPU, is_made_beside, recorded_on, side_recorded
+from hpex_hidet.gaudi._sides.transfers import CPU, is_made_beside, keep_gradient_beside, recorded_on, side_recorded
 
 Origin = torch.device | frozenset[fx.Node]
 """The card, or the graph's inputs of which one on the card would put the node there. With none, it is on the host."""
@@ -107,6 +108,8 @@ def _transfer(kind: str, target: Any, arguments: tuple[Any, ...], keywords: dict
     if target == "cpu" or target in names:
         keywords.pop("device", None)
         return target, (kind, "to", (tensor,), keywords)
+    if target == "type" and rest and (named := re.fullmatch(r"torch\.(hpu\.)?(\w+Tensor)", str(rest[0]))):
+        return "hpu" if named[1] else "cpu", (kind, "to", (tensor,), {"dtype": getattr(torch, named[2]).dtype})
     if target not in ("to", "type_as"):
         return None
     destination = rest.pop(0) if rest else keywords.pop("device", None) or keywords.pop("other", None)
@@ -212,6 +215,11 @@ def _take_origins(module: fx.GraphModule) -> tuple[list[list[int] | None], bool]
     return inputs, any(origin is CARD for origin in taken)
 
 
+def _has_transfers(module: fx.GraphModule) -> bool:
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    return any(node.target == "to" and node.kwargs.get("copy") for graph in graphs for node in graph.nodes)
+
+
 def _any_on_card(values: Iterable[Any]) -> bool:
     return any(isinstance(value, Tensor) and marks.is_on_card(value) for value in values)
 
@@ -219,11 +227,14 @@ def _any_on_card(values: Iterable[Any]) -> bool:
 def _compiling_a_graph(original: Function) -> Function:
     def wrapper(self: Any, module: fx.GraphModule, *arguments: Any, **keywords: Any) -> Callable[..., Any]:
         origins, names_the_card = _take_origins(module)
+        has_transfers = _has_transfers(module)
         compiled = original(self, module, *arguments, **keywords)
 
         def run(*inputs: Any) -> Any:
             if not (names_the_card or _any_on_card(inputs)):
                 return compiled(*inputs)
+            for value in inputs if has_transfers else ():
+                keep_gradient_beside(value)
             with marks.in_card_graph():
                 results = compiled(*inputs)
             for result, origin in zip(tree_leaves(results), origins, strict=False):

@@ -1,5 +1,6 @@
 """A transfer copies, and a tensor that is there already stays as it is."""
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,27 @@ class Replaying:
         if type(result) is Tensor and arguments and side_recorded(arguments, keywords) and result.grad_fn:
             result.grad_fn.register_hook(partial(_send_back, marks.side_of(arguments[0])))
         return result
+
+
+class _Homing:
+    """A hook that sends a gradient to its tensor's side."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._side = weakref.ref(tensor), marks.side_of(tensor)
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        tensor = self._tensor()  # a parameter may have moved since
+        return grad if grad is None else grad.to(self._side if tensor is None else marks.side_of(tensor))
+
+
+def keep_gradient_beside(value: object) -> None:
+    """For an input of a compiled graph, whose backward pass knows nothing of its transfers."""
+    if isinstance(value, Tensor) and value.requires_grad and value.device.type == "cpu":
+        hooks = value._backward_hooks or {}
+        if not any(isinstance(hook, _Homing) for hook in hooks.values()):
+            value.register_hook(_Homing(value))
 
 
 def moved(to: Function, tensor: Tensor, device: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -271,6 +271,20 @@ def test_compiled_and_replayed_code_makes_the_same_transfers(way):
         assert are_apart(card, results[2])
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("hpu_backend", marks=pytest.mark.slow)])
+def test_compiled_gradients_and_typed_casts_cross_as_in_eager_code(backend):
+    def crossing(host, card):
+        return host.to("hpu").sin(), card.type(torch.FloatTensor).cos()
+
+    compiled = torch.compile(crossing, backend=backend, fullgraph=True)
+    host, card = torch.ones(4, requires_grad=True), on_card(requires_grad=True)
+    for _ in range(2):
+        sent, fetched = compiled(host, card)
+        (sent.cpu() + fetched).sum().backward()
+    assert [x.device.type for x in (sent, fetched, host.grad, card.grad)] == ["hpu", "cpu", "cpu", "hpu"]
+    torch.testing.assert_close(host.grad, 2 * host.cos())
+
+
 def test_a_replay_keeps_the_sides_of_our_ops_results_and_of_what_it_writes():
     def function(host, card):
         filled = torch.empty(4, 8).copy_(card)
