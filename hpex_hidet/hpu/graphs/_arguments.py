@@ -45,6 +45,9 @@ def _native_modes() -> Hashable:
 class Arguments:
     """`objects` are the tensors and the containers among them, in the order in which a result's outline counts them."""
 
+    tensors: list[Tensor]
+    objects: list[object]
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         native = library()

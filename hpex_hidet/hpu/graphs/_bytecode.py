@@ -21,9 +21,14 @@ class Names(NamedTuple):
     computes_variables: bool
 
 
+def _kind(instruction: dis.Instruction) -> str:
+    """From Python 3.12, a method is loaded by `LOAD_ATTR` too."""
+    return "LOAD_METHOD" if instruction.opname == "LOAD_ATTR" and "NULL" in instruction.argrepr else instruction.opname
+
+
 def _spells_out(following: list[dis.Instruction]) -> bool:
     """Whether the instructions after `getattr` pass it a dotted name, a string and at most a simple default."""
-    return bool(_SPELT_OUT.match(" ".join(each.opname for each in following if each.opname != "EXTENDED_ARG")))
+    return bool(_SPELT_OUT.match(" ".join(_kind(each) for each in following if each.opname != "EXTENDED_ARG")))
 
 
 @functools.lru_cache(4096)

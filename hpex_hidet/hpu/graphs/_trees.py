@@ -18,7 +18,7 @@ _KNOWN_BY_IDENTITY = torch.nn.Module, type, enum.Enum, types.FunctionType, types
 _VALUE, _TENSOR, _SEEN, _SAME, _TUPLE, _LIST, _SET, _SLICE, _OBJECT, _RARE = range(10)  # also in key.h
 
 
-def _has_only_attributes(kind: type) -> bool:
+def _has_only_attributes(kind: Any) -> bool:
     if kind.__new__ not in (object.__new__, types.SimpleNamespace.__new__):
         return False
     return not any(vars(base).get("__slots__") for base in kind.__mro__)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hpex_hidet._watching import is_same
 
-_VIEWS = {type(view) for kind in (dict, OrderedDict) for view in (kind().keys(), kind().values())}
+_VIEWS = {type(view) for each in ({0: 0}, OrderedDict({0: 0})) for view in (each.keys(), each.values())}
 
 
 def _dict_read_by(reader: Callable[[], object]) -> object:
@@ -44,6 +44,7 @@ class NativeWatch:
         tensors: Sequence[Tensor],
     ) -> None:
         items = iter(items)
+        readings: list[tuple[object, object]]
         readings = [(_dict_read_by(reader), (reader, False, (answer,))) for reader, answer in readers]
         readings += [(_dict_shown_by(each, size), (each, True, (*islice(items, size),))) for each, size in containers]
         owners = {id(owner): owner for owner, _ in readings}
