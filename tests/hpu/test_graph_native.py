@@ -138,6 +138,13 @@ def test_rows_are_copied_to_their_indices(shape, data):
     assert_same(fill(target.clone(), index, source), target.index_copy(axis, index, source))
 
 
+def test_a_gradient_may_be_a_wrapper_with_no_memory():
+    weight, zeros = torch.ones(3, 3, requires_grad=True), torch._efficientzerotensor(3, 3)
+    product = replayed(lambda x: x.t() @ x, weight)
+    for grad in (torch.ones(3, 3), torch.ones(3, 3), zeros):
+        assert_same(*(torch.autograd.grad(y, weight, grad)[0].clone() for y in (product(weight), weight.t() @ weight)))
+
+
 def test_an_ops_warning_comes_at_every_replay():
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

@@ -41,7 +41,7 @@ class Program:
         self._is_on_cpu = all(device.type == "cpu" for device in (*self.devices, *self.input_devices))
         self._planned_in = _circumstances()
         self._native: tuple[int, NativeReplay] = _UNBOUND
-        """With the era of the plans that it is bound to. It declines if it is watched, or if the threads differ."""
+        """With the era of the plans that it is bound to. It gives None for a call that Python must make."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         era, replay = self._native

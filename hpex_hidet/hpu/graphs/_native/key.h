@@ -97,7 +97,7 @@ class Key {
         const auto autocast = [](c10::DispatchKey key, c10::DeviceType device) {
             return c10::impl::tls_is_dispatch_key_excluded(key) ? -1 : int(at::autocast::get_autocast_dtype(device));
         };
-        const auto precision = [&](Backend backend, at::Float32Op op) { return int(context.float32Precision(backend, op)); };
+        const auto precision = [&](Backend of, at::Float32Op op) { return int(context.float32Precision(of, op)); };
         words.append({
             c10::GradMode::is_enabled(),
             c10::InferenceMode::is_enabled(),
@@ -122,7 +122,8 @@ class Key {
 
     // The key, the tensors and the objects, or null.
     PyObject *of(PyObject *args, PyObject *kwargs) {
-        if (!compared || !tensors || !objects || args->type != &PyTuple_Type || kwargs->type != &PyDict_Type) return nullptr;
+        if (!compared || !tensors || !objects) return nullptr;
+        if (args->type != &PyTuple_Type || kwargs->type != &PyDict_Type) return nullptr;
         if (!add(args, 0) || !add_dict(kwargs, 0)) return nullptr;
         add_modes();
         PyObject *bytes = PyBytes_FromStringAndSize(reinterpret_cast<char *>(words.data()), 8 * words.size());

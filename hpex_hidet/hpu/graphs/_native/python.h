@@ -107,7 +107,7 @@ PyObject *new_reference(PyObject *object) { return Py_IncRef(object), object; }
 
 // A built-in function that owns `callee`, and gives `callee->call(argument)`.
 template <class Callee> PyObject *as_function(const char *name, Callee *callee) {
-    static constexpr auto held = [](PyObject *self) { return static_cast<Callee *>(PyCapsule_GetPointer(self, nullptr)); };
+    static constexpr auto held = [](PyObject *it) { return static_cast<Callee *>(PyCapsule_GetPointer(it, nullptr)); };
     static constexpr auto call = [](PyObject *self, PyObject *argument) { return held(self)->call({argument}); };
     static PyMethodDef definition{name, call, TAKES_ONE_ARGUMENT, nullptr};
     PyObject *capsule = PyCapsule_New(callee, nullptr, [](PyObject *self) { delete held(self); });

@@ -33,7 +33,8 @@ struct Layout {
         const size_t end = at::detail::computeStorageNbytes(size, stride, itemsize(), start);
         TORCH_CHECK(start >= 0 && end <= storage.nbytes(), "the replay needs ", end, " bytes for a tensor of shape ",
                     c10::IntArrayRef(size), ", but its storage has ", storage.nbytes());
-        auto view = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), ON_CPU, c10::scalarTypeToTypeMeta(dtype));
+        const caffe2::TypeMeta type = c10::scalarTypeToTypeMeta(dtype);
+        auto view = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), ON_CPU, type);
         view->set_sizes_and_strides(size, stride, start);
         if (is_conj) view->_set_conj(true);
         if (is_neg) view->_set_neg(true);
@@ -179,8 +180,8 @@ struct Allocation {
         Register &made = frame.registers[number];
         if (spare != NONE) made = std::exchange(frame.registers[spare], {});
         if (!made.is_spare()) {
-            const Layout &layout = frame.layouts[number];
-            made.tensor = at::detail::empty_strided_generic(layout.size, layout.stride, allocator, ON_CPU, layout.dtype);
+            const Layout &as = frame.layouts[number];
+            made.tensor = at::detail::empty_strided_generic(as.size, as.stride, allocator, ON_CPU, as.dtype);
             made.storage = made.tensor.storage().unsafeGetStorageImpl();
             made.moved_bytes = 0, made.is_from_launch = true;
         }
@@ -280,7 +281,11 @@ struct Program {
         try {
             TORCH_CHECK(given.size() == inputs, "the replay takes ", inputs, " tensors, got ", given.size());
             Frame frame(layouts);
-            for (int number = 0; number < inputs; ++number) frame.put(number, given[number].tensor());
+            for (int number = 0; number < inputs; ++number) {
+                const Tensor &input = given[number].tensor();
+                if (!is_plain(input)) return new_reference(&_Py_NoneStruct);
+                frame.put(number, input);
+            }
             Warnings warnings;
             void *thread = PyEval_SaveThread();
             const std::exception_ptr failure = run(frame, warnings);
@@ -301,6 +306,11 @@ struct Program {
     static bool is_watched() {
         const uint64_t included = c10::impl::tls_local_dispatch_key_set().included_.raw_repr();
         return at::hasCallbacks() || included & ~c10::default_included_set.raw_repr();
+    }
+
+    // A gradient may be a wrapper, whose storage says nothing of its values.
+    static bool is_plain(const Tensor &input) {
+        return input.has_storage() && !input._is_zerotensor() && !input.key_set().has(c10::DispatchKey::Python);
     }
 
     bool is_planned_for_now() const {

@@ -77,7 +77,8 @@ struct WatchedTensor {
 
     bool is_as_before() const {
         const Tensor &now = *tensor;
-        if (now.dtype() != dtype || now.requires_grad() != requires_grad || now.const_data_ptr() != address) return false;
+        if (now.dtype() != dtype || now.requires_grad() != requires_grad) return false;
+        if (now.const_data_ptr() != address) return false;
         return now.sizes() == c10::IntArrayRef(size) && now.strides() == c10::IntArrayRef(stride);
     }
 };
