@@ -161,6 +161,20 @@ def test_a_graph_reports_what_its_replay_would_get_wrong():
         graph.replay()
 
 
+@pytest.mark.parametrize("freed", ["input", "input through a view", "result"])
+def test_a_replay_refuses_memory_that_was_freed(freed):
+    x, graph = torch.ones(3, 8), hpu.HPUGraph()
+    alias = x.detach() if freed == "input through a view" else x
+    with hpu.graph(graph):
+        y = alias * 2
+    del alias
+    for _ in range(3):
+        graph.replay()
+    (y if freed == "result" else x).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"shape \[3, 8\] has moved to other memory"):
+        graph.replay()
+
+
 def test_misuse_of_a_graph_raises_and_leaves_no_capture_behind():
     graph = hpu.HPUGraph()
     with pytest.raises(RuntimeError, match="needs a finished capture"):

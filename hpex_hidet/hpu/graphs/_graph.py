@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from hpex_hidet._ops._core import capture
 from hpex_hidet._runtime import card
@@ -39,6 +39,17 @@ def _copy_back(slot: Slot) -> list[Step]:
     return [Step(torch.ops.aten.copy_.default, (whole.over(storage), Ref(slot, whole)), {})]
 
 
+def _memory_of(storage: UntypedStorage) -> tuple[int, int]:
+    return storage.data_ptr(), storage.nbytes()
+
+
+def _refuse_moved(slot: Slot) -> NoReturn:
+    raise RuntimeError(
+        f"a captured tensor of shape {list(slot.layout.size)} has moved to other memory, as after .to() or "
+        "`.data =`: capture again"
+    )
+
+
 class HPUGraph:
     """Unlike a CUDA graph's, a capture computes its results, and may be on any stream."""
 
@@ -53,6 +64,8 @@ class HPUGraph:
         self._runner: Runner | None = None
         self._inputs: list[Tensor] = []
         self._watched: list[tuple[weakref.ref[Tensor], Slot, int]] = []
+        self._updated: list[tuple[Slot, UntypedStorage, tuple[int, int]]] = []
+        """What the capture made and the runner writes to, with its address and size."""
         self._outputs: set[int] | None = None
         self._optimizers: list[CapturedOptimizer] = []
 
@@ -65,7 +78,8 @@ class HPUGraph:
         """With `dry_run`, `capture_end` puts older tensors and the random generators back as they were."""
         if self._capture or capture.is_under_way():
             raise RuntimeError("capture_begin() came during another capture: end that one, or reset() its graph")
-        self._recorder, self._runner, self._outputs = Recorder(undoes=bool(dry_run)), None, None
+        self._recorder, self._outputs = Recorder(undoes=bool(dry_run)), None
+        self._runner, self._updated = None, []
         self._capture = ExitStack()
         self._capture.enter_context(self._recorder.recording(raises_refusals=True))
 
@@ -93,17 +107,22 @@ class HPUGraph:
 
     def _check_unchanged(self) -> None:
         for reference, slot, address in self._watched:
-            if (tensor := reference()) is not None and tensor.data_ptr() != address:
-                raise RuntimeError(
-                    f"a captured tensor of shape {list(slot.layout.size)} has moved to other memory, as after .to() or "
-                    "`.data =`: capture again"
-                )
+            if (tensor := reference()) is None:  # a view of it may still free the memory
+                is_moved = slot.held is not None and slot.held.data_ptr() + slot.layout.first_byte != address
+            else:
+                is_moved = tensor.data_ptr() != address
+            if is_moved:
+                _refuse_moved(slot)
+        for slot, storage, memory in self._updated:
+            if _memory_of(storage) != memory:
+                _refuse_moved(slot)
         for optimizer in self._optimizers:
             optimizer.prepare_replay()
 
     def _prepare(self, recorder: Recorder) -> Runner:
         made = [slot for slot in recorder.slots.values() if slot.held is None]
         made = [slot for slot in made if self._outputs is None or slot.key in self._outputs]
+        self._updated = [(slot, kept, _memory_of(kept)) for slot in made if (kept := slot.storage()) is not None]
         copies = [step for slot in made for step in _copy_back(slot)]
         away = [slot for slot in made if slot.device != card.device() and slot.varies and slot.storage() is not None]
         needs_host = recorder.needs_host + [f"it keeps a tensor on {slot.device}" for slot in away]
@@ -141,7 +160,8 @@ class HPUGraph:
 
     def mark_user_outputs(self, static_tlist: Sequence[Tensor]) -> None:
         """Of the tensors that the capture made, replays will update only these."""
-        self._outputs, self._runner = set(map(storage_key, _tensors("static_tlist", static_tlist))), None
+        self._outputs = set(map(storage_key, _tensors("static_tlist", static_tlist)))
+        self._runner, self._updated = None, []
 
     def get_user_input_match_indices(self) -> set[int]:
         """The positions of the marked inputs that the capture used."""
