@@ -152,6 +152,8 @@ def test_a_models_own_code_may_read_a_weight(stock, mode):
             lambda w: w.double().norm(dim=1),
             lambda w: w.to(torch.bfloat16) + 0,
             lambda w: torch.cat([w, w]),
+            lambda w: torch.tensor(w.tolist()),
+            lambda w: torch.from_numpy(w.detach().cpu().numpy()),
         ):
             assert_close(read(weight), read(expected))
 
@@ -247,6 +249,22 @@ def test_unpatch_gives_a_stock_model_with_the_rounded_weights(stock):
     assert b"hpex_hidet" not in pickle.dumps(model)
 
 
+def test_a_model_with_one_small_part_saves_and_loads(stock, tmp_path):
+    patch(stock.model, weights="int4")
+    patch(stock).save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert len(small_names(loaded)) == 14 and torch.equal(logits(loaded), logits(stock))
+
+
+def test_untied_embeddings_can_be_resized():
+    stock = build("llama")
+    model, expected = small_copy(stock), rounded_copy(stock)
+    for each in (model, expected):
+        each.resize_token_embeddings(70, mean_resizing=False)
+    assert_close(logits(model)[..., :64], logits(expected)[..., :64])
+    assert "lm_head" not in small_names(model) and "lm_head" in small_names(patch(model, weights="int4"))
+
+
 def test_a_model_with_the_same_config_is_left_alone(stock):
     other = type(stock)(stock.config)
     patch(stock, weights="int8")
@@ -258,6 +276,14 @@ def test_other_widths_are_refused(stock, weights):
     with pytest.raises(ValueError, match="weights must be 'int8', 'int4' or None, got"):
         patch(stock, weights=weights)
     assert all(entry.why_left for entry in report(stock))
+
+
+@pytest.mark.parametrize("note", [{"quant_method": "fp8"}, transformers.FineGrainedFP8Config()], ids=["dict", "config"])
+def test_a_model_of_another_quantizer_is_refused(stock, note):
+    stock.config.quantization_config = note
+    with pytest.raises(ValueError, match="weights must be None for a model that is quantized with fp8, got 'int8'"):
+        patch(stock, weights="int8")
+    assert unpatch(patch(stock)).config.quantization_config is note
 
 
 def test_an_error_changes_nothing(stock):
@@ -325,6 +351,13 @@ def test_a_state_dict_is_plain_and_loads_into_a_model_of_its_width(stock, assign
     state._metadata["model.embed_tokens"]["small_weights_version"] = 2
     with pytest.raises(ValueError, match="saved in version 2 of their format"):
         other.load_state_dict(state)
+
+
+def test_a_wide_weight_that_cannot_be_rounded_is_named(stock):
+    model = small_copy(stock)
+    stock.model.layers[1].mlp.up_proj.weight[0, 0] = torch.inf
+    with pytest.raises(ValueError, match=r"^model.layers.1.mlp.up_proj.weight must be finite"):
+        model.load_state_dict(stock.state_dict())
 
 
 def test_loading_makes_no_wide_weight(stock, tmp_path):

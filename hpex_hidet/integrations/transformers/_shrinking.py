@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hpex_hidet.functional import quantize_weight
 from hpex_hidet.integrations.transformers import _blocks, _generation, _state_dicts
 from hpex_hidet.integrations.transformers._attention import NAME, STOCK_CONFIG
 from hpex_hidet.integrations.transformers._config import stock_of
@@ -19,7 +18,7 @@ from hpex_hidet.integrations.transformers._examining import examine
 from hpex_hidet.integrations.transformers._experts import is_experts
 from hpex_hidet.integrations.transformers._modules import Replacement, is_plain, replacement_of
 from hpex_hidet.integrations.transformers._report import Entry
-from hpex_hidet.integrations.transformers._small_weight import SmallWeight
+from hpex_hidet.integrations.transformers._small_weight import SmallWeight, quantized
 
 Width = Literal["int8", "int4"]
 Changes = Mapping[nn.Module, nn.Parameter]
@@ -32,6 +31,13 @@ def width_of(module: nn.Module) -> str:
     """Empty if its weight is not small."""
     weight = module._parameters.get("weight")
     return weight.width() if isinstance(weight, SmallWeight) else ""
+
+
+def _quantizer_of(module: nn.Module) -> str:
+    """The method that its config names, or nothing."""
+    note = getattr(vars(module).get("config"), "quantization_config", None)
+    method = note.get("quant_method") if isinstance(note, dict) else getattr(note, "quant_method", None)
+    return getattr(method, "value", method) or ""
 
 
 def holders_of(modules: Iterable[nn.Module]) -> dict[int, list[tuple[nn.Module, str]]]:
@@ -93,10 +99,7 @@ def entries(model: nn.Module) -> list[Entry]:
 
 def _rounded(name: str, weight: Tensor, is_transposed: bool, width: str) -> nn.Parameter:
     with torch.inference_mode(False), torch.no_grad():
-        try:
-            packed = quantize_weight(weight.mT if is_transposed else weight, int(width.removeprefix("int")))
-        except ValueError as error:
-            raise ValueError(f"{name}.{error}") from None
+        packed = quantized(f"{name}.weight", weight, is_transposed, width)
         return nn.Parameter(SmallWeight(packed, is_transposed, weight.dtype), weight.requires_grad)
 
 
@@ -112,6 +115,11 @@ def planned(model: nn.Module, width: Width | None) -> Changes:
             f"weights must be {min(others)!r} or None for a model whose weights are already {min(others)}, got "
             f"{width!r}. Rounding twice loses accuracy, so start again from the wide weights"
         )
+    if methods := set(map(_quantizer_of, names)) - {"", NAME}:
+        raise ValueError(
+            f"weights must be None for a model that is quantized with {min(methods)}, got {width!r}. Its checkpoints "
+            "can name only one method"
+        )
     found, holders = _obstacles(list(names)), holders_of(names)
     if left := sorted({type(module).__name__ for module, why in found.items() if why not in ("", _ADAPTER)}):
         message = f"hpex_hidet's patch left wide weights in {', '.join(left)}. `print(report(model))` says why."
@@ -125,17 +133,21 @@ def planned(model: nn.Module, width: Width | None) -> Changes:
 
 
 def shrink(modules: list[nn.Module], changes: Changes) -> None:
-    if not changes:
-        return
     for module, weight in changes.items():
         module._parameters["weight"] = weight
         _state_dicts.add_hooks(module)
-    for module in modules:
-        _generation.forget(module)  # its graphs hold the wide weights
-    _let_go_of_files(modules)
+    if changes:
+        for module in modules:
+            _generation.forget(module)  # its graphs hold the wide weights
+        _let_go_of_files(modules)
+    _note_in_configs(modules)
+
+
+def _note_in_configs(modules: list[nn.Module]) -> None:
+    """Of the outermost models, for `from_pretrained`. A part of one may have been given small weights earlier."""
     inner = {part for module in modules if isinstance(module, PreTrainedModel) for part in [*module.modules()][1:]}
     for model in (module for module in modules if isinstance(module, PreTrainedModel) and module not in inner):
-        if width := max(map(width_of, model.modules())):
+        if (width := max(map(width_of, model.modules()))) and not _quantizer_of(model):
             _own_config(model).quantization_config = dict(quant_method=NAME, version=_blocks.VERSION, weights=width)
 
 
@@ -173,6 +185,5 @@ def widen(modules: list[nn.Module]) -> None:
         module._parameters["weight"] = wide[id(weight)]
     for module in modules:
         _state_dicts.remove_hooks(module)
-        config: Any = vars(module).get("config")
-        if isinstance(note := getattr(config, "quantization_config", None), dict) and note.get("quant_method") == NAME:
-            del config.quantization_config
+        if _quantizer_of(module) == NAME:
+            del vars(module)["config"].quantization_config

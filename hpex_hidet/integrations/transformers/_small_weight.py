@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hpex_hidet._ops._core.autocast import autocast_dtype
 from hpex_hidet._ops._core.checks import FLOATS
 from hpex_hidet._ops.quantized_linear import quantized_linear_op
-from hpex_hidet.functional import QuantizedWeight, dequantize_weight
+from hpex_hidet.functional import QuantizedWeight, dequantize_weight, quantize_weight
 from hpex_hidet.integrations.transformers import _blocks
 from hpex_hidet.integrations.transformers._modules import is_plain
 
 _aten = torch.ops.aten
+_LEAVE_TORCH = Tensor.numpy, Tensor.tolist, Tensor.__array__  # they reach no op
 
 
 class SmallWeight(Tensor):
@@ -60,6 +61,8 @@ class SmallWeight(Tensor):
         kwargs = kwargs or {}
         if function is Tensor.__setitem__ and isinstance(args[0], SmallWeight):
             _refuse_change()
+        if function in _LEAVE_TORCH and isinstance(args[0], SmallWeight):
+            args = args[0].widened(), *args[1:]
         serve = _linear if function is nn.functional.linear else _rows if function is nn.functional.embedding else None
         if serve and (result := serve(*args, **kwargs)) is not None:
             return result
@@ -136,6 +139,13 @@ class SmallWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SmallWeight({self.width()}, shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def quantized(name: str, wide: Tensor, is_transposed: bool, width: str) -> QuantizedWeight:
+    try:
+        return quantize_weight(wide.mT if is_transposed else wide, int(width.removeprefix("int")))
+    except ValueError as error:
+        raise ValueError(str(error).replace("weight", name, 1)) from None
 
 
 def arrival(version: int, *saved: Any) -> Tensor:

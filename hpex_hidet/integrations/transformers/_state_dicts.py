@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hpex_hidet.functional import quantize_weight
 from hpex_hidet.integrations.transformers import _blocks
 from hpex_hidet.integrations.transformers._modules import is_plain
-from hpex_hidet.integrations.transformers._small_weight import SmallWeight
+from hpex_hidet.integrations.transformers._small_weight import SmallWeight, quantized
 
 _VERSION_KEY = "small_weights_version"
 _latest: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -33,7 +32,7 @@ def loading(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dic
         _blocks.check_version(metadata.get(_VERSION_KEY, 1))  # a copy into a plain dict has lost it
         packed = _blocks.from_blocks(name, saved, *weight.features)
     elif is_plain(saved) and saved.shape == weight.shape:
-        packed = quantize_weight(saved.mT if weight.is_transposed else saved, weight.codes.shape[2])
+        packed = quantized(name, saved, weight.is_transposed, weight.width())
     else:
         return
     state[name] = SmallWeight(packed, weight.is_transposed, weight.dtype)
