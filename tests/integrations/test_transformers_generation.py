@@ -21,7 +21,7 @@ from families import CAUSAL, patched_copy, tiny
 from helpers import recorded
 from hpex_hidet._runtime import events
 from hpex_hidet.integrations.transformers import _room, patch, unpatch
-from tiny_models import TOKENS, build, left_padded
+from tiny_models import SIZES, TOKENS, build, left_padded, randomised
 
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaForCausalLM.forward).parameters else "past_key_values"
 SETTINGS = {"llama": {}, "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}}
@@ -222,6 +222,34 @@ def test_a_module_with_side_effects_runs_once_a_step():
     assert counter.calls == 24
 
 
+def test_dropout_that_is_left_on_draws_what_it_does_in_the_stock_model():
+    model, stock = pair()
+    for each in (model, stock):
+        each.model.norm = nn.Sequential(each.model.norm, nn.Dropout(0.2))
+    assert_same(generate(model, do_sample=True), generate(stock, do_sample=True))
+
+
+def test_a_replica_does_not_replay_its_originals_graphs():
+    def run(model):
+        generate(model)
+        replace_the_head(replica := model._replicate_for_data_parallel())
+        return generate(replica)
+
+    assert_same(*map(run, pair()))
+
+
+def test_a_spell_of_changes_does_not_put_graphs_off_for_good():
+    model, _ = pair()
+    for epsilon in range(1, 13):
+        model.model.norm.variance_epsilon = epsilon
+        generate(model, count=16)
+    while replays(model) < 40:
+        generate(model, count=16)
+    before = replays(model)
+    generate(model, TOKENS[:1], count=16)
+    assert replays(model) - before == 11
+
+
 def test_switched_adapters_are_honoured():
     def run(model):
         torch.manual_seed(0)
@@ -271,6 +299,31 @@ def test_other_ways_to_generate(options):
     ours, theirs = (generate(each, TOKENS[:1], attention_mask=None, **options) for each in (model, stock))
     assert_same(ours, theirs)
     torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_that_also_sees_images_replays_its_text():
+    vision = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4)
+    config = transformers.LlavaConfig(
+        text_config={"model_type": "llama", **SIZES},
+        vision_config={"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, **vision},
+        image_token_id=63,
+    )
+    stock, tokens = randomised(transformers.LlavaForConditionalGeneration(config)), TOKENS % 63
+    model, tokens[:, 4:8] = patched_copy(stock), 63
+    for images in torch.randn(2, 2, 3, 8, 8, generator=torch.Generator().manual_seed(0)):
+        assert_same(generate(model, tokens, pixel_values=images), generate(stock, tokens, pixel_values=images))
+    assert replays(model) == 2 * 23 - 2 * 4  # all steps but the first four in each of two rooms
+
+
+def test_an_assistant_replays_its_drafts():
+    def run(model, assistant):
+        assistant.generation_config.assistant_confidence_threshold = 0
+        assistant.model.norm.weight.data[:8] *= 0.5
+        return generate(model, TOKENS[:1], attention_mask=None, assistant_model=assistant)
+
+    (model, stock), (assistant, stock_assistant) = pair(), pair()
+    assert_same(run(model, assistant), run(stock, stock_assistant))
+    assert replays(assistant) > 10
 
 
 def test_autocast_and_inference_mode_get_their_own_graphs():

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.generation import continuous_batching
 
 from hpex_hidet._ops.attention import varlen
-from hpex_hidet.integrations.transformers._masks import NAME
+from hpex_hidet.integrations.transformers._masks import decodes_with_ours
 
 STEP = "hpex_hidet_step"
 """The keyword with which the cache hands a `Step` to attention."""
@@ -128,7 +128,7 @@ def register() -> None:
 
     @functools.wraps(switch)
     def admit_ours(self: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        is_ours = getattr(model.get_decoder(), "config", model.config)._attn_implementation == NAME
+        is_ours = decodes_with_ours(model)
         if vars(self).setdefault(_IS_OURS, is_ours) != is_ours:  # its buffers suit the attention that it began with
             raise RuntimeError(
                 "the model's attention has changed since its continuous batching manager was made; "

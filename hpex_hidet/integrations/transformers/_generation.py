@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from hpex_hidet._watching import VALUES
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._cache import is_being_traced
 from hpex_hidet.hpu.graphs._state import Unwatched
-from hpex_hidet.integrations.transformers._attention import NAME
+from hpex_hidet.integrations.transformers._masks import decodes_with_ours
 from hpex_hidet.integrations.transformers._modules import Replacement, posing_as
 from hpex_hidet.integrations.transformers._room import Room, form_of, stretch_around
 from hpex_hidet.integrations.transformers._steps import Forward, Steps
@@ -59,10 +59,17 @@ class _Request:
         return stretch, self.cache_name, *self.others, *forms, mask, Arguments((), {}).key
 
 
+class _Kind(NamedTuple):
+    """The two forms that choose a graph."""
+
+    request: Hashable
+    cache: Hashable | None
+
+
 class _Seat:
     """A cache in its room, and the tensors through which a graph takes each request."""
 
-    def __init__(self, request: _Request, kind: tuple[Hashable, Hashable]) -> None:
+    def __init__(self, request: _Request, kind: _Kind) -> None:
         self.kind, self.cache = kind, weakref.ref(request.cache)
         self.room = room = Room(request.cache, stretch_around(request.seen, request.batch))
         tensors = {name: value for name, value in request.others.items() if type(value) is Tensor}
@@ -85,26 +92,33 @@ class _Seat:
             self.room.vacate(cache)
 
 
+def _steps_of(model: nn.Module) -> Steps:
+    steps: Steps | None = vars(model).get(_STEPS)
+    if not (steps and steps.are_for(model)):  # a replica under `DataParallel` starts with its original's attributes
+        steps = vars(model)[_STEPS] = Steps(model)
+    return steps
+
+
 class _Generation:
     """One call of `generate`."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.seat: _Seat | None = None
-        self._steps: Steps = vars(model).get(_STEPS) or vars(model).setdefault(_STEPS, Steps(model))
+        self._steps = _steps_of(model)
 
-    def _kind(self, request: _Request) -> tuple[Hashable, Hashable]:
+    def _kind(self, request: _Request) -> _Kind:
         """Afterwards there is a seat only if it holds this request's cache."""
-        seat, form = self.seat, request.form()
-        is_the_same = seat is not None and seat.kind[0] == form and seat.cache() is request.cache
-        if seat and is_the_same and seat.room.holds(request.cache):
+        form = request.form()
+        seat = self.seat if self.seat and self.seat.cache() is request.cache else None
+        if seat and seat.kind.request == form and seat.room.holds(request.cache):
             return seat.kind
-        kind = form, form_of(request.cache, request.batch)
-        if not (seat and is_the_same and seat.kind == kind and seat.room.takes_back(request.cache)):
+        kind = _Kind(form, form_of(request.cache, request.batch))
+        if not (seat and seat.kind == kind and seat.room.takes_back(request.cache)):
             self.seat = None
         return kind
 
-    def _take_seat(self, request: _Request, kind: tuple[Hashable, Hashable]) -> _Seat | None:
+    def _take_seat(self, request: _Request, kind: _Kind) -> _Seat | None:
         try:
             self.seat = self.seat or _Seat(request, kind)
         except torch.OutOfMemoryError:  # the cache at its own length may still fit
@@ -117,22 +131,24 @@ class _Generation:
         model, steps = self.model, self._steps
         if model.training or torch.is_grad_enabled() or is_being_traced() or not (request := _Request.of(keywords)):
             return forward(model, **keywords)
-        if (kind := self._kind(request))[1] is None:
+        if (kind := self._kind(request)).cache is None:
             return forward(model, **keywords)
         step = steps.get(kind)
-        if (step or steps.is_due(kind, model)) and (seat := self._take_seat(request, kind)):
-            if not step or step.serves(seat.arguments):
-                spare = seat.room.stretch.stop - request.seen - 1
-                if step and spare <= step.most_spare:
-                    output, is_in_room = step(seat.arguments, request.cache), True
-                else:
-                    output, is_in_room = steps.trial(kind, forward, model, keywords, seat.arguments, spare)
-                if is_in_room:
-                    seat.room.advance(request.cache)
-                return output
+        seat = self._take_seat(request, kind) if step or steps.is_due(kind, model) else None
+        if seat and step and not step.serves(seat.arguments):
             steps.drop_stale(kind)
-        self.seat = None
-        return forward(model, **keywords)
+            seat = None
+        if not seat:
+            self.seat = None
+            return forward(model, **keywords)
+        spare = seat.room.stretch.stop - request.seen - 1
+        if step and spare <= step.most_spare:
+            output, is_in_room = step(seat.arguments, request.cache), True
+        else:
+            output, is_in_room = steps.trial(kind, forward, model, keywords, seat.arguments, spare)
+        if is_in_room:
+            seat.room.advance(request.cache)
+        return output
 
 
 class _Thread(threading.local, Unwatched):
@@ -162,7 +178,7 @@ def with_fast_steps(replacement: Replacement, stock: Any) -> Replacement:
         return current.step(ordinary, keywords)
 
     def generate(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or self.config.get_text_config(decoder=True)._attn_implementation != NAME:
+        if torch.compiler.is_compiling() or not decodes_with_ours(self):
             return stock.generate(self, *arguments, **keywords)
         outer = _thread.generation  # an assistant model generates inside this call
         current = _thread.generation = _Generation(self)

@@ -225,3 +225,8 @@ def _descendants(base: type) -> Iterator[Any]:
     for child in base.__subclasses__():
         yield child
         yield from _descendants(child)
+
+
+def decodes_with_ours(model: Any) -> bool:
+    """In a model of several parts only the decoder's config says so, as its parent's `text_config` is the stock one."""
+    return bool(getattr(model.get_decoder(), "config", model.config)._attn_implementation == NAME)

@@ -15,6 +15,7 @@ from hpex_hidet._runtime.admission import ContextLost
 from hpex_hidet.hpu.graphs._arguments import Arguments
 from hpex_hidet.hpu.graphs._call import RecordedCall
 from hpex_hidet.hpu.graphs._forward import CallGraph
+from hpex_hidet.hpu.graphs._randomness import TorchState
 from hpex_hidet.hpu.graphs._state import State, Unwatched
 from hpex_hidet.hpu.graphs._tape import NotCapturableError
 from hpex_hidet.hpu.graphs._tracing import can_trace
@@ -101,11 +102,16 @@ class Steps(Unwatched):
         self._steps: dict[Hashable, Step] = {}
         self._counts: dict[Hashable, int] = {}
         self._patience, self._recording = _FIRST_PATIENCE, threading.Lock()
-        self._watch = weakref.ref(model, lambda _, steps=self._steps: steps.clear())  # type: ignore[misc]
+        self._model = weakref.ref(model, lambda _, steps=self._steps: steps.clear())  # type: ignore[misc]
+
+    def are_for(self, model: nn.Module) -> bool:
+        return self._model() is model
 
     def get(self, kind: Hashable) -> Step | None:
         if step := self._steps.pop(kind, None):
             self._steps[kind] = step  # the least recently used is first
+            if step.replays == _REPLAYS_TO_PAY:  # so whatever kept graphs from paying is over
+                self._patience = _FIRST_PATIENCE
         return step
 
     def clear(self) -> None:
@@ -148,13 +154,15 @@ class Steps(Unwatched):
         It returns the ordinary output, and whether the room's was the same.
         """
         known = self._steps.get(kind)
-        state = None if known else State([model])
+        state, random_state = None if known else State([model]), TorchState()
         output = forward(model, **keywords)
         if not self._recording.acquire(blocking=False):
             return output, False
         try:
             if state and state.has_changed():
                 raise NotCapturableError("it sets an attribute or a variable")
+            if state and random_state != TorchState():  # a second run would take the numbers that sampling is due
+                raise NotCapturableError("it draws random numbers, as dropout does")
             step = known or _recorded(forward, _twin_of(model), seated, output)
             if not _agree(step.graph(seated)["logits"], output["logits"], seated.args[0]):
                 raise NotCapturableError("its logits differ on a cache of fixed size")
