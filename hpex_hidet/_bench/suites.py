@@ -26,7 +26,8 @@ Job = Callable[[], Result]
 _CPU_RULES = Rules(clocks.host_time, seconds=2.0)
 _GPU_RULES = Rules(clocks.kernel_time, seconds=0.3, most_calls=16)
 _HOST_RULES = Rules(clocks.host_time, seconds=1.0, most_calls=100)
-_MODEL_RULES = Rules(clocks.wall_time, seconds=5.0)
+_MODEL_RULES = Rules(clocks.wall_time, seconds=10.0)
+_SUSTAINED = 16  # calls of a model's limit in a turn. One alone would show the machine's pace in a burst
 
 
 def host_benchmarks() -> list[Benchmark]:
@@ -37,7 +38,7 @@ def _time_model(contest: "Contest", device: torch.device) -> Result:
     yardstick = limits.matmul(contest.flops, contest.dtype, device) if contest.flops else None
     yardstick = limits.read(contest.bytes_read, device) if contest.bytes_read else yardstick
     contenders: dict[str, Sequence[Call]] = {name: [call] for name, call in contest.peers.items()}
-    contenders |= {"ours": [contest.patched]} | ({"limit": yardstick.calls} if yardstick else {})
+    contenders |= {"ours": [contest.patched]} | ({"limit": [*yardstick.calls] * _SUSTAINED} if yardstick else {})
     timings = race(contenders, _MODEL_RULES)
     limit = yardstick.limit(timings.pop("limit")) if yardstick else None
     return Result(contest.group, contest.label, timings.pop("ours"), timings, limit)
