@@ -204,6 +204,7 @@ FAULTY_PEERS = [
     ("Embedding forward", ".* bf16", "FBGEMM"),  # has no such kernel for the CPU
     ("Embedding backward", ".* fp16", "F.embedding_bag, each table"),  # errs by 3% or more
     ("Embedding backward", ".* fp16", "F.embedding_bag, once"),
+    ("LayerNorm backward", ".* bf16", "F.layer_norm"),  # errs by 5% on a CPU
 ]
 
 
