@@ -11,6 +11,7 @@ import weakref
 import peft
 import psutil
 import pytest
+import tokenizers
 import torch
 import transformers
 from hypothesis import given
@@ -149,6 +150,21 @@ def test_streamers_and_stopping_criteria_see_each_token():
     (ours, our_stream), (theirs, their_stream) = map(run, pair())
     assert_same(ours, theirs)
     assert our_stream == their_stream and len(our_stream) == 15
+
+
+def test_stop_strings_keep_our_attention_and_the_graphs():
+    model, stock = pair()
+    letters = {chr(ord("0") + token): token for token in range(64)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])), pad_token="0"
+    )
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Fuse()
+    ending = tokenizer.decode(generate(stock, TOKENS[:1]).sequences[0, 12:28])
+    options = {"tokens": TOKENS[:1], "stop_strings": [ending], "tokenizer": tokenizer}
+    expected = generate(stock, **options)
+    for each in (model, build("llama", "hpex_hidet")):
+        assert_same(generate(each, **options), expected)
+    assert expected.sequences.shape == (1, 28) and replays(model) == 11
 
 
 def scale_in_place(model):

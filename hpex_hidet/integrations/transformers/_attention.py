@@ -34,6 +34,7 @@ _HARMLESS = (
     *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
     *("input_ids", "token_type_ids", "mm_token_type_ids", "position_embeddings", "encoder_hidden_states"),
+    "tokenizer",  # `generate` has it for `stop_strings`
 )
 _KNOWN = frozenset((*_COMPUTED, *_HARMLESS))
 _MEANINGS = {

@@ -23,6 +23,7 @@ from hpex_hidet.integrations.transformers._steps import Forward, Steps
 _STEPS = "_hpex_hidet_steps"
 """The attribute in which a model keeps its graphs."""
 _MASK = "attention_mask"
+_TOKENIZER = "tokenizer"  # which is for `stop_strings`, and reaches the model only because `generate` passes it on
 
 
 def _is_for_one_token(value: Any) -> bool:
@@ -33,9 +34,8 @@ class _Request:
     """The keywords of a call that adds one token to each sequence of a growing cache."""
 
     def __init__(self, keywords: dict[str, Any], cache_name: str) -> None:
-        self.keywords, self.cache_name = keywords, cache_name
-        self.cache, self.mask = keywords[cache_name], keywords.get(_MASK)
-        self.others = {name: value for name, value in keywords.items() if name not in (cache_name, _MASK)}
+        self.cache_name, self.cache, self.mask = cache_name, keywords[cache_name], keywords.get(_MASK)
+        self.others = {name: value for name, value in keywords.items() if name not in (cache_name, _MASK, _TOKENIZER)}
         self.batch, self.seen = len(keywords["input_ids"]), self.cache.get_seq_length()
 
     @classmethod
