@@ -6,6 +6,7 @@ added, so a saved file loads anywhere.
 """
 
 import ast
+import builtins
 import inspect
 import os
 from typing import Any, TypeGuard
@@ -20,7 +21,7 @@ from hpex_hidet.gaudi._patches.replacing import Function, wrap, wrap_bound_metho
 from hpex_hidet.gaudi._sides import marks
 
 _TORCH = "_torch_of_gaudi_mode"
-"""A global that the program's module is given, as it may not import torch by that name."""
+"""A built-in name, as the program may not import torch, and TorchScript copies its globals before parsing it."""
 
 
 def _may_have_effects(node: ast.AST) -> bool:
@@ -161,7 +162,6 @@ def _parse_def(original: Function) -> Function:
         parsed = original(function)
         namespace = getattr(inspect.unwrap(function), "__globals__", {})
         if _callers.sees_a_gaudi(namespace):
-            namespace[_TORCH] = torch
             _Rewriter(parsed.ast, namespace).visit(parsed.ast)
         return parsed
 
@@ -192,6 +192,7 @@ def _scripting_a_module(original: Function) -> Function:
 
 
 def install() -> None:
+    setattr(builtins, _TORCH, torch)
     wrap(frontend, "parse_def", _parse_def)
     wrap(_recursive, "create_script_module_impl", _scripting_a_module)
     for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
