@@ -387,7 +387,7 @@ def test_smollm2_gives_the_stock_tokens_and_stops_compiling(padded):
 
     expected, _ = generate(48)
     patch(model)
-    _, first_builds = generate(2)
+    _, first_builds = generate(6)  # the last of these is replayed
     with recorded(events.Compiled) as compiles:
         tokens, builds = generate(48)
     assert torch.equal(tokens, expected)

@@ -95,6 +95,7 @@ THOROUGH = [
     layer_norm.sample(ROWS, bf16, residual=bf16),
     activation.sample("silu", "gate", ROWS, bf16),
     activation.sample("gelu", "halves", ROWS, fp32),
+    activation.sample("silu", "halves", ROWS, bf16),
     softmax.sample(ROWS, fp32),
     softmax.sample((2, 70000), bf16),
     cross_entropy.sample((5, 20000), bf16),

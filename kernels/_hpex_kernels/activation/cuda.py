@@ -97,8 +97,10 @@ def apply(problem: Problem, schedule: CudaSchedule, target: Target):
             at = first + (task * threads + thread) * lanes
             if at < size:
                 if in_halves and problem.backward:
-                    gate = y + at + rows[task] * width
-                    finish(~xs[task, 0], ~ups[task, 0], ~grads[task, 0], gate, gate + width)
+                    # Counted in whole accesses, or NVRTC splits each store into words.
+                    gate = cast(y, ~access) + (at + rows[task] * width) // lanes
+                    halves = [cast(gate, pointer), cast(gate + width // lanes, pointer)]
+                    finish(~xs[task, 0], ~ups[task, 0], ~grads[task, 0], *halves)
                 else:
                     finish(~xs[task, 0], ~ups[task, 0], ~grads[task, 0], y + at, dup + at)
 
