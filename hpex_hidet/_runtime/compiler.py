@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import hashlib
 import platform
 import re
@@ -48,17 +49,23 @@ def flags(target: Target) -> tuple[str, ...]:
 
 
 @functools.cache
+def _sources_in(folder: Path, pattern: str, for_others: tuple[str, ...]) -> list[tuple[tuple[str, ...], bytes]]:
+    """By path. They are read once for all families, as this comes before a process's first result."""
+    names = (name for name in glob.glob(pattern, root_dir=folder, recursive=True) if name.endswith((".py", ".h")))  # noqa: PTH207
+    ours = (name for name in names if not any(part.startswith(for_others) for part in name.split("/")))
+    return [((file := folder / name).parts, file.read_bytes()) for name in ours]
+
+
+@functools.cache
 def sources_digest(family: str, target: Target) -> str:
     """Covers every file that can shape the family's programs. `worker.py` pins Hidet's version."""
     kernels, runtime = Path(_hpex_kernels.__file__).parent, Path(__file__).parent
     for_others = ("cuda", "hopper") if target.is_cpu else ("cpu",) if target.is_hopper else ("cpu", "hopper")
-    files = list(kernels.glob("*.py"))
     emulator = [runtime / "emulator"] if target.kind == "emulator" else []
-    for folder in (kernels / "lib", kernels / family, runtime / "lowering", *emulator):
-        listed = ((file, file.relative_to(folder).parts) for file in folder.rglob("*.*"))
-        files += [file for file, parts in listed if not any(part.startswith(for_others) for part in parts)]
-    sources = [file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".h")]
-    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+    folders = kernels / "lib", kernels / family, runtime / "lowering", *emulator
+    files = [file for folder in folders for file in _sources_in(folder, "**/*.*", for_others)]
+    files += _sources_in(kernels, "*.py", ())
+    return hashlib.sha256(b"\0".join(source for _, source in sorted(files))).hexdigest()
 
 
 def cache_key(name: str, family: str, target: Target, description: str) -> str:

@@ -90,9 +90,11 @@ class Plan(Generic[Schedule]):
         self._run(tensors, scalars)
 
 
-@functools.cache
+_bindings: dict[events.Build, Binding] = {}
+
+
 def _binding_of(build: events.Build) -> Binding:
-    return Binding.of(compiler.compiled(build))
+    return _bindings.get(build) or _bindings.setdefault(build, Binding.of(compiler.compiled(build)))
 
 
 class _QuietPlan(Plan[Any]):
@@ -116,7 +118,8 @@ class Pinned:
 
 @functools.cache
 def load(build: events.Build, device: Device) -> Runner:
-    launch = device.load(compiler.compiled(build))
+    launch = device.load(program := compiler.compiled(build))
+    _bindings[build] = Binding.of(program)
     ledger.count_load(build.recipe)
     return launch
 
