@@ -145,6 +145,7 @@ def _finisher(problem: Problem, schedule: CudaSchedule) -> Function:
     height, width, layers = schedule.rows, schedule.column_warps * WARP_COLUMNS, schedule.depth_warps
     threads, lanes = WARP * schedule.column_warps * layers, access_lanes(problem.dtype) if problem.aligned else 1
     items, pitch = Elements(problem.dtype, lanes), width + 4  # so that a warp's rows fall in different banks
+    access = _CHUNK if problem.aligned else items.item  # counted in these, or NVRTC splits a store into words
 
     @script
     def finish(sums: ~f32, bias: items.pointer, out: items.pointer, out_step: i64, rows: i32, columns: i32):
@@ -165,7 +166,7 @@ def _finisher(problem: Problem, schedule: CudaSchedule) -> Function:
                     items.load(totals, bias + column)
                 for layer, i in unrolled(layers, lanes):
                     totals[i] += shared[layer, row, column + i]
-                items.store(out + row * out_step + column, totals)
+                items.store(cast(cast(out, ~access) + (row * out_step + column) // lanes, items.pointer), totals)
 
     return finish
 
