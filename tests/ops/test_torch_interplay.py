@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from helpers import BACKENDS, quick_first, recorded, run_python
 from hpex_hidet import functional, hpu, kernels, script
 from hpex_hidet._cases.case import Inputs
+from hpex_hidet._ops._core import catalog
 from hpex_hidet._runtime import events
 from hpex_hidet.kernels.Softmax import RaggedSoftmax
 from hpex_hidet.normalization import FusedRMSNorm
@@ -69,6 +70,7 @@ def _taped_launch(x):
     "backend", [pytest.param(b, marks=[pytest.mark.slow] * (b == "emulator")) for b in BACKENDS], indirect=True
 )
 def test_every_op_passes_opcheck(make):
+    catalog.every_op()
     x, c = (tensor.detach() for tensor in operands(make))
     transposed = make.normal(2, 5, 3, 64).transpose(1, 2)
     attention = transposed, c, c, make.normal(5, 5), None, make.integers(1, below=99)
@@ -159,6 +161,7 @@ def test_every_op_passes_opcheck(make):
             (x.to(torch.float8_e5m2), c.mT.to(torch.float8_e5m2), None, None, c[..., :5], None, 2.0, x.dtype),
         ),
         (ops.linear, (transposed, c[0, 0], c[0, 0, :, 0])),
+        (ops.quantized_linear, (transposed, *functional.quantize_weight(c[0, 0], 4)[:2], c[0, 0, :, 0], 5)),
         (ops.product, (x, c[0, 0].T, None, torch.float32)),
         (ops.add_product, (make.normal(64, 64), x[0, 0].T, c[0, 0])),
         (ops.int4, (nibbles, c[0, 0, :2], nibbles[:2], False, torch.float32)),
