@@ -66,7 +66,7 @@ def test_the_subcommands_are_exactly_these(command):
     ("words", "variables", "status", "message"),
     [
         (["check", "norm"], {}, 2, "no op 'norm'; choose from activation, attention, attention_training"),
-        (["bench", "norm"], {}, 2, "host, model"),
+        (["bench", "norm"], {}, 2, "host, wrapped, model"),
         (["bench"], {"HPEX_HIDET_BACKEND": "emulator"}, 2, "the emulator's time"),
         (["info"], {"HPEX_HIDET_BACKEND": "gpu"}, 2, "HPEX_HIDET_BACKEND must be one of"),
         (["check"], {"HPEX_HIDET_BACKEND": "emulator", "HPEX_HIDET_ARCH": "sm_70"}, 2, "HPEX_HIDET_ARCH"),
