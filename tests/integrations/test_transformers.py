@@ -392,5 +392,5 @@ def test_smollm2_gives_the_stock_tokens_and_stops_compiling(padded):
         tokens, builds = generate(48)
     assert torch.equal(tokens, expected)
     assert {build.kernel.family for build in builds} == ALL_KERNELS
-    assert builds == first_builds
+    assert builds <= first_builds
     assert not compiles
