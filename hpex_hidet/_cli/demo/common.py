@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._ops._core.geometry import dtype_name
 from hpex_hidet._runtime import cpu
 
 
@@ -64,7 +65,3 @@ def now(device: torch.device) -> float:
 
 def count_parameters(model: torch.nn.Module) -> str:
     return f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -13,8 +13,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hpex_hidet._cli.demo import tiny_llama
-from hpex_hidet._cli.demo.common import Settings, count_parameters, dtype_name, load_model, load_tokenizer, now
+from hpex_hidet._cli.demo.common import Settings, count_parameters, load_model, load_tokenizer, now
 from hpex_hidet._cli.errors import UsageError
+from hpex_hidet._ops._core.geometry import dtype_name
 from hpex_hidet._runtime import events
 
 _PROMPT_TOKENS, _EMULATED_PROMPT_TOKENS = 2048, 24

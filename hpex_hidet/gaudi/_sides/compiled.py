@@ -201,13 +201,17 @@ def _adding_a_node(original: Function) -> Function:
     return wrapper
 
 
+def _all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Its subgraphs' too."""
+    return [node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes]
+
+
 def _take_origins(module: fx.GraphModule) -> tuple[list[list[int] | None], bool]:
     """For each result, None for the card or else its inputs' positions. Also whether any node is sent to the card."""
     positions = {node: position for position, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     results = tree_leaves(module.graph.output_node().args)
     origins = [_origin_of(node) if isinstance(node, fx.Node) else frozenset() for node in results]
-    graphs = [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
-    taken = [node.meta.pop(_ORIGIN, None) for graph in graphs for node in graph.nodes]
+    taken = [node.meta.pop(_ORIGIN, None) for node in _all_nodes(module)]
     inputs = [
         [positions[node] for node in origin if node in positions] if isinstance(origin, frozenset) else None
         for origin in origins
@@ -216,8 +220,7 @@ def _take_origins(module: fx.GraphModule) -> tuple[list[list[int] | None], bool]
 
 
 def _has_transfers(module: fx.GraphModule) -> bool:
-    graphs = [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
-    return any(node.target == "to" and node.kwargs.get("copy") for graph in graphs for node in graph.nodes)
+    return any(node.target == "to" and node.kwargs.get("copy") for node in _all_nodes(module))
 
 
 def _any_on_card(values: Iterable[Any]) -> bool:
