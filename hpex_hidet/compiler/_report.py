@@ -1,0 +1,46 @@
+"""What the backend has found in the graphs that it was given."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+
+class Entry(NamedTuple):
+    kind: str
+    place: str
+    """The model's file and line."""
+    reason: str
+    """Why it was left to Inductor, if it was."""
+
+
+class Report:
+    """`replaced` and `left` count what was recognised, by kind. Printed, it adds the lines and the reasons."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = Counter(entries)
+        self.replaced = Counter(entry.kind for entry in self._entries.elements() if not entry.reason)
+        self.left = Counter(entry.kind for entry in self._entries.elements() if entry.reason)
+
+    def __repr__(self) -> str:
+        rows = [
+            (kind, count, place, f"left, as {reason}" if reason else "replaced")
+            for (kind, place, reason), count in sorted(self._entries.items())
+        ]
+        return tabulate(rows, ["Found", "Times", "At", "Outcome"]) if rows else "The backend has recognised nothing."
+
+
+_entries = Counter[Entry]()
+
+
+def record(entries: Iterable[Entry]) -> None:
+    _entries.update(entries)
+
+
+def report(*, clear: bool = False) -> Report:
+    """Covers each graph that this process has compiled. With `clear`, the next report starts from here."""
+    made = Report(_entries.elements())
+    if clear:
+        _entries.clear()
+    return made
