@@ -31,6 +31,14 @@ def _like(tensor: Tensor, buffer: Tensor, offset: int) -> Tensor:
     return buffer.as_strided(tensor.shape, tensor.stride(), offset)
 
 
+def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each lies in a copy of its whole storage, just as it did in the original."""
+    sources = list(map(flat, tensors))
+    copies = list(map(torch.empty_like, sources))
+    _copy(copies, sources)
+    return [_like(t, copy, int(t.storage_offset())) for t, copy in zip(tensors, copies, strict=True)]
+
+
 def _buffer(like: Tensor, elements: int) -> Tensor:
     """In deterministic mode torch fills new tensors with NaN, which each replay would do again, over its inputs."""
     fills = torch._C._get_deterministic_fill_uninitialized_memory()
@@ -68,11 +76,7 @@ class _Graph:
         _copy([spans[number] for number in self._written], [self._buffers[number] for number in self._written])
 
         given = self._outputs[: len(self._outputs) - lent]
-        sources = list(map(flat, given))
-        copies = list(map(torch.empty_like, sources))
-        _copy(copies, sources)
-        outputs = [_like(t, copy, int(t.storage_offset())) for t, copy in zip(given, copies, strict=True)]
-        return outputs + [tensor.detach() for tensor in self._outputs[len(given) :]]
+        return copies_of(given) + [tensor.detach() for tensor in self._outputs[len(given) :]]
 
 
 class Runner:

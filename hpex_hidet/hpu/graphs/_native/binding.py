@@ -14,7 +14,7 @@ from hpex_hidet._ops._core import catalog
 from hpex_hidet._ops._core.op import Op
 from hpex_hidet._ops._core.shortcuts import FixedLaunch
 from hpex_hidet.hpu.graphs._listing import Held, Instruction, Listing, Register, View
-from hpex_hidet.hpu.graphs._native import tiny_ops
+from hpex_hidet.hpu.graphs._native import foreign, tiny_ops
 from hpex_hidet.hpu.graphs._native.library import library, warn_of_absence
 from hpex_hidet.hpu.graphs._tape import Layout, leaves, untracked
 
@@ -22,6 +22,7 @@ NativeReplay = Callable[[Sequence[Tensor]], list[Tensor] | None]
 
 _NONE = -1
 _LARGEST_SPARE = 64 << 10  # bytes. A larger tensor takes long enough to fill that its allocation does not count
+_FIXERS = tiny_ops.FIXERS | {foreign.OP: foreign.fixed_launch}
 
 
 class Operand(NamedTuple):
@@ -131,6 +132,8 @@ class _Describer:
 
     def _stand_in(self, value: Any) -> Any:
         """An argument with the right geometry and side. Nothing reads its values."""
+        if isinstance(value, list):
+            return list(map(self._stand_in, value))
         if isinstance(value, Held):
             return value.tensor.detach()  # so that an operand that comes twice is two objects
         if not isinstance(value, View):
@@ -150,7 +153,7 @@ class _Describer:
     def _launch(self, instruction: Instruction, freed: list[Register]) -> Launch | None:
         op, args = instruction.op, instruction.args
         ours = catalog.definitions.get(op._opname) if op.namespace == "hpex_hidet" else None
-        if not (fix := ours.fixed_launch if isinstance(ours, Op) else tiny_ops.FIXERS.get(op)) or instruction.kwargs:
+        if not (fix := ours.fixed_launch if isinstance(ours, Op) else _FIXERS.get(op)) or instruction.kwargs:
             return None
         stand_ins, made = tuple(map(self._stand_in, args)), list(leaves(Register, instruction.results))
         if any(t.is_conj() or t.is_neg() for t in leaves(Tensor, stand_ins)) or not (fixed := fix(stand_ins)):
@@ -164,7 +167,7 @@ class _Describer:
             )
             new.append((scratch, fixed.scratch))
             freed.append(scratch)
-        sources = dict(zip(map(id, stand_ins), args, strict=True))
+        sources = dict(zip(map(id, leaves(Tensor, stand_ins)), leaves(View | Held | Tensor, args), strict=True))
         sources |= {id(tensor): View(register, register.layout, True) for register, tensor in new}
         allocations = [self._allocation(register, tensor, tensor is fixed.zeroed) for register, tensor in new]
         return Launch(fixed.address, fixed.may_decline, fixed.packed, allocations, list(_pointers(fixed, sources)))

@@ -15,6 +15,7 @@ using torch::jit::Stack;
 
 #include "python.h"
 
+#include "foreign.h"
 #include "key.h"
 #include "replay.h"
 #include "tiny_ops.h"
