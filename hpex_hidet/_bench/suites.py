@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hpex_hidet._bench import case, clocks, gaudi_mode, limits, wrapped
+from hpex_hidet._bench import case, clocks, compiled, gaudi_mode, limits, wrapped
 from hpex_hidet._bench.clocks import Call
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result
@@ -18,7 +18,7 @@ from hpex_hidet._runtime.program import CompileError
 if TYPE_CHECKING:  # it needs transformers
     from hpex_hidet._cases.whole_model import Contest
 
-ONLY_WHEN_NAMED = ("model", "large_model", "gaudi")
+ONLY_WHEN_NAMED = ("model", "large_model", "compiled", "gaudi")
 NAMES = (*ALL_CASES, "host", "wrapped", *ONLY_WHEN_NAMED)
 
 Job = Callable[[], Result]
@@ -68,6 +68,8 @@ def jobs(name: str, device: torch.device) -> Iterable[Job]:
         return _model_jobs((whole_model.small_model if name == "model" else whole_model.large_model)(device), device)
     if name == "gaudi":
         return [partial(_time_gaudi_mode, model, device) for model in gaudi_mode.MODELS]
+    if name == "compiled":
+        return compiled.jobs(device)
     if name == "wrapped":
         return wrapped.jobs(device)
     if name == "host":

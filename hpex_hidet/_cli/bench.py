@@ -12,7 +12,7 @@ from hpex_hidet._runtime import settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "ops", nargs="*", metavar="OP", help=f"{', '.join(suites.NAMES)} (default: all but the last three)"
+        "ops", nargs="*", metavar="OP", help=f"{', '.join(suites.NAMES)} (default: all but the last four)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
 
