@@ -1,4 +1,4 @@
-"""`torch.compile(backend="hpu_backend")`, which is Inductor."""
+"""`torch.compile(backend="hpu_backend")`, which is our own backend under Gaudi's name."""
 
 import sys
 import time
@@ -16,15 +16,6 @@ _GAUDI_OPTIONS = frozenset(
 )
 
 
-def _inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    from torch._inductor import list_mode_options, list_options
-
-    chosen = {name.replace("-", "_"): value for name, value in options.items() if name not in _GAUDI_OPTIONS}
-    if unknown := sorted(chosen.keys() - list_options()):
-        raise ValueError(f"options must be Inductor's or among {', '.join(sorted(_GAUDI_OPTIONS))}, got {unknown}")
-    return {**list_mode_options(mode or "default"), **chosen}
-
-
 def _name_the_card(module: torch.fx.GraphModule) -> None:
     """Inductor's own passes read devices from the graph, and key their cache by its text."""
     for graph_module in module.modules():
@@ -40,11 +31,12 @@ def _name_the_card(module: torch.fx.GraphModule) -> None:
 def hpu_backend(
     module: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from hpex_hidet.compiler._backend import backend
 
     _name_the_card(module)
     started = time.perf_counter()
-    compiled: Any = compile_fx(module, inputs, config_patches=_inductor_options(mode, options or {}))
+    options = {name: value for name, value in (options or {}).items() if name not in _GAUDI_OPTIONS}
+    compiled = backend(module, inputs, mode, options)
     ledger.count_compilation("hpu_backend", time.perf_counter() - started)
     return compiled
 

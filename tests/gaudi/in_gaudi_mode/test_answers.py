@@ -182,7 +182,7 @@ def test_hpu_backend():
 
 
 def test_hpu_backend_names_an_unknown_option():
-    with pytest.raises(Exception, match=r"options must be Inductor's or among .* got \['fast'\]"):
+    with pytest.raises(Exception, match=r"options must be among .* got \['fast'\]"):
         torch.compile(lambda x: x + 1, backend="hpu_backend", options={"fast": True})(torch.ones(1))
 
 
