@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -59,15 +59,23 @@ def _processes(place: torch.device) -> int:
 def run_phase(phase: Sequence[Step], folder: Folder, log: IO[str], processes: int, seconds: float) -> None:
     """What is not done after `seconds` is stopped, and recorded as not run."""
     stop = threading.Event()
+    shared: dict[Hashable, Worker] = {}
+
+    def run_tasks(step: Step, worker: Worker) -> None:
+        for outcome in map(worker.run, step.tasks):
+            # Hundreds may be left at a deadline, and rewriting the files for each would eat the next phase's time.
+            folder.add(step.section, outcome, writes=not stop.is_set())
+            if outcome.status != "not run":
+                detail = "" if outcome.is_good else f" ({outcome.detail})"
+                sys.stderr.write(f"{outcome.status:8}{step.section}: {outcome.label}{detail}\n")
 
     def run_step(step: Step) -> None:
-        with closing(Worker(log, stop, step.variables)) as worker:
-            for outcome in map(worker.run, step.tasks):
-                # Hundreds may be left at a deadline, and rewriting the files for each would eat the next phase's time.
-                folder.add(step.section, outcome, writes=not stop.is_set())
-                if outcome.status != "not run":
-                    detail = "" if outcome.is_good else f" ({outcome.detail})"
-                    sys.stderr.write(f"{outcome.status:8}{step.section}: {outcome.label}{detail}\n")
+        worker = Worker(log, stop, step.variables)
+        if step.is_tidy:
+            run_tasks(step, shared.setdefault((threading.get_ident(), *step.variables.items()), worker))
+        else:
+            with closing(worker):
+                run_tasks(step, worker)
 
     timer = threading.Timer(seconds, stop.set)
     timer.start()
@@ -77,6 +85,9 @@ def run_phase(phase: Sequence[Step], folder: Folder, log: IO[str], processes: in
         finally:  # on Ctrl-C too
             timer.cancel()
             stop.set()
+            pool.shutdown()
+            for worker in shared.values():
+                worker.close()
     folder.write()
 
 

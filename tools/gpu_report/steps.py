@@ -41,7 +41,6 @@ HOPPER_BENCHMARKS, HOPPER_SANITIZER = "sm_90a, benchmarks", "sm_90a, compute-san
 FIRST_USE, HOPPER_TRIALS = "First use", "sm_90a, trials at first use"
 COMPILE_AHEAD, BENCHMARKS = "Benchmarks compiled ahead", "Benchmarks"
 
-_TASKS_A_STEP = 5  # enough to repay starting a process, and few enough to keep every core busy
 _OTHERS_A_SAMPLE = 2  # all of them on every sample would not fit in the time
 _USUAL_SCHEDULES = 3  # tried for a sample whose default crashed before it could say how many it has
 _PROGRAM_SECONDS = 150
@@ -56,6 +55,8 @@ class Step:
     section: str
     tasks: Sequence[Task]
     variables: Mapping[str, str] = field(default_factory=dict)
+    is_tidy: bool = False
+    """Whether it leaves its process as it found it, so that the next tidy step need not import torch again."""
 
 
 def _describe(place: torch.device) -> Finding:
@@ -83,8 +84,8 @@ def _in_turns(groups: Iterable[Sequence[_Item]]) -> list[_Item]:
     return [item for turn in itertools.zip_longest(*groups) for item in turn if item is not None]
 
 
-def _in_steps(section: str, tasks: Sequence[Task]) -> list[Step]:
-    return [Step(section, tasks[start : start + _TASKS_A_STEP]) for start in range(0, len(tasks), _TASKS_A_STEP)]
+def _tidy(section: str, tasks: Iterable[Task], variables: Mapping[str, str] | None = None) -> list[Step]:
+    return [Step(section, [task], variables or {}, is_tidy=True) for task in tasks]
 
 
 def _other_ranks(number: int, schedules: int) -> list[int]:
@@ -172,8 +173,8 @@ class Checklist:
         return [
             *self._launches(),
             Step(INTEGRATION, [self._task(f"fullgraph with {backend}", ops.compiles_whole, backend, seconds=90)]),
-            *_in_steps(INSTRUCTIONS, probes),
-            *self._gpu_only(_in_steps(INTEGRATION, replays)),
+            *_tidy(INSTRUCTIONS, probes),
+            *self._gpu_only(_tidy(INTEGRATION, replays)),
             *self._gpu_only(_one_each(INTEGRATION, trees)),
         ]
 
@@ -200,7 +201,7 @@ class Checklist:
 
     def default_schedules(self) -> list[Step]:
         by_op = ([self._schedule(*sample, rank=0) for sample in samples] for samples in self._samples)
-        return _in_turns(_in_steps(DEFAULTS, tasks) for tasks in by_op)
+        return _in_turns(_tidy(DEFAULTS, tasks) for tasks in by_op)
 
     def other_schedules(self) -> list[Step]:
         sizes = {label: outcome.data for label, outcome in self._outcomes.get(DEFAULTS, {}).items()}
@@ -210,7 +211,7 @@ class Checklist:
             return [self._schedule(f"{label}, schedule {rank}", op, number, rank) for rank in ranks]
 
         by_op = ([task for sample in samples for task in tasks(*sample)] for samples in self._samples)
-        return _in_turns(_in_steps(OTHERS, tasks) for tasks in by_op)
+        return _in_turns(_tidy(OTHERS, tasks) for tasks in by_op)
 
     def _each_benchmark(self, name: str, work: Callable[..., Finding]) -> list[Task]:
         return [
@@ -221,7 +222,7 @@ class Checklist:
     def compile_ahead(self) -> list[Step]:
         if self.is_rehearsal:
             return []
-        return _in_turns(_in_steps(COMPILE_AHEAD, self._each_benchmark(op, timings.compile_ahead)) for op in ALL_CASES)
+        return _in_turns(_tidy(COMPILE_AHEAD, self._each_benchmark(op, timings.compile_ahead)) for op in ALL_CASES)
 
     def benchmarks(self) -> list[Step]:
         names = ["host", *ALL_CASES]
@@ -264,7 +265,7 @@ class Checklist:
             [self._hopper_check(label, family, number, 0) for number, label in self._hopper_samples(family)]
             for family in FAMILIES
         )
-        return self._hopper_only(_one_each(HOPPER_DEFAULTS, tasks, hopper.VARIABLES))
+        return self._hopper_only(_tidy(HOPPER_DEFAULTS, tasks, hopper.VARIABLES))
 
     def hopper_trials(self) -> list[Step]:
         families = list(FAMILIES)[: 1 if self.is_rehearsal else None]
@@ -280,7 +281,7 @@ class Checklist:
         def step(family: str, number: int, label: str) -> Step:
             count = firsts[label].data if label in firsts and firsts[label].status == "passed" else 0
             tasks = [self._hopper_check(f"{label}, schedule {turn}", family, number, turn) for turn in range(1, count)]
-            return Step(HOPPER_OTHERS, tasks, hopper.VARIABLES)
+            return Step(HOPPER_OTHERS, tasks, hopper.VARIABLES, is_tidy=True)
 
         return _in_turns([step(family, *sample) for sample in self._hopper_samples(family)] for family in FAMILIES)
 
@@ -303,7 +304,7 @@ class Checklist:
     def hopper_compile_ahead(self) -> list[Step]:
         if self.is_rehearsal or not self._is_hopper:
             return []
-        return _one_each(COMPILE_AHEAD, self._each_hopper_benchmark(hopper.compile_ahead, 120), hopper.VARIABLES)
+        return _tidy(COMPILE_AHEAD, self._each_hopper_benchmark(hopper.compile_ahead, 120), hopper.VARIABLES)
 
     def hopper_benchmarks(self) -> list[Step]:
         if self.is_rehearsal:
