@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tabulate import tabulate
+from torch._guards import CompileContext, TraceId
 
 
 class Entry(NamedTuple):
@@ -34,7 +35,17 @@ class Report:
 _entries = Counter[Entry]()
 
 
-def record(entries: Iterable[Entry]) -> None:
+_latest: dict[TraceId, list[Entry]] = {}
+
+
+def record(entries: list[Entry]) -> None:
+    """Dynamo may start a frame again after the backend has seen it, and then the new attempt counts in its place."""
+    if trace := CompileContext.current_trace_id():
+        for earlier in [one for one in _latest if one != trace]:
+            if earlier.compile_id == trace.compile_id and earlier.attempt < trace.attempt:
+                _entries.subtract(_latest[earlier])
+            del _latest[earlier]
+        _latest.setdefault(trace, []).extend(entries)
     _entries.update(entries)
 
 
@@ -43,4 +54,5 @@ def report(*, clear: bool = False) -> Report:
     made = Report(_entries.elements())
     if clear:
         _entries.clear()
+        _latest.clear()
     return made

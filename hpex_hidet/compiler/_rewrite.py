@@ -1,21 +1,112 @@
-"""Puts our ops in a graph of Dynamo's."""
+"""Puts our ops in a graph of Dynamo's.
 
+This comes before AOTAutograd, which then traces our backward passes as it does any other. The graph is read as it is,
+since tracing it to ATen once more would slow down each compile that Inductor's cache serves.
+"""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch.fx import GraphModule
+from torch._inductor import config
+from torch.fx import Graph, GraphModule, Node
 
-from hpex_hidet._ops.linear import beats_torch
+from hpex_hidet.compiler import _nodes as nodes
+from hpex_hidet.compiler._attention import attentions
+from hpex_hidet.compiler._choice import reason_to_leave
+from hpex_hidet.compiler._editing import keep_layout, put_in, tidy
+from hpex_hidet.compiler._gates import gates
+from hpex_hidet.compiler._losses import losses
+from hpex_hidet.compiler._multi_head import multi_head_attentions
+from hpex_hidet.compiler._norms import norms, residuals
+from hpex_hidet.compiler._products import linear_layers
+from hpex_hidet.compiler._replacement import STAND_INS, Recogniser, Replacement
 from hpex_hidet.compiler._report import Entry, record
+from hpex_hidet.compiler._rope import rotations
+from hpex_hidet.compiler._safety import obstacle
+
+_SWEEPS: list[Sequence[Recogniser]] = [
+    (attentions, multi_head_attentions, losses, linear_layers, norms, gates, rotations),
+    (residuals,),
+]
+_WRAPPERS = {"tag_activation_checkpoint", "invoke_subgraph", "wrap", "cond"}
+"""The ops whose graphs are parts of the model, unlike FlexAttention's."""
+_DIFFERENTIATORS = re.compile(r"_(grad|jvp|vmap)_increment_nesting|_enter_dual_level|grad")
+"""A graph that calls one of these may need second derivatives, which our ops do not have."""
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
+def _graphs(module: GraphModule) -> Iterator[GraphModule]:
+    if any(_DIFFERENTIATORS.fullmatch(_name(node)) for node in module.graph.nodes):
+        return
+    yield module
+    for target in {node.target: None for node in module.graph.find_nodes(op="get_attr") if _is_wrapped(node)}:
+        if isinstance(part := getattr(module, target, None), GraphModule):
+            yield from _graphs(part)
+
+
+def _is_wrapped(node: Node) -> bool:
+    return all(_name(user) in _WRAPPERS for user in node.users)
+
+
+def _place(node: Node) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+
+
+def _reason_to_leave(root: Node, replacement: Replacement, keeps_random: bool) -> str:
+    if replacement.draws and keeps_random:
+        return "fallback_random asks for torch's random numbers"
+    held = nodes.value(root)
+    return obstacle(root, replacement) or reason_to_leave(replacement.kind, held.device, held.dtype)
+
+
+def _rewrite_graph(graph: Graph, keeps_random: bool) -> list[Entry]:
+    nodes.mark_unusual(graph)
+    tidy(graph)
+    entries, results, left = list[Entry](), list[Node](), list[tuple[Entry, set[Node]]]()
+    for recognisers in _SWEEPS:
+        for root in reversed(list(graph.nodes)):  # so that the largest pattern is met first
+            if root._erased or not nodes.is_float(root):
+                continue
+            for replacement in (one for recognise in recognisers for one in recognise(root)):
+                entry = Entry(replacement.kind, _place(root), _reason_to_leave(root, replacement, keeps_random))
+                if not entry.reason:
+                    entries.append(entry)
+                    results += put_in(root, replacement)
+                    break
+                if not any(seen.intersection(replacement.nodes) for _, seen in left):
+                    left.append((entry, set(replacement.nodes)))
+    for node in results:
+        if not node._erased:
+            keep_layout(node)
+    return entries + [entry for entry, seen in left if not any(node._erased for node in seen)]
+
+
+@functools.cache
+def _version() -> str:
+    """Covers all that AOTAutograd traces: the stand-ins, and the ops' fakes and backward passes."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for folder in "compiler", "functional", "_ops":
+        for file in sorted((package / folder).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def rewrite(module: GraphModule, options: dict[str, Any]) -> dict[str, Any]:
     """Changes the module in place. From the options that are meant for Inductor, it gives those that it must get."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.linear):
-        values = [node.meta["example_value"], *(one.meta["example_value"] for one in node.all_input_nodes)]
-        is_plain = len(node.args) == 3 and len({value.dtype for value in values}) == 1
-        if is_plain and values[2].dim() == 2 and beats_torch(values[0].device, values[0].dtype):
-            node.target = torch.ops.hpex_hidet.linear.default
-            record([Entry("linear", "", "")])
-    module.recompile()
-    return options
+    entries = []
+    for part in _graphs(module):
+        entries += _rewrite_graph(part.graph, options.get("fallback_random", config.fallback_random))
+        part.recompile()
+    record(entries)
+    # Inductor's caches pass over a graph that calls a function which is not listed here, and they hash this list.
+    marked = options.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
+    ours = sorted(f"{function.__module__}.{function.__name__}" for function in STAND_INS)
+    return {**options, "unsafe_marked_cacheable_functions": {**marked, **dict.fromkeys(ours, _version())}}
