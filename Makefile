@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMA := ,
 
-.PHONY: demo notebooks test test-full lint gpu-report
+.PHONY: demo notebooks notebook-outputs test test-full lint gpu-report
 
 demo: $(VENV)/.installed
 	$(BIN)/hpex-hidet demo
 
 notebooks: $(VENV)/.installed-notebooks
 	$(BIN)/jupyter lab notebooks
+
+# Reruns every notebook, or NOTEBOOKS=notebooks/4-tuning.ipynb, and stores its outputs. They hold timings, so run it
+# once to compile the kernels, and again on an idle machine.
+notebook-outputs: $(VENV)/.installed-dev
+	$(BIN)/python -m tools.notebooks $(NOTEBOOKS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8
