@@ -69,8 +69,8 @@ def _require_block(builder: Builder, name: str) -> None:
 
 
 @_means(vocabulary.parallel)
-def parallel(builder: Builder, *shape: Any, threads: Any = 256) -> loops.Loop:
-    threads = _thread_count(threads, loops.WARP)
+def parallel(builder: Builder, *shape: Any, threads: Any = None) -> loops.Loop:
+    threads = None if threads is None else _thread_count(threads, loops.WARP)
     if len(shape) == 1 and isinstance(shape[0], TaskMapping):
         return loops.Parallel((values.plain(shape[0].num_workers),), threads, False, shape[0])
     sizes, is_tuple = _sizes(shape)

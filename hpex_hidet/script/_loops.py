@@ -20,11 +20,15 @@ from hpex_hidet.script._errors import Mistake
 Body = Callable[[Any], None]
 """Emits a loop's body, given its index or its tuple of indices."""
 
-WARP, MOST_THREADS = 32, 1024
+WARP, USUAL_THREADS, MOST_THREADS = 32, 256, 1024
 
 
 class NeedsTeam(BaseException):
-    """A parallel loop was found inside another, which must then be built again with a GPU block for each worker."""
+    """A parallel loop holds another, or a tile. So it must be built again, with a GPU block for each worker."""
+
+    def __init__(self, threads: int = USUAL_THREADS) -> None:
+        self.threads = threads
+        """For a loop that names no count."""
 
 
 def ceil_div(count: Any, unit: Any) -> Any:
@@ -123,7 +127,7 @@ class Tasks(Loop):
 @dataclass(eq=False)
 class Parallel(Loop):
     sizes: tuple[Any, ...]
-    threads: int
+    threads: int | None
     is_tuple: bool
     mapping: TaskMapping | None = None
 
@@ -142,10 +146,10 @@ class Parallel(Loop):
             self._on_cpu_threads(builder, self._with_indices(builder, body))
         else:
             try:
-                self._on_gpu_threads(builder, self._with_indices(builder, body))
-            except NeedsTeam:
+                self._on_gpu_threads(builder, self._with_indices(builder, body), self.threads or USUAL_THREADS)
+            except NeedsTeam as team:
                 builder.stages.pop()
-                self._on_gpu_blocks(builder, self._with_indices(builder, body))
+                self._on_gpu_blocks(builder, self._with_indices(builder, body), self.threads or team.threads)
 
     def _limited(self, builder: Builder, indices: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(indices, self.sizes, strict=True)
@@ -164,15 +168,15 @@ class Parallel(Loop):
                 builder.emit(AssignStmt(builder.first, values.add(builder.first, length)))
             builder.emit(WhileStmt(values.less(builder.first, builder.last), SeqStmt(row)))
 
-    def _on_gpu_threads(self, builder: Builder, body: Body) -> None:
-        with _stage(builder, ceil_div(self._count(), self.threads), self.threads, Place.WORKER):
-            first = values.multiply(values.from_header("block", int), self.threads)
+    def _on_gpu_threads(self, builder: Builder, body: Body, threads: int) -> None:
+        with _stage(builder, ceil_div(self._count(), threads), threads, Place.WORKER):
+            first = values.multiply(values.from_header("block", int), threads)
             position = builder.declare("position", values.add(first, builder.thread()))
             with builder.when(values.less(position, self._count())):
                 body(self._limited(builder, _unflattened(builder, position, self.sizes)))
 
-    def _on_gpu_blocks(self, builder: Builder, body: Body) -> None:
-        with _stage(builder, self._count(), self.threads, Place.TEAM):
+    def _on_gpu_blocks(self, builder: Builder, body: Body, threads: int) -> None:
+        with _stage(builder, self._count(), threads, Place.TEAM):
             body(self._limited(builder, _unflattened(builder, values.from_header("block", int), self.sizes)))
 
     def run_inside(self, builder: Builder, body: Body, lane: tuple[Var, int] | None = None) -> None:

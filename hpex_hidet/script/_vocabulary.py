@@ -29,11 +29,12 @@ def ceil_div(count: Any, unit: Any) -> Any:
     return -(-count // unit)
 
 
-def parallel(*shape: Any, threads: int = 256) -> Iterable[Any]:
+def parallel(*shape: Any, threads: int | None = None) -> Iterable[Any]:
     """A loop whose turns are independent workers: one for each index of `shape`, or each worker of a task mapping.
 
     They run on torch's threads on the CPU, and in blocks of `threads` threads on a GPU. Inside another parallel loop,
     they are the lanes of the CPU's vectors, or the threads of the block that each outer worker then becomes.
+    A block has 256 threads by default, or 128 if its worker uses tiles.
     """
     _only_in_kernels("parallel")
 
