@@ -1,9 +1,12 @@
 """Your own kernels, in Hidet Script, on torch tensors. Importing this module imports Hidet."""
 
+import typing as _typing
+
 from hpex_hidet.script import _hidet  # noqa: F401  # first, for it alone imports Hidet without side effects
 from hpex_hidet.script._custom_op import custom_op
 from hpex_hidet.script._drawing import draw
 from hpex_hidet.script._errors import KernelError
+from hpex_hidet.script._foreign import advice as _advice
 from hpex_hidet.script._kernel import Kernel, kernel
 from hpex_hidet.script._vocabulary import (
     blocks,
@@ -37,3 +40,8 @@ __all__ = [
     "syncthreads",
     "unrolled",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_advice(name)}")

@@ -18,12 +18,13 @@ from hidet.ir.stmt import AssignStmt, DeclareStmt, IfStmt, SeqStmt, Stmt
 from hidet.lang.constructs.loops import TaskMappingLoopIterable
 from hidet.lang.constructs.meta import HidetMetaLoopIterable
 
+from hpex_hidet.script import _foreign as foreign
 from hpex_hidet.script import _loops as loops
 from hpex_hidet.script import _reductions as reductions
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Location, Mistake
-from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED, operate
+from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED, SPECIAL_FORMS, operate
 from hpex_hidet.script._scopes import Scopes
 from hpex_hidet.script._sources import Definition, definition_of
 from hpex_hidet.script._views import Lanes, View
@@ -129,6 +130,7 @@ class Expressions:
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.visit(node.value), node.attr
+        foreign.refuse_attribute(owner, name)
         if isinstance(owner, View):
             return owner.attribute(name)
         if isinstance(owner, Expr):
@@ -359,6 +361,10 @@ class Expressions:
     def visit_Call(self, node: ast.Call) -> Any:
         function = self.visit(node.func)
         is_known = isinstance(function, Hashable) and not isinstance(function, Expr) and function in INTRINSICS
+        if isinstance(function, FunctionType | BuiltinFunctionType) and function in SPECIAL_FORMS:
+            return SPECIAL_FORMS[function](self, node)
+        if not is_known:
+            foreign.refuse_function(function)
         match node.args, node.keywords:
             case [ast.GeneratorExp() as generator], [] if is_known and function in _REDUCTIONS:
                 return self._reduce(function, generator)

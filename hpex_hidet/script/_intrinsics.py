@@ -26,6 +26,8 @@ MOST_UNROLLED = 4096
 
 INTRINSICS: dict[Any, Callable[..., Any]] = {}
 """Each takes the builder, and then the call's arguments."""
+SPECIAL_FORMS: dict[Any, Callable[[Any, ast.Call], Any]] = {}
+"""Each takes the reader and the call's syntax, as it decides where and how often its arguments are read."""
 
 
 def _means(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

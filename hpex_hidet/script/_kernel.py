@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 import torch
 
@@ -15,6 +15,7 @@ from hpex_hidet._runtime import plans
 from hpex_hidet.script import _checking
 from hpex_hidet.script._arguments import sort_out
 from hpex_hidet.script._body import Space, body_of
+from hpex_hidet.script._foreign import GUIDE
 from hpex_hidet.script._launching import Launcher
 from hpex_hidet.tuning._users import TOLERANCE
 
@@ -34,6 +35,9 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}{self.__signature__}>"
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise TypeError(f"call {self.__name__}(...) with no grid, as its loop over parallel(...) sets one ({GUIDE})")
 
     def cuda(self, function: Callable[..., Any] | None = None, /, *, space: Space | None = None) -> Any:
         """A decorator that gives this kernel another body, with its own schedules, for a GPU and the emulator."""

@@ -16,6 +16,8 @@ from hpex_hidet._runtime.lowering.codegen import Printer
 from hpex_hidet._runtime.lowering.printers import PRINTERS
 from hpex_hidet._runtime.program import Stage
 
+_HEADERS = "script.h", "vocabulary.h"
+
 # Lower-case names that are fine in Python, and are C++'s or our headers'. The base class knows some more.
 _TAKEN = re.compile(
     r"alignas|alignof|and_eq|asm|bitand|bitor|catch|co_\w+|compl|concept|const\w+|decltype|dynamic_\w+|enum|explicit|"
@@ -43,7 +45,7 @@ class _ForUsers(Printer):
 
     def prelude(self) -> str:
         inline = "" if self.target.is_cpu else f"#define INLINE {self.inline}\n"
-        header = (resources.files(__package__) / "script.h").read_text()
+        header = "".join((resources.files(__package__) / name).read_text() for name in _HEADERS)
         return f"{super().prelude()}\n#define ON_{self.target.kind.upper()}\n{inline}{header}"
 
     def print_function(self, function: Function, stage: Stage | None) -> str:

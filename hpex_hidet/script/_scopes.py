@@ -14,6 +14,7 @@ from hidet.ir.stmt import AssignStmt
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Mistake
+from hpex_hidet.script._foreign import advice
 from hpex_hidet.script._reads import Reads
 from hpex_hidet.script._sources import Definition, local_names
 from hpex_hidet.script._views import View
@@ -77,7 +78,7 @@ class Scopes:
             return self.reads.read(id(cell), lambda: cell.cell_contents)
         value = self.reads.read((id(namespace), name), lambda: namespace.get(name, _ENDED))
         if value is _ENDED and not hasattr(builtins, name):
-            raise Mistake(f"the name {name} is not defined")
+            raise Mistake(f"the name {name} is not defined{advice(name)}")
         return getattr(builtins, name) if value is _ENDED else value
 
     @staticmethod

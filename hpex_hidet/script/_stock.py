@@ -22,6 +22,7 @@ from hpex_hidet._runtime.lowering import lower as runtime
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._arguments import Problem
 from hpex_hidet.script._errors import Location, Mistake
+from hpex_hidet.script._foreign import GUIDE
 from hpex_hidet.script._formats import FORMATS
 from hpex_hidet.script._intrinsics import MATHS_OF_ONE, MATHS_OF_TWO
 from hpex_hidet.script._loops import MOST_THREADS, product
@@ -83,7 +84,7 @@ class _WithoutHidetsLibrary(IRRewriter):
             self._check(pointer := infer_type(call))
             return expr.Cast(expr.Address(expr.Var(None, ~u8, name="dynamic_shared")[operands[0]]), pointer)
         if is_primitive_function(name) and ((entry := lookup_primitive_function(name)).function or entry.generic):
-            raise Mistake(f"Hidet's primitive {name} is not available here")
+            raise Mistake(f"Hidet's primitive {name} is not available here; @script.kernel has more ({GUIDE})")
         return super().visit_Call(call)
 
 
