@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpex_hidet._bench import clocks
+from hpex_hidet._bench.models.resnet import resnet50
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.report import time_text
 from hpex_hidet._cli.demo.tiny_llama import EMULATED_SIZE, HPEX_HIDET, TinyLlama
@@ -17,31 +18,6 @@ _TOLERANCE = 1e-2  # of the largest result, as convolutions may use TF32
 _TOKENS = 128
 
 Model = tuple[Callable[[Tensor], Tensor], Tensor]
-
-
-def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
-
-
-class _Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        narrow = _convolution(inputs, width, 1), nn.ReLU(), _convolution(width, width, 3, stride), nn.ReLU()
-        self.branch = nn.Sequential(*narrow, _convolution(width, 4 * width, 1))
-        self.shortcut = nn.Identity() if inputs == 4 * width else _convolution(inputs, 4 * width, 1, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.relu(self.branch(x) + self.shortcut(x))
-
-
-def resnet50() -> nn.Module:
-    blocks, inputs = [], 64
-    for stage, count in enumerate((3, 4, 6, 3)):
-        for number in range(count):
-            blocks.append(_Bottleneck(inputs, width := 64 << stage, 2 if stage and not number else 1))
-            inputs = 4 * width
-    stem = _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 
 def _llama(place: torch.device) -> Model:
