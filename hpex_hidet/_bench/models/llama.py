@@ -1,10 +1,18 @@
-"""A Llama, with its own RMSNorm and RoPE, grouped heads in torch's attention, and SwiGLU."""
+"""Trains a Llama that is written in plain PyTorch. `torch.compile` puts hpex_hidet's kernels in it.
 
+python examples/compile_llama.py --steps 100
+"""
+
+import argparse
+import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from hpex_hidet import compiler  # only for its report
 
 
 class LlamaArgs(NamedTuple):
@@ -97,3 +105,34 @@ class Llama(nn.Module):
             h = layer(h, self.cos[:length], self.sin[:length])
         logits = self.output(self.norm(h)).float()
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--steps", type=int, default=50, help="default: %(default)s")
+    parser.add_argument("--backend", default="hpex_hidet", choices=["hpex_hidet", "inductor", "eager"])
+    parser.add_argument("--mode", default="default", choices=["default", "reduce-overhead", "max-autotune"])
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    args = LlamaArgs(vocab=256, dim=256, hidden=704, layers=2, heads=4, kv_heads=2, max_tokens=256)
+    model = Llama(args).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
+    forward = torch.compile(model, backend=arguments.backend, mode=arguments.mode, disable=arguments.backend == "eager")
+
+    text = torch.tensor(list(Path(__file__).read_bytes()), device=device)  # it learns its own source, byte by byte
+    excerpts = text.unfold(0, args.max_tokens + 1, 1)
+    for step in range(1, arguments.steps + 1):
+        started, batch = time.perf_counter(), excerpts[torch.randint(len(excerpts), (4,))]
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = forward(batch[:, :-1], batch[:, 1:])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"step {step}: loss {loss.item():.4f}, {time.perf_counter() - started:.3f} s", flush=True)
+    print(compiler.report())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+../hpex_hidet/_bench/models/llama.py
