@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from helpers import recorded
 from hpex_hidet import functional
 from hpex_hidet._bench.models import WORKLOADS
-from hpex_hidet._runtime import card
+from hpex_hidet._runtime import card, events
 from hpex_hidet.tuning import _store
 from tuning_helpers import own_results  # noqa: F401
 
@@ -177,6 +178,15 @@ def test_max_autotune_tunes_both_passes_once_for_each_power_of_two(own_results):
         counts.append(len(_store.everything()))
     assert counts == [2] * (CALLS + 1) + [4]
     assert {result.key.kernel for result in _store.everything()} == {"rms_norm", "rms_norm_backward"}
+
+
+@slow
+@pytest.mark.parametrize("choice", [{"mode": "lite"}, {"mode": None, "options": {"epilogue-fusion": False}}])
+def test_inductors_other_modes_and_options_keep_our_ops(choice):
+    norm, x = nn.RMSNorm(64), torch.randn(5, 64)
+    with recorded(events.Launched) as launches:
+        torch.testing.assert_close(compiled(norm, **choice)(x), norm(x))
+    assert launches
 
 
 def test_an_option_reaches_inductor():

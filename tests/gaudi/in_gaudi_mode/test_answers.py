@@ -176,6 +176,7 @@ def test_a_subclass_is_asked_in_compiled_code_too():
 
 
 def test_hpu_backend():
+    assert_compiles_alike(backend="hpu_backend")  # which may compile kernels, and those count too
     with torch.hpu.metrics.metric_localcontext("graph_compilation") as compilations:
         assert_compiles_alike(backend="hpu_backend", options={"keep_input_mutations": True, "epilogue_fusion": False})
     assert dict(compilations.stats())["TotalNumber"] == 1

@@ -10,6 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import hpex_hidet
+from helpers import recorded
+from hpex_hidet._runtime import events
 from sides import are_apart, on_card
 
 
@@ -168,3 +170,18 @@ def test_a_compiled_model_and_its_gradients_stay_on_the_card():
         draws.append(y := compiled(x))
     y.sum().backward()
     assert y.is_hpu and x.grad.is_hpu and torch.equal(*draws) and torch.equal(y == 0, x.grad == 0)
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("error:.*without replaying")
+def test_hpu_backend_puts_our_kernels_in_a_model(mode):
+    model = nn.Sequential(nn.LayerNorm(64), nn.Dropout(0.0), nn.Tanh()).to("hpu")
+    compiled = torch.compile(model, backend="hpu_backend", mode=mode, fullgraph=True)
+    for _ in range(4):
+        x = torch.randn(5, 64, device="hpu")
+        results = [(y := run(x), *torch.autograd.grad(y.sum(), [*model.parameters()])) for run in (compiled, model)]
+        torch.testing.assert_close(*results)
+        assert all(result.is_hpu for result in results[0])
+    with recorded(events.Launched) as launches:
+        compiled(x).sum().backward()
+    assert [launch.build.kernel.name for launch in launches] == ["rms_norm", "rms_norm_backward"]
