@@ -1,5 +1,6 @@
 """The program that is being built: its statements so far, and which workers will run them."""
 
+import ast
 import enum
 import functools
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,14 @@ class Place(enum.Enum):
     TEAM = "in a parallel loop that holds another, so that on a GPU a whole block runs it"
     MEMBER = "in the inner of two parallel loops"
     THREAD = "in a loop over blocks"
+
+
+class Use(enum.IntEnum):
+    """Two workers may share an element if both only read it, or both only change it atomically."""
+
+    READ = 1
+    ATOMIC = 2
+    WRITE = READ | ATOMIC
 
 
 @dataclass
@@ -60,6 +69,7 @@ class Builder:
         self.barriers = 0
         self._equals: dict[Var, set[Var]] = {}
         self._arm: tuple[list[Stmt], list[Stmt]] | None = None
+        self._chosen_by: list[Any] = []
         self._turns: list[Any] = []
         self._has_counted = False
 
@@ -84,15 +94,17 @@ class Builder:
             self.statements = outer
 
     @contextmanager
-    def arm(self) -> Iterator[list[Stmt]]:
-        """A block for one arm of a conditional expression."""
+    def arm(self, condition: Any) -> Iterator[list[Stmt]]:
+        """A block for the arm of a conditional expression that `condition` chooses."""
         outer, before = self._arm, self._before_arm()
         with self.block() as statements:
             self._arm = statements, before
+            self._chosen_by.append(condition)
             try:
                 yield statements
             finally:
                 self._arm = outer
+                self._chosen_by.pop()
 
     @contextmanager
     def at(self, place: Place) -> Iterator[None]:
@@ -157,12 +169,15 @@ class Builder:
                 group = self._equals.get(part.a, {part.a}) | self._equals.get(part.b, {part.b})
                 self._equals.update(dict.fromkeys(group, group))
 
-    def hoisted(self, load: Expr, indices: Sequence[Any], sizes: Sequence[Any]) -> Expr:
-        """Moves a load out of a conditional expression if it cannot be out of bounds. AVX2 has no masked loads of
-        fewer than 32 bits, so g++ could not vectorise the loop otherwise."""
+    def is_within(self, indices: Sequence[Any], sizes: Sequence[Any]) -> bool:
+        """Whether each index is the counter of a loop over its axis, and so is good whatever branch is taken."""
         limits = [self.limits.get(index) if isinstance(index, Var) else None for index in indices]
-        is_safe = all(limit in self._equals.get(size, {size}) for limit, size in zip(limits, sizes, strict=True))
-        if not is_safe or self.is_checked or (before := self._before_arm()) is self.statements:
+        return all(limit in self._equals.get(size, {size}) for limit, size in zip(limits, sizes, strict=True))
+
+    def hoisted(self, load: Expr) -> Expr:
+        """Moves a load that cannot be out of bounds out of a conditional expression. AVX2 has no masked loads of
+        fewer than 32 bits, so g++ could not vectorise the loop otherwise."""
+        if (before := self._before_arm()) is self.statements:
             return load
         before.append(DeclareStmt(variable := Var("loaded", infer_type(load)), load))
         return variable
@@ -197,6 +212,19 @@ class Builder:
         if self.is_checked and self.place is not Place.HOST:
             escaped = message.replace("{", "{{").replace("}", "}}")
             self.emit(EvaluateStmt(self.in_bounds(0, values.convert(bool, condition), escaped)))
+
+    def check_operands(self, op: type, a: Any, b: Any) -> None:
+        """Reports the ints for which Python's operator would raise, or would give what is no 64-bit int."""
+        if not (values.varies((a, b)) and values.is_number(a) and values.is_number(b)):
+            return
+        if values.widest(values.kind(a), values.kind(b), int) is not int:
+            return
+        if op in (ast.FloorDiv, ast.Mod) and isinstance(b, Expr):
+            self.check(b, "division by zero")
+        elif op in (ast.LShift, ast.RShift) and isinstance(b, Expr):
+            self.check(values.less(-1, b), "negative shift count")
+        elif op is ast.Pow and isinstance(b, Expr):
+            self.check(values.less(-1, b), "an int to a negative power is no int; make the base a float")
 
     def barrier(self) -> None:
         self.barriers += 1

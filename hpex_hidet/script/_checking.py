@@ -45,6 +45,7 @@ def run_reference(reference: Callable[..., Any], args: Sequence[Any], kwargs: di
 def _arguments_for(reference: Callable[..., Any], launcher: Launcher) -> tuple[list[Any], dict[str, Any]]:
     """The kernel's inputs. A reference that needs more also gets the tensors that are updated in place."""
     parameters, arguments = launcher.variant.body.signature.parameters, launcher.arguments
+    arguments = {name: value for name, value in arguments.items() if name not in launcher.scratch}
     positional = [name for name in arguments if parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY]
     choices = [
         [arguments[name] for name in positional if name not in left_out]

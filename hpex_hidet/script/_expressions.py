@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -25,13 +25,13 @@ from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED, SPECIAL_FORMS, operate
+from hpex_hidet.script._purity import refuse_impure
 from hpex_hidet.script._scopes import Scopes
 from hpex_hidet.script._sources import Definition, definition_of
 from hpex_hidet.script._views import Lanes, View
 from hpex_hidet.script._vocabulary import OutsideKernel
 
 _REDUCTIONS: dict[Any, str] = {sum: "sum", max: "max", min: "min", any: "max", all: "min"}
-_WATCHED_WHOLE = int, float, str, tuple, range, dict, set, ModuleType, type(None)
 _ON_TUPLES = (tuple, list, zip, enumerate, isinstance)
 """Built-ins that only move values about, so that it does not matter whether those are known."""
 
@@ -193,9 +193,9 @@ class Expressions:
         """Only the chosen arm runs, and at compile time only it is read."""
         if not isinstance(condition := values.truth(condition), Expr):
             return then() if condition else otherwise()
-        with self.builder.arm() as first:
+        with self.builder.arm(condition) as first:
             a = then()
-        with self.builder.arm() as second:
+        with self.builder.arm(values.negation(condition)) as second:
             b = otherwise()
         if not first and not second and values.is_number(a) and values.is_number(b):
             return (
@@ -385,9 +385,10 @@ class Expressions:
                 raise Mistake(f"{function.__name__} needs a length that is known at compile time; loop over a range")
             result = function(*self.builder.settled("argument", arguments), **keywords)
             return self.unpacked(result) if isinstance(result, Iterator) else result
+        refuse_impure(function)
         if _is_python((*arguments, *keywords.values())) and not isinstance(function, Expr | View):
             try:
-                return self._run_in_python(functools.partial(function, *arguments, **keywords))
+                return self.scopes.reads.call(functools.partial(function, *arguments, **keywords))
             except OutsideKernel:
                 pass
         if isinstance(function, functools.partial):
@@ -400,10 +401,3 @@ class Expressions:
             raise Mistake(f"a kernel cannot call {name} on run-time values; it has `math`, and your own functions")
         self.scopes.reads.read((function, "code"), lambda: function.__code__)
         return self.inline(Helper.of(function), arguments, keywords)
-
-    def _run_in_python(self, call: functools.partial[Any]) -> Any:
-        operands = getattr(call.func, "__self__", None), *call.args
-        is_watched_already = all(isinstance(operand, _WATCHED_WHOLE) for operand in operands)
-        if isinstance(call.func, type) or (isinstance(call.func, BuiltinFunctionType) and is_watched_already):
-            return call()
-        return self.scopes.reads.read((id(call.func), repr((call.args, call.keywords))), call)

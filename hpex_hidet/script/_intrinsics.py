@@ -39,14 +39,7 @@ def _means(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 
 def operate(builder: Builder, op: type, a: Any, b: Any) -> Any:
-    """A binary operator. A checked program reports the ints for which Python would raise, or would give a float."""
-    if isinstance(b, Expr) and values.is_number(a) and values.widest(values.kind(a), values.kind(b), int) is int:
-        if op in (ast.FloorDiv, ast.Mod):
-            builder.check(b, "division by zero")
-        elif op in (ast.LShift, ast.RShift):
-            builder.check(values.less(-1, b), "negative shift count")
-        elif op is ast.Pow:
-            builder.check(values.less(-1, b), "an int to a negative power is no int; make the base a float")
+    builder.check_operands(op, a, b)
     return values.binary(op, a, b)
 
 
@@ -130,7 +123,9 @@ def grid(builder: Builder, *shape: Any) -> loops.Loop:
 
 @_means(vocabulary.ceil_div)
 def ceil_div(builder: Builder, count: Any, unit: Any) -> Any:
-    return loops.ceil_div(values.integer("count", count), values.integer("unit", unit))
+    count, unit = values.integer("count", count), values.integer("unit", unit)
+    builder.check_operands(ast.Mod, count, unit)
+    return loops.ceil_div(count, unit)
 
 
 @_means(vocabulary.lanes)

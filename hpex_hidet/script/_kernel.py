@@ -89,18 +89,25 @@ class Kernel:
         (_run_untraced if torch.compiler.is_compiling() else Kernel._run)(self, args, kwargs)
 
     def check(
-        self, reference: Callable[..., Any], /, *args: Any, tolerance: float = TOLERANCE, **kwargs: Any
+        self,
+        reference: Callable[..., Any],
+        /,
+        *args: Any,
+        tolerance: float = TOLERANCE,
+        ignore: str | Sequence[str] = (),
+        **kwargs: Any,
     ) -> _checking.Agreement:
-        """Runs the kernel on copies of its tensors, with every index checked, and compares it with `reference`.
+        """Runs the kernel on copies of its tensors, looks for races, and compares it with `reference`.
 
         `reference` takes the arguments that the kernel does not write, and returns what it should write. An output may
         err twice as much as the reference does in that dtype, plus `tolerance` times its largest value.
+        `ignore` names scratch tensors, which `reference` neither takes nor returns.
         """
         _check_reference(reference)
         if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
             raise ValueError(f"tolerance must be a number that is at least 0, got {tolerance!r}")
         capture.refuse(f"{self.__name__}.check", "it reads its results on the host")
-        return _checking.check(self._launcher(args, kwargs), reference, tolerance)
+        return _checking.check(self._launcher(args, kwargs).ignoring(ignore), reference, tolerance)
 
     def tune(
         self,
@@ -109,16 +116,18 @@ class Kernel:
         reference: Callable[..., Any] | None = None,
         budget: float | None = None,
         retune: bool = False,
+        ignore: str | Sequence[str] = (),
         **kwargs: Any,
     ) -> Any:
         """Finds the fastest schedule for arguments like these, which later calls then use, and returns the report.
 
         Each candidate must agree with `reference`, which is as for `check`, or else with the default schedule.
+        `ignore` names scratch tensors, in which they may differ.
         """
         if reference is not None:
             _check_reference(reference)
         with tuning.autotune(budget, retune=retune) as report:
-            launcher = self._launcher(args, kwargs)
+            launcher = self._launcher(args, kwargs).ignoring(ignore)
             launcher.verified(launcher.default)
             launcher.plan(reference and functools.partial(_checking.answers, reference))
         return report

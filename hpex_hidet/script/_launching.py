@@ -30,6 +30,17 @@ class Launcher:
     call: Call
     device: Device
     arguments: Mapping[str, Any]
+    scratch: tuple[str, ...] = ()
+    """Tensors that are written, and whose contents nobody wants."""
+
+    def ignoring(self, names: str | Sequence[str]) -> "Launcher":
+        scratch = tuple(names) if isinstance(names, tuple | list | set | frozenset) else (names,)
+        if not all(isinstance(name, str) and name in self.outputs for name in scratch):
+            found = ", ".join(repr(name) if isinstance(name, str) else type(name).__name__ for name in scratch)
+            raise ValueError(f"ignore must name tensors that are written, ({', '.join(self.outputs)}), got {found}")
+        if scratch and set(scratch) == set(self.outputs):
+            raise ValueError("ignore must leave an output to compare, got them all")
+        return dataclasses.replace(self, scratch=scratch)
 
     @property
     def default(self) -> Lowered:
@@ -37,7 +48,7 @@ class Launcher:
 
     @property
     def outputs(self) -> list[str]:
-        return [name for name in self.call.tensors if name in self.default.written]
+        return [name for name in self.call.tensors if name in self.default.written and name not in self.scratch]
 
     @property
     def blank_outputs(self) -> list[str]:
@@ -48,7 +59,9 @@ class Launcher:
 
     def on_copies(self) -> "Launcher":
         copies = dict(zip(self.call.tensors, scratch_copies(list(self.call.tensors.values())), strict=True))
-        return Launcher(self.variant, self.call._replace(tensors=copies), self.device, {**self.arguments, **copies})
+        return dataclasses.replace(
+            self, call=self.call._replace(tensors=copies), arguments={**self.arguments, **copies}
+        )
 
     def _source(self, schedule: Any) -> Program | str:
         try:

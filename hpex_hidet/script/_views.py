@@ -15,7 +15,7 @@ from hidet.ir.type import tensor_type
 
 from _hpex_kernels.kernel import ceil_div
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder, Place
+from hpex_hidet.script._builder import Builder, Place, Use
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import FORMATS, Format, format_of
 
@@ -26,6 +26,23 @@ class Lanes(NamedTuple):
     """The index `start : start + lanes()`."""
 
     start: Any
+
+
+class Span(NamedTuple):
+    """The index `start : start + extent`. As in Python, it stops at the end of its axis."""
+
+    start: Any
+    extent: Any
+
+
+class Reached(NamedTuple):
+    """Where an access goes. For spans, that is their first element."""
+
+    is_inside: Any
+    """Evaluating it reports a bad index. Memory may be touched only where it holds."""
+    element: TensorElement
+    counts: tuple[Any, ...]
+    """For each span, how much of it lies before the end of its axis."""
 
 
 def _flat(index: Any) -> tuple[Any, ...]:
@@ -59,10 +76,10 @@ class View:
         for item in _flat(index):
             if (axis := len(indices)) == len(self.sizes):
                 raise Mistake(f"{self.name} has {axis} axes, got {len(self.taken) + len(_flat(index))} indices")
-            if isinstance(item, Lanes):
-                if axis != len(self.sizes) - 1 or self.format.kind is not float:
-                    raise Mistake("only the last axis of a tensor of floats can be sliced")
-                indices.append(Lanes(values.integer("the start of a slice", item.start)))
+            if isinstance(item, Lanes) and (axis != len(self.sizes) - 1 or self.format.kind is not float):
+                raise Mistake("only the last axis of a tensor of floats can be sliced")
+            if isinstance(item, Lanes | Span):
+                indices.append(item._replace(start=values.integer("the start of a slice", item.start)))
                 continue
             item, size = values.integer("an index", item), self.sizes[axis]
             if isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
@@ -73,19 +90,43 @@ class View:
     def _complaint(self, axis: int) -> str:
         return f"index {{index}} is out of bounds for axis {axis} of {self.name}, which has size {{size}}"
 
-    def _in_bounds(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
-        axes = enumerate(zip(indices, self.sizes, strict=False))
-        return values.both(*(builder.in_bounds(index, size, self._complaint(axis)) for axis, (index, size) in axes))
+    def _in_bounds(self, builder: Builder, axis: int, index: Any) -> Any:
+        if not isinstance(index, Span):
+            return builder.in_bounds(index, self.sizes[axis], self._complaint(axis))
+        complaint = f"index {{index}} is out of bounds for axis {axis} of {self.name}, as a slice cannot start below 0"
+        return builder.in_bounds(values.extreme("min", index.start, 0), 1, complaint)
 
     def _offset(self, indices: tuple[Any, ...]) -> Expr:
         terms = [values.multiply(index, step) for index, step in zip(indices, self.strides, strict=True)]
         return values.convert(int, functools.reduce(values.add, terms, 0))
 
-    def _touch(self, builder: Builder, verb: str, record: set[str]) -> None:
-        builder.require_worker(f"{verb} an element")
-        if self.is_argument:
-            record.add(self.name)
+    def reach(self, builder: Builder, index: Any, use: Use) -> Reached:
+        """The checked place of an element that is about to be used, or of a box of them if some indices are `Span`s.
+
+        Every access to a tensor starts here, just before it is made. That is how `check` learns who touches what.
+        """
+        if len(indices := self._indices(index)) < len(self.sizes):
+            raise Mistake(f"{self.name} has {len(self.sizes)} axes, got {len(indices)} indices")
+        builder.require_worker(f"{'reading' if use is Use.READ else 'writing'} an element")
         builder.count_access()
+        if self.is_argument and use is not Use.WRITE:
+            builder.read.add(self.name)
+        if self.is_argument and use is not Use.READ:
+            builder.written.add(self.name)
+        spans = {axis: item for axis, item in enumerate(indices) if isinstance(item, Span)}
+        starts = tuple(item.start if isinstance(item, Span) else item for item in indices)
+        return Reached(
+            values.both(*(self._in_bounds(builder, axis, item) for axis, item in enumerate(indices))),
+            TensorElement(self.memory, (self._offset(starts),)),
+            tuple(_clipped(span, self.sizes[axis]) for axis, span in spans.items()),
+        )
+
+    @contextmanager
+    def atomic_place(self, builder: Builder, index: Any) -> Iterator[Expr]:
+        """Gives the element's address to a block that a bad index skips."""
+        reached = self.reach(builder, index, Use.ATOMIC)
+        with builder.when(reached.is_inside):
+            yield Address(reached.element)
 
     def checked_index(self, builder: Builder, axis: int, index: Any) -> tuple[Any, Any]:
         """For an axis that a tile does not slice: the index, and a condition that reports it if it is out of bounds."""
@@ -95,82 +136,77 @@ class View:
     def load(self, builder: Builder, index: Any) -> Any:
         if len(indices := self._indices(index)) < len(self.sizes):
             return dataclasses.replace(self, taken=builder.settled("index", indices))
-        self._touch(builder, "reading", builder.read)
         if indices and isinstance(indices[-1], Lanes):
-            return self._load_lanes(builder, (*indices[:-1], indices[-1].start))
-        value, is_inside = self._element(builder, indices), self._in_bounds(builder, indices)
-        if is_inside is True:
-            return builder.hoisted(value, indices, self.sizes)
-        return values.select(is_inside, value, False)
+            return self._load_lanes(builder, indices)
+        is_inside, element, _ = self._whole.reach(builder, indices, Use.READ)
+        value = self.format.decode(element, builder.target)
+        if builder.is_within(indices, self.sizes):
+            return builder.hoisted(value)
+        return value if is_inside is True else values.select(is_inside, value, False)
 
     def store(self, builder: Builder, index: Any, value: Any) -> None:
-        if len(indices := self._indices(index)) < len(self.sizes):
-            raise Mistake(f"{self.name} has {len(self.sizes)} axes, got {len(indices)} indices")
-        self._touch(builder, "writing", builder.written)
+        indices = self._indices(index)
         if builder.place is Place.TEAM:  # every thread has read the old value before one of them writes
             value, indices = builder.settled("value", (value, indices))
         with _by_one_thread(builder):
             if indices and isinstance(indices[-1], Lanes):
-                self._store_lanes(builder, (*indices[:-1], indices[-1].start), value)
+                self._store_lanes(builder, indices, value)
             else:
-                self._store_element(builder, indices, value)
+                is_inside, element, _ = self._whole.reach(builder, indices, Use.WRITE)
+                with builder.when(is_inside):
+                    self._assign(builder, element, value)
 
-    def _store_element(self, builder: Builder, indices: tuple[Any, ...], value: Any) -> None:
+    @property
+    def _whole(self) -> "View":
+        return dataclasses.replace(self, taken=())
+
+    def _assign(self, builder: Builder, element: TensorElement, value: Any) -> None:
         if values.kind(value) is float and self.format.kind is not float:
             raise Mistake(f"{self.name} holds {self.format.name}, and would cut this float short; convert it first")
-        with builder.when(self._in_bounds(builder, indices)):
-            item = self.format.encode(value, builder.target)
-            builder.emit(BufferStoreStmt(self.memory, [self._offset(indices)], item))
+        builder.emit(BufferStoreStmt(self.memory, element.indices, self.format.encode(value, builder.target)))
 
-    def _lane_count(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
-        """As in Python, a slice stops at the end of its axis."""
-        start, size = indices[-1], self.sizes[-1]
-        count = values.extreme("max", values.extreme("min", values.subtract(size, start), builder.lanes), 0)
-        is_inside = self._in_bounds(builder, (*indices[:-1], values.extreme("min", start, values.subtract(size, 1))))
-        if is_inside is True or (isinstance(count, int) and not count):
-            return count
-        return values.select(values.both(values.less(0, count), is_inside), count, 0)
+    def _reach_lanes(self, builder: Builder, indices: tuple[Any, ...], use: Use) -> tuple[TensorElement, Any]:
+        """The first element, and how many may be touched."""
+        span = Span(indices[-1].start, builder.lanes)
+        is_inside, element, (count,) = self._whole.reach(builder, (*indices[:-1], span), use)
+        return element, count if is_inside is True else values.select(is_inside, count, 0)
 
-    def _each_lane(self, indices: tuple[Any, ...], lane: Any) -> tuple[Any, ...]:
-        return *indices[:-1], values.add(indices[-1], lane)
+    def _lane(self, first: TensorElement, lane: Any) -> TensorElement:
+        return TensorElement(self.memory, (values.add(first.indices[0], values.multiply(lane, self.strides[-1])),))
 
     def _is_dense(self) -> bool:
         return isinstance(self.strides[-1], int) and self.strides[-1] == 1
 
-    def _vector_at(self, indices: tuple[Any, ...]) -> Expr:
-        return Address(TensorElement(self.memory, (self._offset(indices),)))
-
     def _load_lanes(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
-        count = self._lane_count(builder, indices)
+        (first, count), form = self._reach_lanes(builder, indices, Use.READ), self.format
         if builder.lanes == 1:
-            is_there = values.less(0, count)
-            if isinstance(is_there, Expr):
-                return values.select(is_there, self._element(builder, indices), 0.0)
-            return self._element(builder, indices) if is_there else 0.0
+            if isinstance(is_there := values.less(0, count), Expr):
+                return values.select(is_there, form.decode(first, builder.target), 0.0)
+            return form.decode(first, builder.target) if is_there else 0.0
         if self._is_dense():
-            return self.format.load_vector(self._vector_at(indices), _as_i32(count), builder.target)
+            return form.load_vector(Address(first), _as_i32(count), builder.target)
         gathered = new_array(builder, "gathered", float, (builder.lanes,), fill=0.0)
         with builder.loop(Var("lane", values.TYPES[int]), builder.settled("count", count)) as lane:
-            gathered.store(builder, lane, self._element(builder, self._each_lane(indices, lane)))
+            gathered.store(builder, lane, form.decode(self._lane(first, lane), builder.target))
         return gathered.load(builder, Lanes(0))
 
-    def _element(self, builder: Builder, indices: tuple[Any, ...]) -> Any:
-        """One element, by all of its indices, which the caller has checked."""
-        return self.format.decode(TensorElement(self.memory, (self._offset(indices),)), builder.target)
-
     def _store_lanes(self, builder: Builder, indices: tuple[Any, ...], value: Any) -> None:
-        count = self._lane_count(builder, indices)
+        first, count = self._reach_lanes(builder, indices, Use.WRITE)
         if builder.lanes == 1:
             with builder.when(values.less(0, count)):
-                self._store_element(builder, indices, value)
+                self._assign(builder, first, value)
         elif self._is_dense():
-            address, vector = self._vector_at(indices), values.convert(values.Vector, value)
+            address, vector = Address(first), values.convert(values.Vector, value)
             builder.emit(EvaluateStmt(self.format.store_vector(address, vector, _as_i32(count), builder.target)))
         else:
             scattered = new_array(builder, "scattered", float, (builder.lanes,))
             scattered.store(builder, Lanes(0), value)
             with builder.loop(Var("lane", values.TYPES[int]), builder.settled("count", count)) as lane:
-                self._store_element(builder, self._each_lane(indices, lane), scattered.load(builder, lane))
+                self._assign(builder, self._lane(first, lane), scattered.load(builder, lane))
+
+
+def _clipped(span: Span, size: Any) -> Any:
+    return values.extreme("max", values.extreme("min", values.subtract(size, span.start), span.extent), 0)
 
 
 def _as_i32(count: Any) -> Expr:

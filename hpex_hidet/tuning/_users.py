@@ -21,6 +21,8 @@ from hpex_hidet._runtime.program import CompileError, Program
 TOLERANCE = 1e-5
 """As a share of the largest value. It leaves room for a sum that is taken in order, where torch's is in pairs."""
 _MARGIN_BYTES = 1 << 20
+FAULT_WORDS = 8
+"""The size of the record in which a user's program describes its first fault. The first word is then not zero."""
 
 
 def scratch_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -117,6 +119,7 @@ class _Workbench:
         self._subject, self._place = subject, subject.tensors[0].device
         self._copies = [scratch_copies(subject.tensors) for _ in range(copies_past_l2(subject.work, self._place))]
         self._launch = functools.cache(self._load)
+        self._fault = torch.zeros(FAULT_WORDS, dtype=torch.int64, device=self._place)
 
     def _load(self, number: int) -> Runner:
         self._subject.compile(number)
@@ -126,7 +129,7 @@ class _Workbench:
     def _results(self, number: int, tensors: list[Tensor]) -> list[Tensor]:
         subject = self._subject
         spoil(tensors[position] for position in subject.blank)
-        self._launch(number)([*tensors, None], subject.scalars)
+        self._launch(number)([*tensors, self._fault.zero_()], subject.scalars)
         return [tensors[position] for position in subject.outputs]
 
     @functools.cached_property
@@ -138,8 +141,8 @@ class _Workbench:
 
     def check(self, number: int) -> str | None:
         results = self._results(number, (fenced := _Fenced(self._subject.tensors)).tensors)
-        if not fenced.is_intact():
-            return "it writes outside its tensors; the kernel's `check` under `tuning.force` finds the line"
+        if self._fault[0] or not fenced.is_intact():
+            return "it reads or writes outside its tensors, or fails a test; a call under `tuning.force` shows the line"
         for expected, ours in zip(self._expected, results, strict=True):
             if not (found := expected.compare(ours)).passed:
                 return str(found)
@@ -150,5 +153,5 @@ class _Workbench:
         return []
 
     def calls(self, number: int) -> list[clocks.Call]:
-        launch = self._launch(number)
-        return [functools.partial(launch, [*tensors, None], self._subject.scalars) for tensors in self._copies]
+        launch, fault = self._launch(number), torch.zeros_like(self._fault)
+        return [functools.partial(launch, [*tensors, fault], self._subject.scalars) for tensors in self._copies]
