@@ -3,18 +3,29 @@
 import typing as _typing
 
 from hpex_hidet.script import _hidet  # noqa: F401  # first, for it alone imports Hidet without side effects
+
+# isort: split
+from hpex_hidet.script import _argmax, _atomics, _print, _scans  # noqa: F401  # they fill the tables of built-ins
 from hpex_hidet.script._custom_op import custom_op
 from hpex_hidet.script._drawing import draw
 from hpex_hidet.script._errors import KernelError
 from hpex_hidet.script._foreign import advice as _advice
 from hpex_hidet.script._kernel import Kernel, kernel
+from hpex_hidet.script._random import new_seed, rand, randint, randn
 from hpex_hidet.script._vocabulary import (
+    argmax,
+    argmin,
+    atomic_add,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
     blocks,
     ceil_div,
     lanes,
     parallel,
     register_tensor,
     repeat,
+    scan,
     shared_tensor,
     shuffle_xor,
     spatial,
@@ -25,15 +36,26 @@ from hpex_hidet.script._vocabulary import (
 __all__ = [
     "Kernel",
     "KernelError",
+    "argmax",
+    "argmin",
+    "atomic_add",
+    "atomic_cas",
+    "atomic_max",
+    "atomic_min",
     "blocks",
     "ceil_div",
     "custom_op",
     "draw",
     "kernel",
     "lanes",
+    "new_seed",
     "parallel",
+    "rand",
+    "randint",
+    "randn",
     "register_tensor",
     "repeat",
+    "scan",
     "shared_tensor",
     "shuffle_xor",
     "spatial",

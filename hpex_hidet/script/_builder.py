@@ -15,6 +15,7 @@ from hidet.ir.tools import collect, infer_type
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet.script import _values as values
+from hpex_hidet.script._effects import Effects
 from hpex_hidet.script._errors import Location, Mistake
 
 _GUESSED_TURNS = 256  # of a loop whose length the host cannot tell
@@ -63,6 +64,7 @@ class Builder:
         """What each check would report. A checked program writes the number of the first that fails to `fault`."""
         self.assertions: list[tuple[Expr, Location, str]] = []
         """For the host to test before each launch."""
+        self.effects = Effects()
         self.read, self.written = set[str](), set[str]()
         self.limits: dict[Var, Any] = {}
         """What each loop's counter stays below."""

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,22 +16,30 @@ from hpex_hidet.script import _values as values
 from hpex_hidet.script._errors import Mistake
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Hidet's use of `ast`
+    from _hpex_kernels.lib import fp8
     from _hpex_kernels.lib.cpu.elements import Elements
+    from _hpex_kernels.lib.cpu.fp8 import NearestFp8Elements
     from _hpex_kernels.lib.cuda.elements import PACK, WIDEN
 
 library: dict[str, Function] = {}
 """The functions of `lib/` that some kernel has called."""
 
 
-def _call(function: Function, *arguments: Expr) -> Expr:
+def call_library(function: Function, *arguments: Expr) -> Expr:
     library[function.name] = function
     return Call(Var(None, FuncType.from_func(function), name=function.name), arguments)
 
 
 @functools.cache
-def _vectors(name: Any, lanes: int) -> Elements:
+def _vectors(name: Any, lanes: int) -> Elements | NearestFp8Elements:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return Elements(name, lanes)
+        return (NearestFp8Elements if name in fp8.FORMATS else Elements)(name, lanes)
+
+
+@functools.cache
+def _fp8_converter(make: Callable[[str, DataType], Function], name: str) -> Function:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return make(name, dtypes.f32)
 
 
 class Format(NamedTuple):
@@ -42,26 +51,34 @@ class Format(NamedTuple):
     def is_half(self) -> bool:
         return self.name in WIDEN
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.name in fp8.FORMATS
+
     def decode(self, item: Expr, target: Target) -> Expr:
+        if self.is_fp8:
+            return call_library(_fp8_converter(fp8.decoder, self.name), Cast(item, dtypes.u32))
         if not self.is_half:
             return item if self.item == values.TYPES[self.kind] else Cast(item, values.TYPES[self.kind])
         if target.is_cpu:
             return values.from_header(f"from_{self.name}", float, item)
-        return _call(WIDEN[self.name], item)
+        return call_library(WIDEN[self.name], item)
 
     def encode(self, value: Any, target: Target) -> Expr:
         number = values.convert(self.kind, value)
+        if self.is_fp8:
+            return Cast(call_library(_fp8_converter(fp8.nearest_encoder, self.name), number), self.item)
         if not self.is_half:
             return number if self.item == values.TYPES[self.kind] else Cast(number, self.item)
         if target.is_cpu:
             return values.from_header(f"to_{self.name}", self.item, number)
-        return Cast(_call(PACK[self.name], number, values.convert(float, 0.0)), self.item)
+        return Cast(call_library(PACK[self.name], number, values.convert(float, 0.0)), self.item)
 
     def load_vector(self, address: Expr, count: Expr, target: Target) -> Expr:
-        return _call(_vectors(self.name, target.lanes).load, address, count)
+        return call_library(_vectors(self.name, target.lanes).load, address, count)
 
     def store_vector(self, address: Expr, vector: Expr, count: Expr, target: Target) -> Expr:
-        return _call(_vectors(self.name, target.lanes).store, address, vector, count)
+        return call_library(_vectors(self.name, target.lanes).store, address, vector, count)
 
 
 FORMATS = {
@@ -70,6 +87,7 @@ FORMATS = {
         Format("float32", dtypes.f32, float),
         Format("float16", dtypes.u16, float),
         Format("bfloat16", dtypes.u16, float),
+        *(Format(name, dtypes.u8, float) for name in fp8.FORMATS),
         Format("int64", dtypes.i64, int),
         Format("int32", dtypes.i32, int),
         Format("int16", dtypes.i16, int),

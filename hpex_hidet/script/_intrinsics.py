@@ -226,11 +226,6 @@ def _prod(builder: Builder, items: Any) -> Any:
     return loops.product(tuple(items))
 
 
-@_means(print)
-def _print(builder: Builder, *_: Any, **__: Any) -> None:
-    raise Mistake("a kernel cannot print; store the value in a tensor, or use assert")
-
-
 def _of_floats(function: Callable[..., Any], meaning: Callable[..., Any], builder: Builder, *numbers: Any) -> Any:
     if not values.varies(numbers) and all(map(values.is_number, numbers)):
         return function(*numbers)

@@ -1,5 +1,6 @@
 """Launches one call of a user's kernel, and reports its faults at their lines."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from hpex_hidet.tuning._users import Expected, UserSubject, scratch_copies
 
 Answers = Callable[["Launcher"], list[Expected]]
 """Runs a reference on a call's arguments, for the tuner."""
+_PLAIN = contextlib.nullcontext(list[Tensor]())
 
 
 @dataclasses.dataclass
@@ -65,19 +67,21 @@ class Launcher:
 
     def _source(self, schedule: Any) -> Program | str:
         try:
-            return self.verified(self.variant.lowered(self.call.problem, schedule)).program
+            program = self.verified(self.variant.lowered(self.call.problem, schedule)).program
         except KernelError as error:
             return str(error)
+        return program if program.parameters == self.default.program.parameters else "it or the default alone prints"
 
     def _subject(self, answers: Answers | None) -> UserSubject:
         self.verified(self.default)
         names, programs = list(self.call.tensors), [self._source(point) for point in self.variant.body.schedules]
         expected = answers(self) if answers else None
+        logs = self.default.effects.silent_arguments(self.call.place) if self.default.effects else []
         return UserSubject(
             self.variant.kernel.name,
             self.device.target,
             programs,
-            list(self.on_copies().call.tensors.values()),
+            [*self.on_copies().call.tensors.values(), *logs],
             self.call.scalars,
             outputs=[names.index(name) for name in ([e.name for e in expected] if expected else self.outputs)],
             blank=[names.index(name) for name in self.blank_outputs],
@@ -126,10 +130,11 @@ class Launcher:
         lowered, tensors = self.verified(self.variant.lowered(plan.build.problem, plan.schedule)), self.call.tensors
         for name in lowered.written:
             check_writable(name, tensors[name])
-        if capture.current_tape() is None:
-            _start(self.variant, plan, list(tensors.values()), self.call.scalars)
-        else:
-            _start_on_tape(self.variant, plan, self.call, lowered)
+        with lowered.effects.around_launch(self.call.place, self.call.scalars) if lowered.effects else _PLAIN as logs:
+            if capture.current_tape() is None:
+                _start(self.variant, plan, [*tensors.values(), *logs], self.call.scalars)
+            else:
+                _start_on_tape(self.variant, plan, self.call, lowered)
         torch.autograd.graph.increment_version([tensors[name] for name in lowered.written])
 
 

@@ -19,6 +19,7 @@ from hpex_hidet._runtime.lowering import lower as runtime
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._arguments import Known, Problem, TensorSpec
 from hpex_hidet.script._builder import Builder, Stage
+from hpex_hidet.script._effects import Effects
 from hpex_hidet.script._errors import Location
 from hpex_hidet.script._expressions import Helper
 from hpex_hidet.script._formats import FORMATS, library
@@ -39,6 +40,7 @@ class Lowered:
     assertions: list[tuple[Callable[[Sequence[Any]], bool], Location, str]]
     """Each test takes the scalars."""
     sites: list[tuple[Location, str]]
+    effects: Effects | None = None
 
 
 def _view(name: str, spec: TensorSpec, scalars: list[Var]) -> View:
@@ -115,12 +117,13 @@ def lower(body: Helper, problem: Problem, schedule: Mapping[str, Any], target: T
     arguments = arguments_of(problem, builder.scalars)
     if inline(builder, reads, body, (), {**arguments, **schedule}) is not None:
         raise where.error("a kernel returns nothing; it writes its results to tensors that it is given")
-    if not builder.written:
+    if not (builder.written or builder.effects.lines):
         raise where.error("this kernel writes to none of its tensors")
-    pointers = [view.memory for view in arguments.values() if isinstance(view, View)]
+    pointers = [view.memory for view in arguments.values() if isinstance(view, View)] + builder.effects.parameters
     try:
         source = _program(where.function, [*pointers, builder.fault, *builder.scalars], builder, problem.is_aliased)
     except RecursionError:
         raise where.error("an expression is nested too deeply; give some of its parts names") from None
     assertions = [(_test(builder, test, location), location, text) for test, location, text in builder.assertions]
-    return Lowered(source, builder.read, builder.written, assertions, builder.sites)
+    effects = builder.effects.found_in(source.source)
+    return Lowered(source, builder.read, builder.written, assertions, builder.sites, effects)

@@ -69,14 +69,18 @@ def in_order(builder: Builder, name: str, run: Callable[[Body], None]) -> Expr:
     return total
 
 
+def of_block(builder: Builder, name: str, own: Expr) -> Expr:
+    """Of one value from each thread of a GPU's block. Every thread gets the result."""
+    kind, warps = values.kind(own), builder.stages[-1].threads // WARP
+    of_warps, reduce = new_array(builder, "of_warps", kind, (warps,)).memory, f"script::{name.title()}, {warps}"
+    return builder.declare(name, values.from_header(f"reduce_block<{reduce}>", kind, own, of_warps))
+
+
 def in_parallel(builder: Builder, name: str, run: Callable[[Body, tuple[Var, int] | None], None]) -> Expr:
     """The terms are grouped in a fixed way, so the result repeats bit for bit."""
     operation = f"script::{name.title()}"
     if not builder.target.is_cpu:
-        own = in_order(builder, name, lambda accumulate: run(accumulate, None))
-        kind, warps = values.kind(own), builder.stages[-1].threads // WARP
-        of_warps = new_array(builder, "of_warps", kind, (warps,)).memory
-        return builder.declare(name, values.from_header(f"reduce_block<{operation}, {warps}>", kind, own, of_warps))
+        return of_block(builder, name, in_order(builder, name, lambda accumulate: run(accumulate, None)))
 
     partial, lane, updates = Var("partial", tensor_type(i64, [WAYS])), Var("lane", i64), list[BufferStoreStmt]()
 

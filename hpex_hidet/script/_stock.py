@@ -50,7 +50,12 @@ _MATHS: dict[str, Callable[..., Any]] = {
     "isinf": lambda x: values.binary(ast.Eq, values.maths("fabs", x), math.inf),
     "isfinite": lambda x: values.less(values.maths("fabs", x), math.inf),
 }
-_USABLE_DTYPES = {"uint16", "uint32", "uint64", *(name for name, form in FORMATS.items() if not form.is_half)}
+_USABLE_DTYPES = {
+    "uint16",
+    "uint32",
+    "uint64",
+    *(name for name, form in FORMATS.items() if not (form.is_half or form.is_fp8)),
+}
 
 
 def _item_type(kind: Any) -> Any:
@@ -64,7 +69,7 @@ class _WithoutHidetsLibrary(IRRewriter):
 
     def _check(self, kind: Any) -> None:
         if isinstance(item := _item_type(kind), DataType) and item.name not in _USABLE_DTYPES:
-            raise Mistake(f"a @hidet.script function cannot use {item.name} here; @script.kernel has the 16-bit floats")
+            raise Mistake(f"a @hidet.script function cannot use {item.name} here; @script.kernel has the narrow floats")
 
     def visit_Var(self, variable: expr.Var) -> expr.Expr:
         if isinstance(variable, expr.SymbolVar):

@@ -1,6 +1,7 @@
-"""The names that a kernel imports. `_intrinsics.py` gives them their meaning inside one."""
+"""The names that a kernel imports. `_intrinsics.py` and its like give them their meaning inside one."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from hidet.ir import mapping
@@ -72,3 +73,41 @@ def syncthreads() -> None:
 def shuffle_xor(value: Any, distance: Any) -> Any:
     """The `value` of the thread whose number is this one's `^ distance`. All 32 threads of a warp must call it."""
     _only_in_kernels("shuffle_xor")
+
+
+def argmax(terms: Iterable[Any]) -> Any:
+    """`argmax(x[i, j] for j in parallel(n))` is the lowest `j` whose term is largest, or -1 for none. A NaN wins."""
+    _only_in_kernels("argmax")
+
+
+def argmin(terms: Iterable[Any]) -> Any:
+    """As `argmax`, for the smallest term. A NaN wins here too."""
+    _only_in_kernels("argmin")
+
+
+def scan(terms: Iterable[Any], combine: Callable[[Any, Any], Any] = operator.add) -> Iterable[Any]:
+    """`for j, total in scan(x[i, j] for j in parallel(n))` gives each `j` the total of the terms up to its own.
+
+    `combine(earlier, later)` must be associative. A term may be a tuple of numbers.
+    """
+    _only_in_kernels("scan")
+
+
+def atomic_add(tensor: Any, index: Any, value: Any) -> Any:
+    """`tensor[index] += value` as one step, which any number of workers may take at once. Returns the old value."""
+    _only_in_kernels("atomic_add")
+
+
+def atomic_max(tensor: Any, index: Any, value: Any) -> Any:
+    """As `atomic_add`, but it keeps the larger of the two. A NaN wins."""
+    _only_in_kernels("atomic_max")
+
+
+def atomic_min(tensor: Any, index: Any, value: Any) -> Any:
+    """As `atomic_add`, but it keeps the smaller of the two. A NaN wins."""
+    _only_in_kernels("atomic_min")
+
+
+def atomic_cas(tensor: Any, index: Any, expected: Any, value: Any) -> Any:
+    """Stores `value` if `tensor[index] == expected`, as one step. Returns the old value."""
+    _only_in_kernels("atomic_cas")

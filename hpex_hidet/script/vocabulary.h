@@ -1,4 +1,4 @@
-// What atomics and scans call. It follows script.h.
+// What atomics, argmax, scans and print call. It follows script.h.
 namespace script {
 template <int BYTES> struct Unsigned;
 template <> struct Unsigned<2> { typedef uint16_t Type; };
@@ -35,9 +35,20 @@ template <class T> INLINE T fetch_add(T *place, T term) { return __atomic_fetch_
 #endif
 
 // Marks an atomic's result, so that the reader can tell whether the kernel uses it.
-template <class T> INLINE T old_value(T value) { return value; }
+template <int SITE, class T> INLINE T old_value(T value) { return value; }
 
-#ifndef ON_CPU
+// Orders floats as ints, with both zeros equal and every NaN above infinity.
+INLINE int64_t rank_of(float a) {
+    Item<float> item = {a};
+    int32_t size = item.bits & 0x7fffffff;
+    return a != a ? 0x7fffffff : a < 0 ? -size : size;
+}
+
+INLINE int64_t word_of(float a) { return Item<float>{a}.bits; }
+
+#ifdef ON_CPU
+template <int I> INLINE float lane_of(vec a) { return a[I]; }
+#else
 // The value of the lane that is `distance` lower. The lowest lanes get one of the highest's.
 template <class T> INLINE T shuffle_up(T a, int distance) { return __shfl_sync(~0u, a, (threadIdx.x - distance) % 32, 32); }
 INLINE int64_t shuffle_up(int64_t a, int distance) {

@@ -78,6 +78,18 @@ def test_matmul_under_other_schedules(make):
             example("matmul").check(torch.matmul, a, b, c)
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [(0, torch.float32), (13, torch.float32), pytest.param(13, torch.bfloat16, marks=pytest.mark.slow)],
+)
+def test_rms_norm(make, rows, dtype):
+    x, weight = (make.normal(*shape, dtype=dtype).requires_grad_() for shape in [(2, rows, 300), (300,)])
+    grad = make.normal(2, rows, 300, dtype=dtype)
+    y, exact = example("rms_norm")(x, weight, 0.1), torch.rms_norm(x.double(), (300,), weight.double(), 0.1)
+    torch.testing.assert_close(y, exact.to(dtype))
+    torch.testing.assert_close(*(torch.autograd.grad(result, (x, weight), grad) for result in (y, exact)))
+
+
 def test_nvrtc_compiles_the_examples_without_spills():
     x = torch.ones(4, 4, dtype=torch.bfloat16)
     for name, arguments in {"add": (x, x[0]), "relu": (x,), "topk": (x, 2), "matmul": (x, x + 1, x + 2)}.items():

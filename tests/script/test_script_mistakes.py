@@ -14,6 +14,8 @@ from __future__ import annotations
 import math, torch
 from hpex_hidet import script
 from hpex_hidet.script import *
+from hidet.lang import cuda
+language = type(math)('triton.language')
 OUTSIDE, NUMBERS, total = torch.ones(3), [1, 2], 5
 def endless(n):
     return endless(n + 1)  # there
@@ -73,7 +75,26 @@ def assert_reported(caught, place):
         (LOOP + "for j in unrolled(3):\n    break  # here", "`break` works only"),
         (LOOP + "for j in unrolled(10**6):  # here\n    pass", "4096 times at most"),
         (LOOP + "return  # here", "`continue` ends its turn"),
-        (LOOP + "print(i)  # here", "cannot print"),
+        (LOOP + "print(x)  # here", "got the tensor x"),
+        (LOOP + "print(f'{x[i]:d}')  # here", "Unknown format code 'd'"),
+        (LOOP + "print(i, file=None)  # here", "sep and end, got file"),
+        (LOOP + "atomic_add(out[i], 0, 1)  # here", "takes a tensor and then an index, got a run-time float"),
+        (LOOP + "atomic_add(out, (i, 0), 1)  # here", "out has 1 axes, got 2"),
+        (LOOP + "atomic_max(register_tensor(int, [2]), 0, 0.5)  # here", "would cut this float short"),
+        (LOOP + "out[i] = rand(x, i)  # here", "the int64 tensor that script.new_seed gives, got float32"),
+        (LOOP + "out[i] = rand(1, x[i])  # here", "index of a random number must be an int"),
+        (LOOP + "out[i] = rand(new_seed('cpu'), i)  # here", "call new_seed before the kernel"),
+        (LOOP + "out[i] = argmax(x)  # here", "takes a generator with one `for`"),
+        (LOOP + "out[i] = argmin(v for v in (1.5, 2.5))  # here", "the index of argmin's loop must be an int"),
+        (LOOP + "for j, t in scan(j for j in range(n) if j):  # here\n    pass", "with no `if`"),
+        (LOOP + "for j, t in scan((j for j in range(n)), math.pow):  # here\n    pass", "make the term a float"),
+        ("for j, t in scan(x[j] for j in parallel(n)):  # here\n  out[j] = t", "scan must be inside a loop over"),
+        ("i = tl.program_id(0)  # here", "none of Triton's names .see docs/from-triton.md"),
+        ("i = language.program_id(0)  # here", "Triton's program_id; loop over parallel.*from-triton.md"),
+        ("i = script.program_id(0)  # here", "loop over parallel.*from-triton.md"),
+        ("i = cuda.threadIdx.x  # here", "CUDA's threadIdx; write `for block, thread in.*from-triton.md"),
+        (LOOP + "cuda.atomic_add(~out[i], 1.0)  # here", r"write script.atomic_add\(tensor, index, value.*from-triton"),
+        (LOOP + "cuda.mma_sync(None, ~x[0], ~x[0], ~out[0])  # here", "multiply tiles with `@`.*from-triton.md"),
         (LOOP + "syncthreads()  # here", "inside a loop over blocks"),
         (LOOP + "with x:  # here\n    pass", "this part of Python"),
         ("for i in range(n):  # here\n  out[i] = 1", "inside a loop over parallel"),
@@ -90,6 +111,12 @@ def test_a_mistake_is_reported_at_its_line(kernel_of, body, message):
     with pytest.raises(script.KernelError, match=message) as caught:
         kernel(torch.ones(5), torch.ones(5))
     assert_reported(caught, place)
+
+
+def test_a_grid_is_refused(kernel_of):
+    kernel, _ = kernel_of(LOOP + "out[i] = 1")
+    with pytest.raises(TypeError, match=r"call kernel\(...\) with no grid.*from-triton.md"):
+        kernel[(4,)](torch.ones(5), torch.ones(5))
 
 
 def test_a_mistake_in_a_helper_shows_the_calls_that_led_to_it(kernel_of):
