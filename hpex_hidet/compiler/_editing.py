@@ -1,7 +1,6 @@
 """The changes that are made to a graph: tidying it, putting a replacement in, and giving results their old strides."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -93,7 +92,7 @@ def put_in(root: Node, replacement: Replacement) -> list[Node]:
 
 
 @stand_in
-def laid_out(x: Tensor, order: Sequence[int]) -> Tensor:
+def laid_out(x: Tensor, order: list[int]) -> Tensor:
     """Dense, with its axes in this order in memory."""
     if (ordered := x.permute(order)).is_contiguous():
         return x

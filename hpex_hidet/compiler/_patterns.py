@@ -257,7 +257,7 @@ def half_of(node: Any) -> tuple[Node, Share] | None:
             steps = zip(part.shape[:-1], part.stride(), whole.stride(), strict=False)
             is_alike = whole.shape[-1] == 2 * half and all(size == 1 or own == other for size, own, other in steps)
             step, offset = whole.stride(-1), part.storage_offset() - whole.storage_offset()
-            places: dict[Share, Any] = dict(first=(0, 1), second=(half, 1), even=(0, 2), odd=(1, 2))  # type: ignore[assignment]
+            places: dict[Share, Any] = dict(first=(0, 1), second=(half, 1), even=(0, 2), odd=(1, 2))
             for share, (start, stride) in places.items():
                 if is_alike and step != 0 and part.stride(-1) == stride * step and offset == start * step:
                     return source, share

@@ -20,7 +20,8 @@ Kind = Literal[
     "rope",
     "written-out attention",
 ]
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 STAND_INS: set[Callable[..., Any]] = set()
 

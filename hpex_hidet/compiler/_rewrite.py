@@ -6,14 +6,19 @@ since tracing it to ATen once more would slow down each compile that Inductor's 
 
 import functools
 import hashlib
+import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch.fx import Graph, GraphModule, Node
 
+from hpex_hidet._runtime import settings
+from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet.compiler import _nodes as nodes
 from hpex_hidet.compiler._attention import attentions
 from hpex_hidet.compiler._choice import reason_to_leave
@@ -56,7 +61,9 @@ def _is_wrapped(node: Node) -> bool:
 
 
 def _place(node: Node) -> str:
+    """The innermost line that is not torch's."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)] or frames
     return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
 
@@ -67,6 +74,19 @@ def _reason_to_leave(root: Node, replacement: Replacement, keeps_random: bool) -
     return obstacle(root, replacement) or reason_to_leave(replacement.kind, held.device, held.dtype)
 
 
+def _offers(root: Node, recognisers: Sequence[Recogniser], keeps_random: bool) -> Iterator[tuple[Replacement, Entry]]:
+    for recognise in recognisers:
+        try:
+            for one in recognise(root):
+                yield one, Entry(one.kind, _place(root), _reason_to_leave(root, one, keeps_random))
+        except Exception as error:  # it has only read the graph, which Inductor can still compile
+            if settings.strict():
+                raise
+            warnings.warn(
+                f"hpex_hidet leaves {_place(root)} to Inductor, as reading it raised {one_line(error)}", stacklevel=1
+            )
+
+
 def _rewrite_graph(graph: Graph, keeps_random: bool) -> list[Entry]:
     nodes.mark_unusual(graph)
     tidy(graph)
@@ -75,8 +95,7 @@ def _rewrite_graph(graph: Graph, keeps_random: bool) -> list[Entry]:
         for root in reversed(list(graph.nodes)):  # so that the largest pattern is met first
             if root._erased or not nodes.is_float(root):
                 continue
-            for replacement in (one for recognise in recognisers for one in recognise(root)):
-                entry = Entry(replacement.kind, _place(root), _reason_to_leave(root, replacement, keeps_random))
+            for replacement, entry in _offers(root, recognisers, keeps_random):
                 if not entry.reason:
                     entries.append(entry)
                     results += put_in(root, replacement)

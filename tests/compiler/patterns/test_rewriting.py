@@ -130,6 +130,13 @@ def test_a_gpu_keeps_what_torch_does_faster(monkeypatch):
     assert ours() == ["written-out attention"]
 
 
+def test_a_recogniser_that_fails_costs_only_its_own_pattern(monkeypatch):
+    monkeypatch.delenv("HPEX_HIDET_STRICT")
+    monkeypatch.setattr("hpex_hidet.compiler._gates.half_of", lambda node: 1 / 0)
+    with pytest.warns(UserWarning, match=r"leaves test_rewriting.py:\d+ to Inductor, as reading it raised"):
+        assert replaced_in(block, *operands()).keys() == IN_BLOCK.keys() - {"gate"}
+
+
 def test_a_gradient_inside_the_graph_keeps_its_own_gradient():
     def slope(x, w):
         return torch.func.grad(lambda x: F.gelu(x * scale_of(x) @ w).sum())(x)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from helpers import run_python
 from hpex_hidet import compiler
+from hpex_hidet.compiler import _backend
 
 pytestmark = pytest.mark.slow
 
@@ -45,28 +47,32 @@ def test_a_model_of_hugging_faces_trains_as_it_did(family, settings, attention, 
     assert compiler.report().replaced == expected
 
 
-class Layer(nn.Module):
+class ThreeBuckets(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.both = nn.RMSNorm(32), nn.Linear(32, 64)
+        self.layers = nn.ModuleList(nn.Sequential(nn.RMSNorm(512), nn.Linear(512, 1024)) for _ in range(3))
 
     def forward(self, x):
-        gate, up = self.both(self.norm(x)).chunk(2, -1)
-        return F.silu(gate) * up
+        for layer in self.layers:
+            gate, up = layer(x).chunk(2, -1)
+            x = F.silu(gate) * up
+        return x
 
 
 def test_each_bucket_of_ddp_is_rewritten():
-    stock, x = nn.Sequential(Layer(), Layer(), Layer()), torch.randn(4, 32)
+    stock, x = ThreeBuckets(), torch.randn(4, 512)
     ours = copy.deepcopy(stock)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         compiler.report(clear=True)
-        parallel = nn.parallel.DistributedDataParallel(ours, bucket_cap_mb=0.01)
-        torch.compile(parallel, backend="hpex_hidet")(x).square().mean().backward()
+        parallel = nn.parallel.DistributedDataParallel(ours, bucket_cap_mb=1)
+        with mock.patch.object(_backend, "rewrite", wraps=_backend.rewrite) as rewrite:
+            torch.compile(parallel, backend="hpex_hidet")(x).square().mean().backward()
     finally:
         torch.distributed.destroy_process_group()
     stock(x).square().mean().backward()
     assert_same_gradients(ours, stock)
+    assert rewrite.call_count > 1
     assert compiler.report().replaced == {"rms_norm": 3, "linear": 3, "gate": 3}
 
 
