@@ -49,6 +49,11 @@ def arranged(x: Tensor, order: Sequence[int | None]) -> Tensor:
     ]
 
 
+@stand_in
+def regrouped(x: Tensor, leading: Sequence[int]) -> Tensor:
+    return x.reshape(*leading, *x.shape[-2:])
+
+
 class _Matrices(NamedTuple):
     """A node's tensor, seen as `[..., tokens, channels]`."""
 
@@ -217,26 +222,60 @@ def _masking(found: Scores, q: _Matrices, k: _Matrices) -> tuple[Any, Any, bool]
     return (attention_over_fill, hidden, causal) if len(scores) == 1 and not found.biases else None
 
 
+def _spelled(frame: torch.Size) -> list[int] | None:
+    """As `reshape` takes it, if at most one size is dynamic."""
+    sizes = [-1 if (known := nodes.static(size)) is None else known for size in frame]
+    return sizes if sizes.count(-1) <= 1 else None
+
+
+def _frames(found: Scores, weights: Node, *operands: _Matrices) -> tuple[list[int], list[int]] | None:
+    """The leading axes that the masks are made for, and those of the result. None unless q, k and v can take them."""
+    first, last = (nodes.value(node).shape[:-2] for node in (found.product, weights))
+    is_whole = all(
+        nodes.hints(one.shape[:-2]) == nodes.hints(own) for one, own in zip(operands, (first, first, last), strict=True)
+    )
+    frame, *others = found.frames or [last]
+    inner, outer = _spelled(frame), _spelled(last)
+    return (
+        None
+        if not is_whole or any(other != frame for other in others) or inner is None or outer is None
+        else (inner, outer)
+    )
+
+
+def _one_op(root: Node, weights: Node, v: _Matrices, found: Scores) -> Replacement | None:
+    if not (pair := _queries_and_keys(found.product)) or not _fit(*pair, v):
+        return None
+    passed = [*found.nodes, root]
+    (q, q_scale), (k, k_scale) = (_unscaled(one, passed) for one in pair)
+    frames = _frames(found, weights, q, k, v) if found.is_regrouped else None
+    if not (masking := _masking(found, q, k)) or (found.is_regrouped and not frames):
+        return None
+    if frames:
+        (queries, keys, values), grouped = (Step(regrouped, one.step(), frames[0]) for one in (q, k, v)), False
+    else:
+        queries, (keys, values, grouped) = q.step(), _keys_and_values(q, k, v)
+    for operation, factor in found.factors:
+        queries = Step(operation, queries, factor)
+    function, mask, causal = masking
+    options = dict(dropout_p=found.dropout_p, is_causal=causal, enable_gqa=grouped, softcap=found.softcap)
+    step = Step(
+        function,
+        queries,
+        keys,
+        values,
+        mask,
+        {**options, "scale": found.scale * q_scale * k_scale},
+        nodes.value(root).dtype,
+    )
+    step = Step(regrouped, step, frames[1]) if frames else step
+    return Replacement("written-out attention", step, passed, draws=bool(found.dropout_p))
+
+
 def _written_out(root: Node) -> Iterator[Replacement]:
     for weights, v, order in _weights_and_values(root):
-        for found in scores_of(weights):
-            if not (pair := _queries_and_keys(found.product)) or not _fit(*pair, v):
-                continue
-            passed = [*found.nodes, root]
-            (q, q_scale), (k, k_scale) = (_unscaled(one, passed) for one in pair)
-            if not (masking := _masking(found, q, k)):
-                continue
-            function, mask, causal = masking
-            queries, (keys, values, grouped) = q.step(), _keys_and_values(q, k, v)
-            for operation, factor in found.factors:
-                queries = Step(operation, queries, factor)
-            scale = found.scale * q_scale * k_scale
-            options = dict(
-                dropout_p=found.dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped, softcap=found.softcap
-            )
-            step = Step(function, queries, keys, values, mask, options, nodes.value(root).dtype)
-            step = Step(arranged, step, order) if list(order) != sorted(order) else step
-            yield Replacement("written-out attention", step, passed, draws=bool(found.dropout_p))
+        for one in filter(None, (_one_op(root, weights, v, found) for found in scores_of(weights))):
+            yield one if list(order) == sorted(order) else one._replace(step=Step(arranged, one.step, order))
 
 
 def attentions(root: Node) -> Iterator[Replacement]:

@@ -12,16 +12,18 @@ from hpex_hidet.compiler._replacement import STAND_INS, Replacement, Step, stand
 from hpex_hidet.compiler._safety import is_pure, symbolic_numbers
 
 
-def _erase_if_unused(node: Node) -> None:
-    if not node._erased and not node.users and is_pure(node):
-        _erase(node)
-
-
 def _erase(node: Node) -> None:
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for input in inputs:
-        _erase_if_unused(input)
+    """With whatever only it needed."""
+    waiting = [node]
+    while waiting:
+        if not (node := waiting.pop())._erased:
+            inputs = node.all_input_nodes
+            node.graph.erase_node(node)
+            waiting += filter(_is_needless, inputs)
+
+
+def _is_needless(node: Node) -> bool:
+    return not node.users and is_pure(node)
 
 
 def _borrows_a_dtype(node: Node) -> bool:
@@ -41,8 +43,8 @@ def tidy(graph: Graph) -> None:
             call.input.replace_all_uses_with(node, lambda user, write=node: user > write)
         elif _borrows_a_dtype(node):
             node.target, node.args = "to", (call.input, held.dtype)
-    for node in reversed(graph.nodes):
-        _erase_if_unused(node)
+    for node in [*filter(_is_needless, graph.nodes)]:
+        _erase(node)
 
 
 @stand_in
@@ -86,8 +88,7 @@ def put_in(root: Node, replacement: Replacement) -> list[Node]:
         node.meta["example_value"] = nodes.value(old)
         old.replace_all_uses_with(node)
     for node in sorted(set(replacement.nodes), reverse=True):
-        if not node._erased:
-            _erase(node)
+        _erase(node)
     return list(new.values())
 
 

@@ -76,10 +76,11 @@ def _spellings() -> dict[Any, tuple[str, Signature, bool]]:
         name = _SYNONYMS.get(spelling, spelling)
         for word, in_place in (spelling, False), (f"{spelling}_", True):
             functions = (vars(home).get(word) for home in (torch, functional, torch.special, operator))
-            for target in word, *(function for function in functions if callable(function)):
+            for target in word, *filter(callable, functions):
                 found[target] = name, _SIGNATURES[name], in_place
-    for name, target in dict(add=operator.iadd, sub=operator.isub, mul=operator.imul, div=operator.itruediv).items():
-        found[target] = name, _SIGNATURES[name], True
+        found[f"__{spelling.rstrip('_')}__"] = found[spelling]
+    for name, word in dict(add="iadd", sub="isub", mul="imul", div="itruediv").items():
+        found[getattr(operator, word)] = found[f"__{word}__"] = name, _SIGNATURES[name], True
     found["where"] = "where", lambda input, condition, other: locals(), False
     found[getattr] = "attribute", lambda input, name: locals(), False
     for name in "softmax", "log_softmax":
@@ -104,6 +105,10 @@ UNKNOWN = Call("", {})
 
 
 _UNUSUAL = "hpex_hidet_unusual"
+_ALTERING = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
+}
 
 
 def _is_unusual(held: Any) -> bool:
@@ -115,8 +120,10 @@ def _is_unusual(held: Any) -> bool:
 
 def mark_unusual(graph: Graph) -> None:
     """No pattern sees a subclass, a sparse tensor, a size that depends on data, or a call that has one of those."""
+    # An op such as `unsqueeze_` has changed the fake tensor that earlier nodes hold too.
+    altered = {id(value(node)) for node in graph.nodes if getattr(node.target, "__name__", node.target) in _ALTERING}
     for node in graph.nodes:
-        if _is_unusual(value(node)):
+        if _is_unusual(value(node)) or (isinstance(value(node), Tensor) and id(value(node)) in altered):
             node.meta[_UNUSUAL] = True
 
 
@@ -164,6 +171,12 @@ def is_written(node: Node) -> bool:
 def hint(number: Any) -> Any:
     """What a symbolic number is in this call. It adds no guard, so whatever relies on it must."""
     return number.node.hint if isinstance(number, (torch.SymInt, torch.SymFloat)) else number
+
+
+def static(number: Any) -> Any:
+    """None if it may differ in another call."""
+    is_symbolic = isinstance(number, (torch.SymInt, torch.SymFloat))
+    return None if is_symbolic and not number.node.expr.is_number else hint(number)
 
 
 def hints(sizes: Sequence[Any]) -> list[Any]:

@@ -16,6 +16,8 @@ from hpex_hidet.compiler._triangles import uniform
 LEAST_FILL = -9984.0
 """A score this low counts as hidden. It is -10,000 in bfloat16."""
 
+_MOST_MASKS = 4
+
 SCORES, _CAP, _SHRINK = Operand("scores"), KeywordArg("cap"), KeywordArg("shrink")
 _SOFT_CAP = Product(Op("tanh", input=Product(SCORES, coefficient=_SHRINK)), coefficient=_CAP)
 _MAX = Op("max", is_over_rows, input=SCORES)
@@ -50,81 +52,112 @@ class Scores:
     factors: tuple[tuple[Any, Node], ...] = ()
     """Tensors that multiply or divide whole planes of scores, such as a learned temperature, with which they do."""
     product: Any = None
+    frames: tuple[torch.Size, ...] = ()
+    """The leading axes that the scores had at each mask or factor."""
+    is_regrouped: bool = False
+    """Whether the leading axes are merged or split on the way, as they are around a `bmm`."""
+
+    @property
+    def takes_masks(self) -> bool:
+        """Whether an earlier mask would still be one after the steps that are known."""
+        return self.softcap is None and not self.factors
+
+    def past(self, *passed: Node, **changes: Any) -> "Scores":
+        return replace(self, nodes=(*self.nodes, *passed), **changes)
+
+    def framed(self, node: Node, **changes: Any) -> "Scores":
+        return self.past(node, frames=(*self.frames, nodes.value(node).shape[:-2]), **changes)
 
 
 def _is_per_plane(node: Any) -> bool:
     return nodes.is_float(node) and set(nodes.hints(nodes.value(node).shape[-2:])) <= {1}
 
 
-def _steps_back(node: Node, found: Scores) -> Iterator[tuple[Any, Scores]]:
-    """Each way to see the node as one step from earlier scores. `found` has the later steps."""
+def _arithmetic(node: Node, found: Scores) -> Iterator[tuple[Any, Scores]]:
     name, given, _ = nodes.read(node)
-    passed, scale = replace(found, nodes=(*found.nodes, node)), found.scale
-    takes_masks = found.softcap is None and not found.factors
-    if nodes.is_copy(node):
-        yield given["input"], passed
-    if name == "sub" and takes_masks and not found.fills and (lowered := match(_LOWERED, node)):  # softmax ignores it
-        yield lowered.kwargs["scores"], replace(found, nodes=(*found.nodes, *lowered.nodes))
-    if name == "mul" and takes_masks and (capped := match(_SOFT_CAP, node)):
-        cap, shrink = capped.kwargs["cap"] * scale, capped.kwargs["shrink"]
-        if cap > 0:
-            yield (
-                capped.kwargs["scores"],
-                replace(found, nodes=(*found.nodes, *capped.nodes), softcap=cap, scale=cap * shrink),
-            )
-    if name in ("mul", "div", "add", "sub"):
-        pair = given["input"], given["other"]
-        for scores, other in [pair, pair[::-1]] if name in ("mul", "add") else [pair]:
-            if name in ("add", "sub"):
-                if takes_masks and nodes.is_float(other):
-                    yield scores, replace(passed, biases=(*found.biases, (other, scale if name == "add" else -scale)))
-            elif (factor := nodes.number(other)) is not None:
-                if 0 < factor < math.inf:
-                    yield scores, replace(passed, scale=scale * factor if name == "mul" else scale / factor)
-            elif _is_per_plane(other):
-                yield scores, replace(passed, factors=(*found.factors, (getattr(torch, name), other)))
-    ways = []
+    pair = given["input"], given["other"]
+    for scores, other in [pair, pair[::-1]] if name in ("mul", "add") else [pair]:
+        if name in ("add", "sub"):
+            if found.takes_masks and nodes.is_float(other):
+                bias = other, found.scale if name == "add" else -found.scale
+                yield scores, found.framed(node, biases=(*found.biases, bias))
+        elif (factor := nodes.number(other)) is not None:
+            if 0 < factor < math.inf:
+                yield scores, found.past(node, scale=found.scale * (factor if name == "mul" else 1 / factor))
+        elif _is_per_plane(other):
+            yield scores, found.framed(node, factors=(*found.factors, (getattr(torch, name), other)))
+
+
+def _filling(node: Node, found: Scores) -> Iterator[tuple[Any, Scores]]:
+    name, given, _ = nodes.read(node)
     if name == "masked_fill":
         ways = [(given["input"], given["mask"], True, given["value"])]
-    elif name == "where":
-        ways = [
-            (given["input"], given["condition"], False, given["other"]),
-            (given["other"], given["condition"], True, given["input"]),
-        ]
+    else:
+        ways = [(given["input"], given["condition"], False, given["other"])]
+        ways += [(given["other"], given["condition"], True, given["input"])]
     for scores, mask, hides, fill in ways:
-        if takes_masks and (score := _fill_of(fill)) is not None and score * scale <= LEAST_FILL:
-            yield scores, replace(passed, fills=(*found.fills, Fill(mask, hides, score * scale)))
+        if (score := _fill_of(fill)) is not None and score * found.scale <= LEAST_FILL:
+            yield scores, found.framed(node, fills=(*found.fills, Fill(mask, hides, score * found.scale)))
+
+
+def _steps_back(node: Node, found: Scores) -> Iterator[tuple[Any, Scores]]:
+    """Each way to see the node as one step from earlier scores. `found` has the later steps."""
+    name = nodes.read(node).name
+    if name == "sub" and found.takes_masks and not found.fills and (lowered := match(_LOWERED, node)):
+        yield lowered.kwargs["scores"], found.past(*lowered.nodes)  # a softmax is blind to it
+    if name == "mul" and found.takes_masks and (capped := match(_SOFT_CAP, node)) and capped.kwargs["cap"] > 0:
+        cap = capped.kwargs["cap"] * found.scale
+        yield capped.kwargs["scores"], found.past(*capped.nodes, softcap=cap, scale=cap * capped.kwargs["shrink"])
+    if name in ("mul", "div", "add", "sub"):
+        yield from _arithmetic(node, found)
+    elif name in ("masked_fill", "where") and found.takes_masks:
+        yield from _filling(node, found)
 
 
 def _fill_of(node: Any) -> float | None:
     return uniform(node) if (number := nodes.number(node)) is None else number
 
 
-def _follow(node: Any, shape: torch.Size, found: Scores) -> Iterator[Scores]:
-    # A mask that widened the scores would need more than one result for each query.
-    if not nodes.is_float(node) or nodes.hints(nodes.value(node).shape) != nodes.hints(shape):
-        return
+def _before_copies(node: Node, found: Scores) -> tuple[Node, Scores]:
+    """And before reshapes that keep each plane of scores whole."""
+    while nodes.is_copy(node) or nodes.is_reshape(node):
+        source = nodes.read(node).input
+        shape, earlier = (nodes.value(one).shape for one in (node, source))
+        if nodes.hints(shape[-2:]) != nodes.hints(earlier[-2:]) or shape[-2:] != earlier[-2:]:
+            break
+        node, found = (
+            source,
+            found.past(node, is_regrouped=found.is_regrouped or nodes.hints(shape) != nodes.hints(earlier)),
+        )
+    return node, found
+
+
+def _follow(node: Node, found: Scores) -> Iterator[Scores]:
+    node, found = _before_copies(node, found)
     name, given, _ = nodes.read(node)
     if name in ("matmul", "einsum"):
-        yield replace(found, nodes=(*found.nodes, node), product=node)
+        yield found.past(node, product=node)
     elif name == "baddbmm":
         alpha, beta = (nodes.number(given[key]) for key in ("alpha", "beta"))
-        if alpha and beta is not None and not (beta and (found.softcap or found.factors)):
-            biases = (*found.biases, (given["input"], found.scale * beta)) if beta else found.biases
-            yield replace(found, nodes=(*found.nodes, node), product=node, biases=biases, scale=found.scale * alpha)
-    else:
+        if alpha and beta == 0:
+            yield found.past(node, product=node, scale=found.scale * alpha)
+        elif alpha and beta and found.takes_masks:
+            biases = *found.biases, (given["input"], found.scale * beta)
+            yield found.framed(node, product=node, scale=found.scale * alpha, biases=biases)
+    elif len(found.frames) <= _MOST_MASKS:
         for earlier, further in _steps_back(node, found):
-            yield from _follow(earlier, shape, further)
+            # A mask that widened the scores would need more than one result for each query.
+            if nodes.is_float(earlier) and nodes.hints(nodes.value(earlier).shape) == nodes.hints(
+                nodes.value(node).shape
+            ):
+                yield from _follow(earlier, further)
 
 
 def scores_of(weights: Node) -> Iterator[Scores]:
-    passed: list[Node] = []
-    call, dropout_p = nodes.read(weights := nodes.uncast(weights, passed)), 0.0
-    if call.name == "dropout":
-        if (dropout_p := nodes.number(call.arguments["p"])) is None or call.arguments["training"] is not True:  # type: ignore[assignment]
+    weights, found = _before_copies(weights, Scores())
+    if (call := nodes.read(weights)).name == "dropout":
+        if (dropout_p := nodes.number(call.arguments["p"])) is None or call.arguments["training"] is not True:
             return
-        passed.append(weights)
-        weights = call.input
-    if nodes.read(nodes.uncast(weights, [])).name in ("softmax", "div", "mul") and (found := match(_SOFTMAX, weights)):
-        last = Scores(nodes=(*passed, *found.nodes), dropout_p=dropout_p)
-        yield from _follow(found.kwargs["scores"], nodes.value(weights).shape, last)
+        weights, found = _before_copies(call.input, found.past(weights, dropout_p=dropout_p))
+    if nodes.read(weights).name in ("softmax", "div", "mul") and (softmax := match(_SOFTMAX, weights)):
+        yield from _follow(softmax.kwargs["scores"], found.past(*softmax.nodes))

@@ -26,6 +26,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda input, mask, value: value if mask else input,
     "where": lambda condition, input, other: input if condition else other,
 }
+_OTHERS = "getitem", "tril", "triu", "cast", "contiguous", "expand"
 _ORDER = "condition", "input", "mask", "other", "value"
 
 
@@ -40,9 +41,7 @@ def _static(number: Any) -> Any:
     """None unless it is the same in every call."""
     if nodes.is_tensor(number):
         return nodes.number(number)
-    if isinstance(number := nodes.value(number), (torch.SymInt, torch.SymFloat)):
-        return nodes.hint(number) if number.node.expr.is_number else None
-    return number if isinstance(number, (int, float)) else None
+    return known if isinstance(known := nodes.static(nodes.value(number)), (int, float)) else None
 
 
 def _same_plane(a: Node, b: Node) -> bool:
@@ -105,12 +104,12 @@ def _writes_before(node: Node) -> int:
     return count
 
 
-def _rounded(number: float, dtype: torch.dtype) -> float:
+def _rounded(found: Triangles, dtype: torch.dtype) -> Triangles | None:
     if dtype is torch.bool:
-        return bool(number)
+        return Triangles(*map(bool, found))
     if not dtype.is_floating_point:
-        return number if number in (0, 1) else math.nan
-    return math.copysign(math.inf, number) if abs(number) > torch.finfo(dtype).max else number
+        return found if set(found) <= {0, 1} else None
+    return Triangles(*(math.copysign(math.inf, one) if abs(one) > torch.finfo(dtype).max else one for one in found))
 
 
 def _keeps_corner(call: nodes.Call) -> bool:
@@ -128,10 +127,14 @@ def _of_call(node: Node, call: nodes.Call) -> Triangles | None:
         return None if fill is None else Triangles(fill, fill)
     if name in _COMPARISONS and (compared := _compared(call)):
         return compared
-    operands = [given[key] for key in _ORDER if key in given]
-    found = [_triangles(one, is_overwritten=in_place and one is call.input) for one in operands]
-    if not (known := [one for one in found if one]) or len(known) < len(found):
+    is_bitwise = name.startswith("logical") and nodes.value(node).dtype is not torch.bool
+    if is_bitwise or not (name in _ELEMENTWISE or name in _OTHERS or nodes.is_reshape(node)):
         return None
+    operands, known = [given[key] for key in _ORDER if key in given], []
+    for operand in operands:
+        if not (found := _triangles(operand, is_overwritten=in_place and operand is call.input)):
+            return None
+        known.append(found)
     if name == "getitem" and _keeps_corner(call):
         return known[0]
     if any(
@@ -155,7 +158,7 @@ def _triangles(node: Any, is_overwritten: bool = False) -> Triangles | None:
     if not is_overwritten and nodes.value(node)._version != _writes_before(node):  # something else changes it
         return None
     found = _of_call(node, call)
-    return found and Triangles(*(_rounded(number, nodes.value(node).dtype) for number in found))
+    return found and _rounded(found, nodes.value(node).dtype)
 
 
 def triangles(mask: Node, queries: Any, keys: Any) -> Triangles | None:

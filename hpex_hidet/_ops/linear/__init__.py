@@ -127,7 +127,11 @@ def gradients(
         dx = first_derivative(product, matrix.view(grad.shape), weight, None, grad.dtype)
     if needs[1]:
         assert x is not None
-        dweight = first_derivative(product, matrix.mT, x.reshape(rows, x.shape[-1]), None, grad.dtype)
+        inputs = x.reshape(rows, x.shape[-1])
+        if weight is not None and weight.stride(0) == 1 < weight.stride(1):  # or autograd would copy it to that layout
+            dweight = first_derivative(product, inputs.mT, matrix, None, grad.dtype).mT
+        else:
+            dweight = first_derivative(product, matrix.mT, inputs, None, grad.dtype)
     if needs[2]:
         dbias = first_derivative(product, grad.new_ones(rows), matrix, None, grad.dtype)
     return dx, dweight, dbias

@@ -107,6 +107,7 @@ NOT_CAUSAL = {
     "a row that broadcasts": lambda s: s.masked_fill(torch.ones(1, 5).tril().expand(5, 5) == 0, -INF),
     "shifted positions": lambda s: s.masked_fill(positions(s, -1) > positions(s, -2)[:, None] + 1, -INF),
     "from the second row": lambda s: s.masked_fill(torch.ones(9, 9).tril()[1:6, :5] == 0, -INF),
+    "the bits of integers": lambda s: s.masked_fill((~ones(s).long().tril() | 1) > 0, -INF),
     "a mild penalty": lambda s: s - 3 * ones(s).triu(1),
 }
 
@@ -146,9 +147,17 @@ def test_a_query_that_sees_no_key_gets_what_it_did(name):
         assert replaced_in(attention, *operands(), hidden) == WRITTEN_OUT
 
 
+def around_bmm(q, k, v, t):
+    q, k, v = (x.reshape(6, 5, -1) for x in (q, k, v))
+    scores = torch.bmm(q, k.transpose(1, 2)).view(-1, 3, 5, 5) / 4 + t[:2, None, None, :5]
+    return torch.bmm(scores.view(-1, 5, 5).softmax(-1), v)
+
+
 FORMS = {
     "a learned bias": lambda q, k, v, t: attend(q, k, v, lambda s: (s - t[:5, :5]) / 2),
     "a learned temperature": lambda q, k, v, t: attend(q, k, v, lambda s: CAUSAL[0](s * t[:3, :1, None])),
+    "heads that are merged and split": around_bmm,
+    "a bias of one number": lambda q, k, v, t: attend(q, k, v, lambda s: s + t[0, 0].detach()),
     "a soft cap": lambda q, k, v, t: attend(q, k, v, lambda s: CAUSAL[0](2 * torch.tanh(s / 2))),
     "bmm": lambda q, k, v, t: torch.bmm(torch.baddbmm(t[:5, :5], q[0], k[0].mT, alpha=0.3).softmax(2), v[0]),
     "matrices": lambda q, k, v, t: attend(q[0, 0], k[0, 0], v[0, 0]),
@@ -157,9 +166,10 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", quick_first(FORMS, 2))
-def test_a_form_is_found(name):
-    assert replaced_in(FORMS[name], *operands(), normal(9, 9)) == WRITTEN_OUT
+@pytest.mark.parametrize("name", quick_first(FORMS, 3))
+@pytest.mark.parametrize("dynamic", quick_first([False, True]))
+def test_a_form_is_found(name, dynamic):
+    assert replaced_in(FORMS[name], *operands(), normal(9, 9), dynamic=dynamic) == WRITTEN_OUT
 
 
 REPEATS = [

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from helpers import property_test, quick_first
-from rewriting import normal, replaced_in
+from rewriting import normal, replaced_in, rewritten
 
 WIDTH, CLASSES = 8, 11
 LAYERS = [
@@ -47,6 +47,12 @@ def operands(batch=2, tokens=5):
 @pytest.mark.parametrize("layer", [*LAYERS, lambda x, w, b: torch.addmm(b, flat(x), w.T)])
 def test_a_linear_layer_is_found(layer):
     assert replaced_in(layer, *operands()[:3]) == {"linear": 1}
+
+
+def test_a_weight_on_the_right_gets_a_gradient_of_its_own_layout():
+    x, weight = normal(5, WIDTH), normal(WIDTH, CLASSES)
+    (gradient,) = torch.autograd.grad(rewritten(lambda x, weight: x @ weight)(x, weight).sum(), weight)
+    assert gradient.is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,10 @@ def test_what_no_kernel_serves_is_left_without_an_error(arguments, reason):
     assert reason in str(compiler.report())
 
 
+def test_a_result_that_changes_its_shape_in_place_is_left():
+    assert replaced_in(lambda x, w: (x @ w).transpose_(0, 1).unsqueeze_(0).sin(), *operands()) == {}
+
+
 def test_a_device_without_kernels_is_left():
     x, w = (tensor.to("meta") for tensor in operands())
     assert rewritten(lambda x, w: F.gelu(x @ w))(x, w).is_meta
