@@ -55,7 +55,7 @@ def _change(builder: Builder, name: str, tensor: View, index: Any, operands: tup
     old = builder.declare("old", form.kind(0))
     with tensor.atomic_place(builder, index) as address:
         if _has_instruction(builder, name, tensor):
-            item = values.from_header(f"fetch_{name}", form.item, address, form.encode(*operands, builder.target))
+            item = values.from_header(f"fetch_{name}", form.item, address, form.encode(operands[0], builder.target))
         else:
             item = _by_swapping(builder, tensor, address, lambda seen: _UPDATES[name](seen, *operands))
         builder.emit(AssignStmt(old, form.decode(item, builder.target)))

@@ -20,8 +20,9 @@ from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import call_library
 from hpex_hidet.script._intrinsics import INTRINSICS
 from hpex_hidet.script._kernel import Kernel
+from hpex_hidet.script._loops import product
 from hpex_hidet.script._views import View
-from hpex_hidet.script._vocabulary import parallel
+from hpex_hidet.script._vocabulary import OutsideKernel, parallel
 
 _FLOAT_BITS = 24
 
@@ -75,7 +76,8 @@ def _key(builder: Builder, seed: Any) -> Any:
         return values.integer("a seed", seed)
     if seed.format.name != "int64":
         raise Mistake(f"a seed must be an int, or the int64 tensor that script.new_seed gives, got {seed.format.name}")
-    return seed.load(builder, (0,) * seed.attribute("ndim"))
+    builder.assume(values.binary(ast.Eq, product(shape := seed.attribute("shape")), 1), "a seed must have one element")
+    return seed.load(builder, (0,) * len(shape))
 
 
 def _bits(builder: Builder, seed: Any, index: Any) -> Expr:
@@ -126,6 +128,8 @@ _filler = functools.cache(lambda: Kernel(_fill))
 def _for_tensors(name: str, seed: Any, index: Any) -> Tensor:
     parts = _flat(index) or [-1]
     device = next((value.device for value in (seed, *parts) if isinstance(value, Tensor)), None)
+    if device is None:  # which also makes a kernel write out a helper that has only constants
+        raise OutsideKernel(f"outside a kernel, {name}() needs a tensor for its seed or in its index")
     indices = torch.stack(torch.broadcast_tensors(*(torch.as_tensor(part, device=device) for part in parts)))
     out = indices.new_empty(indices.shape[1:], dtype=torch.int64 if name == "randint" else torch.float32)
     _filler()(seed, indices.view(len(parts), out.numel()), out.view(-1), name=name, count=len(parts))

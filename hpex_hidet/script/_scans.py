@@ -60,6 +60,9 @@ class Scan(loops.Loop):
     terms: Terms
     combine: Callable[[Any, Any], Any]
 
+    def __post_init__(self) -> None:
+        self.allows_break = isinstance(self.terms.loop, loops.Range)
+
     def run(self, builder: Builder, body: loops.Body) -> None:
         if isinstance(self.terms.loop, loops.Parallel) and not builder.target.is_cpu:
             self._in_a_block(builder, self.terms.loop, body)
@@ -82,7 +85,8 @@ class Scan(loops.Loop):
 
         with builder.block() as turns:
             self.terms.for_each(turn)
-        totals[0].declare()
+        for total in totals:
+            total.declare()
         builder.emit(SeqStmt(turns))
 
     def _in_a_block(self, builder: Builder, loop: loops.Parallel, body: loops.Body) -> None:

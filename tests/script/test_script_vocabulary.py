@@ -49,6 +49,20 @@ def test_random_numbers_are_the_same_on_every_target_and_schedule_and_outside_ke
         torch.testing.assert_close(results, drawn(seed, 7, 50), rtol=0, atol=2e-6)
 
 
+def test_a_helper_with_only_constants_draws_too_and_a_seed_is_one_number():
+    def draw(index):
+        return script.rand(7, index)
+
+    @script.kernel
+    def first_two(out):
+        for i in parallel(1):
+            out[i], out[i + 1] = draw(0), draw(1)
+
+    first_two.check(lambda: script.rand(7, torch.arange(2)), torch.empty(2))
+    with pytest.raises(script.KernelError, match="a seed must have one element"):
+        drawn(torch.tensor([1, 2]), 3, 3)
+
+
 @script.kernel
 def dropout_kernel(x, seed, y):
     for i in parallel(len(x)):
@@ -144,6 +158,25 @@ def scanned(a, b):
 def test_scans(make, width):
     a, b = make.normal(3, width, dtype=torch.float32).sign(), make.normal(3, width, dtype=torch.float32)
     scans.check(scanned, a, b, a.long(), *(torch.empty_like(a) for _ in range(3)))
+
+
+def test_a_scan_can_skip_turns_and_end_early(make):
+    @script.kernel
+    def positives(x, packed, where_ten):
+        for i in parallel(len(x), threads=32):
+            for j, count in script.scan(x[i, j] > 0 for j in parallel(x.shape[1])):
+                if x[i, j] <= 0:
+                    continue
+                packed[i, count - 1] = x[i, j]
+            for j, count in script.scan(x[i, j] > 0 for j in range(x.shape[1])):
+                if count == 10:
+                    where_ten[i] = j
+                    break
+
+    x = make.normal(2, 100, dtype=torch.float32)
+    positives(x, packed := torch.zeros_like(x), where_ten := x.new_zeros(2, dtype=torch.int64))
+    for i, row in enumerate(x):
+        assert torch.equal(packed[i][packed[i] != 0], row[row > 0]) and where_ten[i] == (row > 0).nonzero()[9]
 
 
 @script.kernel

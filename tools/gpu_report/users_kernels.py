@@ -1,4 +1,4 @@
-"""Users' kernels: the examples, and two for what they lack. Only these checks import Hidet."""
+"""Users' kernels: the examples, and more for what they lack. Only these checks import Hidet."""
 
 import math
 import runpy
@@ -11,6 +11,7 @@ from torch import Tensor
 from hpex_hidet._cases.case import Inputs, Sample
 from hpex_hidet._cli.check import check_sample
 from hpex_hidet._runtime.isolation import Finding
+from tools.gpu_report import vocabulary
 from tools.gpu_report.programs import EXAMPLES
 
 
@@ -85,6 +86,7 @@ KERNELS = {
     "a GPU body with shared memory": _matmul,
     "reductions inside a block": _softmax,
     "a kernel from @hidet.script": _stock,
+    **vocabulary.KERNELS,
 }
 
 
