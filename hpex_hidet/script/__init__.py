@@ -12,6 +12,7 @@ from hpex_hidet.script._errors import KernelError
 from hpex_hidet.script._foreign import advice as _advice
 from hpex_hidet.script._kernel import Kernel, kernel
 from hpex_hidet.script._random import new_seed, rand, randint, randn
+from hpex_hidet.script._tiles.vocabulary import arange, full, where, zeros
 from hpex_hidet.script._vocabulary import (
     argmax,
     argmin,
@@ -36,6 +37,7 @@ from hpex_hidet.script._vocabulary import (
 __all__ = [
     "Kernel",
     "KernelError",
+    "arange",
     "argmax",
     "argmin",
     "atomic_add",
@@ -46,6 +48,7 @@ __all__ = [
     "ceil_div",
     "custom_op",
     "draw",
+    "full",
     "kernel",
     "lanes",
     "new_seed",
@@ -61,6 +64,8 @@ __all__ = [
     "spatial",
     "syncthreads",
     "unrolled",
+    "where",
+    "zeros",
 ]
 
 if not _typing.TYPE_CHECKING:

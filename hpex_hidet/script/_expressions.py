@@ -21,6 +21,7 @@ from hidet.lang.constructs.meta import HidetMetaLoopIterable
 from hpex_hidet.script import _foreign as foreign
 from hpex_hidet.script import _loops as loops
 from hpex_hidet.script import _reductions as reductions
+from hpex_hidet.script import _tiles as tiles
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Location, Mistake
@@ -62,12 +63,13 @@ def _is_python(value: Any) -> bool:
         return all(map(_is_python, value))
     if isinstance(value, TaskMapping):
         return not values.varies(values.plain(value.task_shape))
-    return not isinstance(value, Expr | View | Helper | loops.Loop)
+    return not isinstance(value, Expr | View | Helper | loops.Loop | tiles.Tile)
 
 
 class Expressions:
     def __init__(self, builder: Builder, scopes: Scopes) -> None:
         self.builder, self.scopes = builder, scopes
+        self._inlined_calls = 0
 
     def inline(self, helper: Helper, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -91,13 +93,18 @@ class Expressions:
     def after(self, earlier: Any, read: Callable[[], Any]) -> tuple[Any, Any]:
         """Both values, in Python's order. A helper's statements come before the expression that calls it, so `earlier`
         is worked out first, in case the helper writes what that reads."""
-        start = len(self.builder.statements)
+        start, calls = len(self.builder.statements), self._inlined_calls
         later = read()
         if statements := self.builder.statements[start:]:
             del self.builder.statements[start:]
             earlier = self.builder.settled("operand", earlier)
+            if calls != self._inlined_calls:  # a tile costs more to settle, and only a helper could change one
+                earlier = tiles.settled(self.builder, "operand", earlier, only_from_tensors=True)
             self.builder.statements += statements
         return earlier, later
+
+    def settled(self, name: str, value: Any) -> Any:
+        return tiles.settled(self.builder, name, value)
 
     def _items(self, node: ast.expr) -> tuple[Any, ...]:
         return self.unpacked(self.visit(node.value)) if isinstance(node, ast.Starred) else (self.visit(node),)
@@ -130,6 +137,8 @@ class Expressions:
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.visit(node.value), node.attr
+        if isinstance(owner, tiles.Tile):
+            return tiles.attribute(self.builder, owner, name)
         foreign.refuse_attribute(owner, name)
         if isinstance(owner, View):
             return owner.attribute(name)
@@ -142,26 +151,58 @@ class Expressions:
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
-    def _lanes(self, node: ast.Slice) -> Lanes:
-        lower, upper, lanes = node.lower, node.upper, self.builder.lanes
-        start = self.visit(lower) if lower else 0
-        if lower and isinstance(upper, ast.BinOp) and ast.dump(upper.left) == ast.dump(lower):
-            width = self.visit(upper.right) if isinstance(upper.op, ast.Add) else None
-        else:
-            width = upper and values.subtract(self.visit(upper), start)
-        if node.step or not isinstance(width, int) or width != lanes:
-            raise Mistake("a slice of a tensor is one vector, and must have the form `start : start + lanes()`")
-        return Lanes(start)
+    def _span(self, node: ast.Slice) -> tiles.Span:
+        lower, upper = node.lower, node.upper
+        if node.step:
+            raise Mistake("a slice of a tensor cannot have a step; pass a strided view of the tensor")
+        start = values.integer("the start of a slice", self.visit(lower)) if lower else 0
+        match upper:
+            case None:
+                return tiles.Span(start, None)
+            case ast.BinOp(left, ast.Add(), right) if lower and ast.dump(left) == ast.dump(lower):
+                return tiles.Span(start, values.integer("the extent of a slice", self.visit(right)))
+        stop = values.integer("the end of a slice", self.visit(upper))
+        return tiles.Span(start, tiles.constant_difference(stop, start))
 
     def index(self, node: ast.expr) -> tuple[Any, ...]:
-        *leading, last = node.elts or [node] if isinstance(node, ast.Tuple) else [node]
-        if isinstance(last, ast.Slice):
-            return *self.visit_all(leading), self._lanes(last)
-        return self.visit_all([*leading, last])
+        """Indices, of which the last may be a vector's `Lanes`, or else a tile's `Cut`."""
+        items: tuple[Any, ...] = ()
+        for part in node.elts or [node] if isinstance(node, ast.Tuple) else [node]:
+            if isinstance(part, ast.Slice):
+                items += (self._span(part),)
+            else:
+                items, new = self.after(items, functools.partial(self._items, part))
+                items += new
+        if tiles.has_tile(items):
+            raise Mistake("a tile cannot be an index; copy what you need to a register_tensor, and slice that")
+        match [item for item in items if item is None or isinstance(item, tiles.Span)]:
+            case []:
+                return items
+            case [_, _]:
+                return tiles.Cut(items)
+            case [tiles.Span(start, int(extent)) as span] if span is items[-1] and extent == self.builder.lanes:
+                return *items[:-1], Lanes(start)
+        raise Mistake(
+            "a slice of a tensor is one vector, and must have the form `start : start + lanes()`, or else a tile, "
+            "which has two, as in x[i : i + 64, j : j + 64] or x[None, j : j + 64]"
+        )
+
+    def load(self, tensor: View, index: tuple[Any, ...]) -> Any:
+        if isinstance(index, tiles.Cut):
+            return tiles.load(self.builder, tensor, index)
+        return tensor.load(self.builder, index)
+
+    def store(self, tensor: View, index: tuple[Any, ...], value: Any) -> None:
+        if isinstance(index, tiles.Cut):
+            tiles.store(self.builder, tensor, index, value)
+        else:
+            tensor.store(self.builder, index, value)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         if isinstance(owner := self.visit(node.value), View):
-            return owner.load(self.builder, self.index(node.slice))
+            return self.load(owner, self.index(node.slice))
+        if isinstance(owner, tiles.Tile):
+            raise Mistake("a tile cannot be indexed; store it in a register_tensor, and index that")
         if isinstance(owner, Expr | torch.Tensor):
             raise Mistake(f"{values.describe(owner)} cannot be indexed")
         if values.varies(key := self.visit(node.slice)):
@@ -171,13 +212,17 @@ class Expressions:
         return self.scopes.reads.read((id(owner), "item", repr(key)), lambda: owner[key])
 
     def operate(self, op: ast.AST, a: Any, b: Any) -> Any:
+        if isinstance(op, ast.MatMult) or isinstance(a, tiles.Tile) or isinstance(b, tiles.Tile):
+            return tiles.operate(self.builder, type(op), a, b)
         return operate(self.builder, type(op), a, b)
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         return self.operate(node.op, *self.visit_all([node.left, node.right]))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return values.unary(type(node.op), self.visit(node.operand))
+        if isinstance(operand := self.visit(node.operand), tiles.Tile):
+            return tiles.unary(self.builder, type(node.op), operand)
+        return values.unary(type(node.op), operand)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         def from_link(left: Any, link: int) -> Any:
@@ -189,9 +234,14 @@ class Expressions:
 
         return from_link(self.visit(node.left), 0)
 
+    def truth(self, value: Any) -> Any:
+        if isinstance(value, tiles.Tile):
+            raise Mistake(f"expected one condition, got {value.description}; use script.where, with &, | and ~")
+        return values.truth(value)
+
     def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """Only the chosen arm runs, and at compile time only it is read."""
-        if not isinstance(condition := values.truth(condition), Expr):
+        if not isinstance(condition := self.truth(condition), Expr):
             return then() if condition else otherwise()
         with self.builder.arm(condition) as first:
             a = then()
@@ -208,7 +258,8 @@ class Expressions:
     def merged(self, name: str, branches: Sequence[tuple[list[Stmt], Any]]) -> Any:
         """Declares one variable for the values of several branches, and ends each branch by assigning to it."""
         first, *others = results = [value for _, value in branches]
-        if all(other is first for other in others) and not values.varies(first) and not isinstance(first, View):
+        is_constant = not (values.varies(first) or isinstance(first, View) or tiles.has_tile(first))
+        if is_constant and all(other is first for other in others):
             return first
         if all(isinstance(value, tuple) and len(value) == len(first) for value in results):
             parts = range(len(first))
@@ -248,7 +299,7 @@ class Expressions:
             inspect.Parameter(
                 parameter.arg,
                 kinds.POSITIONAL_OR_KEYWORD if parameter in positional else kinds.KEYWORD_ONLY,
-                default=self.builder.settled(parameter.arg, self.visit(default)) if default else kinds.empty,
+                default=self.settled(parameter.arg, self.visit(default)) if default else kinds.empty,
             )
             for parameter, default in zip([*positional, *given.kwonlyargs], defaults, strict=True)
         ]
@@ -262,9 +313,9 @@ class Expressions:
         elif isinstance(target, ast.Subscript):
             with self._reading(target):
                 value, (tensor, index) = self.after(value, lambda: (self.stored_in(target), self.index(target.slice)))
-                tensor.store(self.builder, index, value)
+                self.store(tensor, index, value)
         elif isinstance(target, ast.Tuple | ast.List):
-            items = self.builder.settled("item", self.unpacked(value))  # so that `a, b = b, a` swaps
+            items = self.settled("item", self.unpacked(value))  # so that `a, b = b, a` swaps
             for star, part in enumerate(target.elts):
                 if isinstance(part, ast.Starred) and (end := star + len(items) - len(target.elts) + 1) >= star:
                     items = (*items[:star], items[star:end], *items[end:])
@@ -292,14 +343,14 @@ class Expressions:
                 raise Mistake("loop over parallel(mapping), or over mapping.on(worker)")
             if isinstance(found, HidetMetaLoopIterable | loops.Loop):
                 return found if isinstance(found, loops.Loop) else self.unpacked(found.iterable)
-            return self.unpacked(found)
+            return self.settled("item", items) if tiles.has_tile(items := self.unpacked(found)) else items
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         items: list[Any] = []
 
         def from_clause(position: int) -> None:
             if position == len(node.generators):
-                items.append(self.builder.settled("item", self.visit(node.elt)))
+                items.append(self.settled("item", self.visit(node.elt)))
                 return
             clause = node.generators[position]
             for item in self.unpacked(self.visit(clause.iter)):
@@ -373,11 +424,16 @@ class Expressions:
         given = self.visit_all([*node.args, *(keyword.value for keyword in node.keywords)])
         count = len(given) - len(names)
         arguments, keywords = given[:count], dict(zip(names, given[count:], strict=True))
+        if is_known and tiles.has_tile(arguments):
+            return tiles.call(self.builder, function, arguments, keywords)
         if is_known:
             return INTRINSICS[function](self.builder, *arguments, **keywords)
         return self._call(function, arguments, keywords)
 
     def _call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if isinstance(function, tiles.Method):
+            return function.run(*arguments, **keywords)
+        self._inlined_calls += isinstance(function, Helper | FunctionType | MethodType)
         if isinstance(function, Helper):
             return self.inline(function, arguments, keywords)
         if isinstance(getattr(function, "__self__", None), TaskMapping) or any(function is f for f in _ON_TUPLES):

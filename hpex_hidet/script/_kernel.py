@@ -146,13 +146,22 @@ def _check_reference(reference: object) -> None:
 
 
 @overload
-def kernel(function: Callable[..., Any], /, *, space: Space | None = None) -> Kernel: ...
+def kernel(
+    function: Callable[..., Any], /, *, space: Space | None = None, cuda_space: Space | None = None
+) -> Kernel: ...
 @overload
-def kernel(*, space: Space | None = None) -> Callable[[Callable[..., Any]], Kernel]: ...
-def kernel(function: Callable[..., Any] | None = None, /, *, space: Space | None = None) -> Any:
+def kernel(
+    *, space: Space | None = None, cuda_space: Space | None = None
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None, /, *, space: Space | None = None, cuda_space: Space | None = None
+) -> Any:
     """Makes a function into a kernel that runs on torch tensors, on the CPU or a GPU.
 
     Its keyword-only parameters are fixed at compile time. `space` names those that are its schedule, and their values:
-    a dict of lists, whose every combination counts, or a list of dicts.
+    a dict of lists, whose every combination counts, or a list of dicts. A GPU takes `cuda_space`, if there is one.
     """
-    return functools.partial(Kernel, space=space) if function is None else Kernel(function, space)
+    if function is None:
+        return functools.partial(kernel, space=space, cuda_space=cuda_space)
+    made = Kernel(function, space)
+    return made if cuda_space is None else made.cuda(function, space=cuda_space)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from hidet.ir.expr import Var
 from hidet.ir.stmt import AssignStmt
 
+from hpex_hidet.script import _tiles as tiles
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._errors import Mistake
@@ -97,12 +98,14 @@ class Scopes:
             self.blocks[-1][name] = value
         elif values.is_number(value) and name in self._reassigned:
             self.blocks[-1][name] = Variable(builder.declare(name, value), builder.place)
+        elif isinstance(value, tiles.Tile) and name in self._reassigned:
+            self.blocks[-1][name] = tiles.variable(builder, name, value)
         else:
-            self.blocks[-1][name] = builder.settled(name, value)
+            self.blocks[-1][name] = tiles.settled(builder, name, value)
 
     def define_counter(self, name: str, value: Any) -> None:
         """A comprehension's names are its own, whatever the function does with the same ones."""
-        self.blocks[-1][name] = self.builder.settled(name, self._named(name, value))
+        self.blocks[-1][name] = tiles.settled(self.builder, name, self._named(name, value))
 
     def count_with(self, name: str, value: Any) -> None:
         """Binds a `for` loop's name. After the loop Python would give its last value, so a variable of that name takes
@@ -122,8 +125,16 @@ class Scopes:
         old = _ENDED if holder is None else holder[name]
         if isinstance(old, Variable) and old.place is self.builder.place and values.is_number(value):
             self._update(name, old.var, value)
+        elif tiles.assign(self.builder, old, value):
+            pass
         elif old is _ENDED or holder is self.blocks[-1] or name == "_":
             self.define(name, value)
+        elif tiles.has_tile((old, value)):
+            raise Mistake(
+                f"{name} is {values.describe(old.var if isinstance(old, Variable) else old)}, as its first value was, "
+                f"and cannot become {values.describe(value)} inside a run-time loop or `if`; "
+                "script.zeros(rows, columns) and tile.to(dtype) give the shape and dtype"
+            )
         elif values.is_number(old.var if isinstance(old, Variable) else old) and values.is_number(value):
             raise Mistake(
                 f"{name} was set outside this parallel loop, and its workers cannot change it; use another name, "

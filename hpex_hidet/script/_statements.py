@@ -16,6 +16,7 @@ from hpex_hidet.script._expressions import Expressions, Helper
 from hpex_hidet.script._reads import Reads
 from hpex_hidet.script._scopes import Scopes, Variable
 from hpex_hidet.script._sources import body_of
+from hpex_hidet.script._tiles import Tile
 
 _DEEPEST_CALLS = 16
 
@@ -102,7 +103,7 @@ class Statements(Expressions):
         pass
 
     def visit_Expr(self, node: ast.Expr) -> None:
-        if isinstance(self.visit(node.value), Expr) and not isinstance(node.value, ast.Call):
+        if isinstance(self.visit(node.value), Expr | Tile) and not isinstance(node.value, ast.Call):
             raise Mistake("this value is not used")
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
@@ -113,7 +114,7 @@ class Statements(Expressions):
     def visit_Assign(self, node: ast.Assign) -> None:
         value = self.visit(node.value)
         if len(node.targets) > 1:
-            value = self.builder.settled("value", value)
+            value = self.settled("value", value)
         for target in node.targets:
             self.bind(target, value, self.scopes.assign)
 
@@ -126,8 +127,8 @@ class Statements(Expressions):
             return
         with self._reading(target):
             tensor, index = self.stored_in(target), self.index(target.slice)
-            (index, old), value = self.after((index, tensor.load(self.builder, index)), lambda: self.visit(node.value))
-            tensor.store(self.builder, index, self.operate(node.op, old, value))
+            (index, old), value = self.after((index, self.load(tensor, index)), lambda: self.visit(node.value))
+            self.store(tensor, index, self.operate(node.op, old, value))
 
     def visit_Assert(self, node: ast.Assert) -> None:
         builder, condition = self.builder, values.truth(self.visit(node.test))
@@ -145,7 +146,7 @@ class Statements(Expressions):
             return statements, names, self.run(body)
 
     def visit_If(self, node: ast.If) -> bool:
-        if not isinstance(condition := values.truth(self.visit(node.test)), Expr):
+        if not isinstance(condition := self.truth(self.visit(node.test)), Expr):
             return self.run(node.body if condition else node.orelse)
         self.builder.require_worker("an `if` on a run-time value")
         branches = [self._branch(node.body), self._branch(node.orelse)]

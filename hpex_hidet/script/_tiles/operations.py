@@ -1,0 +1,234 @@
+"""What a kernel can do with tiles."""
+
+import ast
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from hidet import lang
+from hidet.ir.expr import Expr
+
+from hpex_hidet.script import _values as values
+from hpex_hidet.script._builder import Builder, Place
+from hpex_hidet.script._errors import Mistake
+from hpex_hidet.script._formats import format_of
+from hpex_hidet.script._intrinsics import INTRINSICS
+from hpex_hidet.script._loops import NeedsTeam
+from hpex_hidet.script._tiles import cpu, cuda, vocabulary
+from hpex_hidet.script._tiles.machine import Machine, called
+from hpex_hidet.script._tiles.tile import (
+    FLOAT,
+    TENSORS,
+    Converted,
+    Counting,
+    Formula,
+    Held,
+    Position,
+    Product,
+    Shape,
+    Tile,
+    broadcast,
+    stand_in,
+)
+from hpex_hidet.script._tiles.windows import Cut, Window, window
+from hpex_hidet.script._views import View
+
+_ON_EACH_ELEMENT = abs, round, min, max, bool, int, float
+"""Besides `math`."""
+_BASES = {math.exp: math.e, math.exp2: 2.0}
+
+
+def _machine(builder: Builder) -> Machine:
+    builder.require_worker("a tile")
+    if builder.place not in (Place.WORKER, Place.TEAM):
+        raise Mistake(f"a tile belongs to a whole worker of parallel(...), so it cannot be used {builder.place.value}")
+    if builder.target.is_cpu:
+        return cpu.Cpu(builder)
+    if builder.place is Place.WORKER:
+        raise NeedsTeam(cuda.USUAL_THREADS)
+    return cuda.Gpu(builder)
+
+
+def has_tile(value: Any) -> bool:
+    return any(map(has_tile, value)) if type(value) is tuple else isinstance(value, Tile)
+
+
+def _number(builder: Builder, value: Any) -> Any:
+    if values.kind(value) is values.Vector:
+        raise Mistake("a vector does not mix with tiles; `x[None, j : j + 64]` is a tile of one row")
+    return builder.settled("operand", value)
+
+
+def _formula(builder: Builder, function: Callable[..., Any], *operands: Any, shape: Shape | None = None) -> Tile:
+    machine, shape = _machine(builder), shape or broadcast(*(each for each in operands if isinstance(each, Tile)))
+    operands = tuple(machine.readable(each) if isinstance(each, Tile) else _number(builder, each) for each in operands)
+    with builder.block():  # a trial, which also finds mistakes while this is the line being read
+        kind = values.kind(function(*(stand_in(each) if isinstance(each, Tile) else each for each in operands)))
+    return Formula(shape, format_of(kind), function, operands)
+
+
+def _full(builder: Builder, rows: Any, columns: Any, value: Any) -> Tile:
+    if isinstance(value, Tile):
+        raise Mistake(f"value must be a number, got {value.description}")
+    shape = values.constant_integer("a tile's rows", rows), values.constant_integer("a tile's columns", columns)
+    return _formula(builder, lambda number: number, value, shape=shape)
+
+
+def _zeros(builder: Builder, *shape: Any) -> Tile:
+    if len(shape) != 2:
+        raise Mistake("zeros takes a tile's rows and columns, as in zeros(64, 1)")
+    return _full(builder, shape[0], shape[1], 0.0)
+
+
+def _arange(builder: Builder, count: Any) -> Tile:
+    _machine(builder)
+    return Counting((1, values.constant_integer("the count of arange", count)), format_of(int))
+
+
+def _where(builder: Builder, condition: Any, then: Any, otherwise: Any) -> Any:
+    def choose(test: Any, a: Any, b: Any) -> Expr:
+        return values.select(values.convert(bool, test), a, b)
+
+    operands = condition, then, otherwise
+    return _formula(builder, choose, *operands) if has_tile(operands) else choose(*operands)
+
+
+INTRINSICS |= {vocabulary.zeros: _zeros, vocabulary.full: _full, vocabulary.arange: _arange, vocabulary.where: _where}
+
+
+def _product(builder: Builder, left: Any, right: Any) -> Product:
+    for operand in left, right:
+        if not isinstance(operand, Tile) or operand.format.kind is not float:
+            raise Mistake(
+                f"`@` takes tiles of floats, such as x[i : i + 64, p : p + 32], got {values.describe(operand)}"
+            )
+    if left.shape[1] != right.shape[0]:
+        raise Mistake(
+            "`@` needs as many columns on its left as rows on its right, got {} x {} and {} x {}".format(
+                *left.shape, *right.shape
+            )
+        )
+    left, right = (_machine(builder).held(each) if isinstance(each, Product) else each for each in (left, right))
+    return Product((left.shape[0], right.shape[1]), FLOAT, left, right)
+
+
+def operate(builder: Builder, op: type, a: Any, b: Any) -> Any:
+    if op is ast.MatMult:
+        return _product(builder, a, b)
+    if op in (ast.Is, ast.IsNot):
+        return values.binary(op, a, b)
+    for product, other in ((b, a), (a, b)) if op is ast.Add else ():
+        can_add = isinstance(product, Product) and product.addend is None and isinstance(other, Tile)
+        if can_add and broadcast(a, b) == product.shape:
+            return dataclasses.replace(product, addend=other)
+    return _formula(builder, functools.partial(values.binary, op), a, b)
+
+
+def unary(builder: Builder, op: type, tile: Tile) -> Tile:
+    if op is ast.Not:
+        raise Mistake("`not` takes one condition; `~` inverts a tile of bools")
+    is_mask = op is ast.Invert and tile.format.kind is bool
+    return _formula(builder, values.negation if is_mask else functools.partial(values.unary, op), tile)
+
+
+def _reduce(name: str, builder: Builder, tile: Tile, axis: Any = None) -> Any:
+    if axis is None:
+        total = _reduce(name, builder, _reduce(name, builder, tile, 1), 0)
+        return builder.declare(name, total.at(builder, Position(0, 0)))
+    if not isinstance(axis, int) or not -2 <= axis < 2:
+        raise Mistake(f"axis must be 0, 1 or left out, got {values.describe(axis)}")
+    if tile.shape[axis] == 1:
+        return unary(builder, ast.UAdd, tile)
+    machine = _machine(builder)
+    return machine.reduce(name, machine.readable(tile), axis % 2)
+
+
+def _converted(builder: Builder, tile: Tile, dtype: Any) -> Tile:
+    form = format_of(dtype)
+    return tile if form is tile.format else Converted(tile.shape, form, _machine(builder).readable(tile))
+
+
+def call(builder: Builder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """One of `INTRINSICS`, with a tile among its arguments."""
+    if function in (sum, min, max) and len(arguments) == 1 and isinstance(arguments[0], Tile):
+        raise Mistake(f"write tile.{function.__name__}(axis), or leave the axis out for one number")
+    if function is lang.cast:
+        return _converted(builder, *arguments, **keywords)
+    if function is pow:
+        return operate(builder, ast.Pow, *arguments, **keywords)
+    if function in _BASES and builder.target.is_cpu and len(arguments) == 1:
+        exp = cpu.cpu_script.exponential(_BASES[function])
+        return _formula(builder, lambda x: called(exp, values.convert(float, x)), *arguments)
+    if function in _ON_EACH_ELEMENT or getattr(function, "__module__", None) == "math":
+        return _formula(builder, functools.partial(INTRINSICS[function], builder, **keywords), *arguments)
+    return INTRINSICS[function](builder, *arguments, **keywords)
+
+
+@dataclass(eq=False)
+class Method:
+    run: Callable[..., Any]
+    description = "a tile's method, which needs its brackets"
+
+
+def attribute(builder: Builder, tile: Tile, name: str) -> Any:
+    if name == "T":
+        return _machine(builder).transposed(tile)
+    known = {"shape": tile.shape, "ndim": 2, "dtype": getattr(torch, tile.format.name)}
+    known |= {each: Method(functools.partial(_reduce, each, builder, tile)) for each in ("sum", "max", "min")}
+    known["to"] = Method(functools.partial(_converted, builder, tile))
+    if name not in known:
+        raise Mistake(f"a tile has T, {', '.join(known)}, but no {name}; the functions of `math` work on it")
+    return known[name]
+
+
+def _window(builder: Builder, view: View, cut: Cut, record: set[str]) -> Window:
+    _machine(builder)
+    if view.is_argument:
+        record.add(view.name)
+    return window(builder, view, cut)
+
+
+def load(builder: Builder, view: View, cut: Cut) -> Tile:
+    return _window(builder, view, cut, builder.read)
+
+
+def store(builder: Builder, view: View, cut: Cut, value: Any) -> None:
+    target = _window(builder, view, cut, builder.written)
+    tile = value if isinstance(value, Tile) else _full(builder, 1, 1, value)
+    if any(size not in (1, room) for size, room in zip(tile.shape, target.shape, strict=True)):
+        raise Mistake("this part of {} is {} x {}, got {}".format(view.name, *target.shape, tile.description))
+    if tile.format.kind is float and view.format.kind is not float:
+        raise Mistake(f"{view.name} holds {view.format.name}, and would cut these floats short; convert them first")
+    _machine(builder).store(target, tile)
+
+
+def settled(builder: Builder, name: str, value: Any, only_from_tensors: bool = False) -> Any:
+    """As the builder's, for tiles too. Indices and masks that read no memory stay lazy, and cost no registers."""
+    if type(value) is tuple:
+        return tuple(settled(builder, name, item, only_from_tensors) for item in value)
+    if not isinstance(value, Tile):
+        return builder.settled(name, value)
+    is_indices = value.format.kind is not float and all(isinstance(leaf, Counting | Formula) for leaf in value.leaves())
+    is_fixed = isinstance(value, Held) and not value.sources
+    if is_indices or is_fixed or (only_from_tensors and TENSORS not in value.sources):
+        return value
+    return _machine(builder).held(value, name)
+
+
+def variable(builder: Builder, name: str, tile: Tile) -> Tile:
+    """A copy that `assign` can change."""
+    return _machine(builder).held(tile, name, is_variable=True)
+
+
+def assign(builder: Builder, target: Any, tile: Any) -> bool:
+    """Whether the target is a variable that can hold the tile, in which case it now does."""
+    if not (isinstance(target, Held) and target.sources and isinstance(tile, Tile)):
+        return False
+    if tile.shape != target.shape or tile.format is not target.format:
+        return False
+    _machine(builder).write(target, tile)
+    return True
