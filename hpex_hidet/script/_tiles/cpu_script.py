@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from hidet.ir.expr import Expr
 from hidet.ir.func import Function
 from hidet.lang import cast, f32, grid, i32, i64, meta, register_tensor, u16, u32
 
@@ -62,7 +63,7 @@ def multiplier(
     line = CACHE_LINE // item.nbytes
     lines_per_panel = 0 if is_transposed else ceil_div(depth, line * panels)
 
-    def element(left, pitch, row, term):
+    def element(left: Expr, pitch: Expr, row: Expr, term: Expr) -> Expr:
         return left + (term * pitch + row if is_transposed else row * pitch + term)
 
     def strip_adder(height: int) -> Function:

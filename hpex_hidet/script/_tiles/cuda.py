@@ -50,7 +50,7 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def _spread(shape: Shape) -> Shape:
-    """Every thread has a copy of an axis of size 1. In this shape each element has one owner, as the tensor core's do."""
+    """Every thread has a copy of an axis of size 1. In this shape each element has one owner instead."""
     return max(shape[0], 2), max(shape[1], 2)
 
 
@@ -140,10 +140,11 @@ class Gpu(Machine):
         with self._unrolled(rows) as row_slot, self._unrolled(columns) as column_slot:
             yield self._position(shape, row_slot, column_slot)
 
-    def _is_real(self, shape: Shape, position: Position, axis: int) -> Any:
+    def _is_real(self, shape: Shape, position: Position, axes: Sequence[int] = (0, 1)) -> Any:
         """Whether it is not in the padding."""
         rows, columns = self._warp_shape(shape)
-        return shape[axis] == (rows * self.warps, columns)[axis] or values.less(position[axis], shape[axis])
+        padded = [axis for axis in axes if shape[axis] != (rows * self.warps, columns)[axis]]
+        return values.both(*(values.less(position[axis], shape[axis]) for axis in padded))
 
     def _registers(self, name: str, shape: Shape, form: Format) -> Registers:
         slots, item = self._slots(shape), values.TYPES[form.kind]
@@ -193,7 +194,7 @@ class Gpu(Machine):
     def _with_zero_padding(self, tile: Tile) -> Registers:
         padded = self._registers("padded", _spread(tile.shape), FLOAT)
         with self._each(padded.shape) as at:
-            is_real = values.both(*(self._is_real(tile.shape, at, axis) for axis in range(2)))
+            is_real = self._is_real(tile.shape, at)
             value = tile.at(self.builder, at.within(tile.shape))
             self._put(padded, at, value if is_real is True else values.select(is_real, value, 0.0))
         return padded
@@ -247,10 +248,9 @@ class Gpu(Machine):
         (rows, columns), form, builder = tile.shape, tile.format, self.builder
         copy = _Plain(tile.shape, form, self._reserve(rows * columns * form.item.nbytes))
         builder.barrier()
-        with self._each(_spread(tile.shape)) as at:
-            with builder.when(values.both(*(self._is_real(tile.shape, at, axis) for axis in range(2)))):
-                item = tile.item(builder, at.within(tile.shape), form)
-                builder.emit(BufferStoreStmt(copy.pointer(), [copy.offset(at)], item))
+        with self._each(_spread(tile.shape)) as at, builder.when(self._is_real(tile.shape, at)):
+            item = tile.item(builder, at.within(tile.shape), form)
+            builder.emit(BufferStoreStmt(copy.pointer(), [copy.offset(at)], item))
         builder.barrier()
         return copy
 
@@ -285,7 +285,7 @@ class Gpu(Machine):
             total = builder.declare("total", reductions._neutral(name, form.kind))
             with self._unrolled(slots[axis]) as summed:
                 at = self._position(shape, *((kept, summed) if axis else (summed, kept)))
-                with builder.when(self._is_real(shape, at, axis)):
+                with builder.when(self._is_real(shape, at, [axis])):
                     builder.emit(AssignStmt(total, reductions.combine(name, total, tile.at(builder, at))))
             self._across_lanes(name, total, (1, 2) if axis else (4, 8, 16))
             self._put(totals, at.within(totals.shape), total)

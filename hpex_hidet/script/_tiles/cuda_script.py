@@ -1,4 +1,4 @@
-"""The Hidet Script behind tiles on a GPU, from `lib/`'s copies and products. A `shape` is one warp's share of a tile."""
+"""The Hidet Script behind tiles on a GPU, from `lib/`'s copies and products. A `shape` is one warp's share."""
 
 import functools
 
