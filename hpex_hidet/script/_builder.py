@@ -46,6 +46,8 @@ class Stage:
     threads: int
     body: Stmt | None = None
     shared_bytes: int = 0
+    free_shared: range = range(0)
+    """The bytes that tiles have finished with."""
     private_bytes: int = 0
     accesses: Any = 0.0
     """A rough count, which tells whether the CPU's other threads are worth waking."""

@@ -29,7 +29,7 @@ from hpex_hidet.script._intrinsics import INTRINSICS, MOST_UNROLLED, SPECIAL_FOR
 from hpex_hidet.script._purity import refuse_impure
 from hpex_hidet.script._scopes import Scopes
 from hpex_hidet.script._sources import Definition, definition_of
-from hpex_hidet.script._views import Lanes, View
+from hpex_hidet.script._views import Lanes, Span, View
 from hpex_hidet.script._vocabulary import OutsideKernel
 
 _REDUCTIONS: dict[Any, str] = {sum: "sum", max: "max", min: "min", any: "max", all: "min"}
@@ -99,7 +99,7 @@ class Expressions:
             del self.builder.statements[start:]
             earlier = self.builder.settled("operand", earlier)
             if calls != self._inlined_calls:  # a tile costs more to settle, and only a helper could change one
-                earlier = tiles.settled(self.builder, "operand", earlier, only_from_tensors=True)
+                earlier = tiles.read_early(self.builder, earlier)
             self.builder.statements += statements
         return earlier, later
 
@@ -151,18 +151,18 @@ class Expressions:
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
-    def _span(self, node: ast.Slice) -> tiles.Span:
+    def _span(self, node: ast.Slice) -> Span:
         lower, upper = node.lower, node.upper
         if node.step:
             raise Mistake("a slice of a tensor cannot have a step; pass a strided view of the tensor")
         start = values.integer("the start of a slice", self.visit(lower)) if lower else 0
         match upper:
             case None:
-                return tiles.Span(start, None)
+                return Span(start, None)
             case ast.BinOp(left, ast.Add(), right) if lower and ast.dump(left) == ast.dump(lower):
-                return tiles.Span(start, values.integer("the extent of a slice", self.visit(right)))
+                return Span(start, values.integer("the extent of a slice", self.visit(right)))
         stop = values.integer("the end of a slice", self.visit(upper))
-        return tiles.Span(start, tiles.constant_difference(stop, start))
+        return Span(start, tiles.constant_difference(stop, start))
 
     def index(self, node: ast.expr) -> tuple[Any, ...]:
         """Indices, of which the last may be a vector's `Lanes`, or else a tile's `Cut`."""
@@ -175,12 +175,12 @@ class Expressions:
                 items += new
         if tiles.has_tile(items):
             raise Mistake("a tile cannot be an index; copy what you need to a register_tensor, and slice that")
-        match [item for item in items if item is None or isinstance(item, tiles.Span)]:
+        match [item for item in items if item is None or isinstance(item, Span)]:
             case []:
                 return items
             case [_, _]:
                 return tiles.Cut(items)
-            case [tiles.Span(start, int(extent)) as span] if span is items[-1] and extent == self.builder.lanes:
+            case [Span(start, int(extent)) as span] if span is items[-1] and extent == self.builder.lanes:
                 return *items[:-1], Lanes(start)
         raise Mistake(
             "a slice of a tensor is one vector, and must have the form `start : start + lanes()`, or else a tile, "

@@ -128,11 +128,6 @@ class View:
         with builder.when(reached.is_inside):
             yield Address(reached.element)
 
-    def checked_index(self, builder: Builder, axis: int, index: Any) -> tuple[Any, Any]:
-        """For an axis that a tile does not slice: the index, and a condition that reports it if it is out of bounds."""
-        *_, index = dataclasses.replace(self, taken=(0,) * axis)._indices(index)
-        return index, builder.in_bounds(index, self.sizes[axis], self._complaint(axis))
-
     def load(self, builder: Builder, index: Any) -> Any:
         if len(indices := self._indices(index)) < len(self.sizes):
             return dataclasses.replace(self, taken=builder.settled("index", indices))

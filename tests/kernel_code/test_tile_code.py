@@ -45,7 +45,7 @@ def test_the_examples_have_no_bank_conflicts(name, dtype, transposed):
 @pytest.mark.parametrize("name", ["fused_linear", "flash_attention"])
 @pytest.mark.parametrize(
     ("dtype", "arch"),
-    [(bf16, "sm_90"), slow(fp32, "sm_90"), slow(fp16, "sm_80"), slow(fp32, "sm_86"), slow(bf16, "sm_120")],
+    [(bf16, "sm_90"), slow(fp32, "sm_90"), slow(fp16, "sm_80"), slow(fp32, "sm_86"), slow(bf16, "sm_89")],
 )
 def test_the_examples_use_tensor_cores_and_do_not_spill(name, dtype, arch):
     sample = example(name, dtype)

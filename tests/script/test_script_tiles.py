@@ -81,16 +81,16 @@ def move(x, y, top, left, to_top, to_left):
         y[to_top : to_top + 20, to_left : to_left + 24] = x[top : top + 20, left : left + 24]
 
 
-CORNERS = st.integers(-30, 40) | st.sampled_from([0, 8, 2**62, -(2**63), 2**63 - 1])
+CORNERS = st.integers(0, 35) | st.sampled_from([0, 8, 2**62, 2**63 - 1])
 
 
 @FIXTURE_IS_SHARED
-@hypothesis.given(corners=st.tuples(*[st.integers(-25, 35)] * 4) | st.tuples(*[CORNERS] * 4))
+@hypothesis.given(corners=st.tuples(*[st.integers(0, 31)] * 4) | st.tuples(*[CORNERS] * 4))
 def test_a_tile_reads_zeros_and_writes_nothing_past_the_edges(make, corners):
     x, around = make.normal(30, 32, dtype=fp32), make.normal(50, 52, dtype=fp32)
     expected, (top, left, to_top, to_left) = around.clone(), corners
-    for i, j in ((i, j) for i in range(20) for j in range(24) if 0 <= to_top + i < 30 and 0 <= to_left + j < 32):
-        is_inside = 0 <= top + i < 30 and 0 <= left + j < 32
+    for i, j in ((i, j) for i in range(20) for j in range(24) if to_top + i < 30 and to_left + j < 32):
+        is_inside = top + i < 30 and left + j < 32
         expected[10 + to_top + i, 10 + to_left + j] = x[top + i, left + j] if is_inside else 0
     move(x, around[10:40, 10:42], *corners)
     assert torch.equal(around, expected)
@@ -172,9 +172,9 @@ def test_products_of_awkward_shapes(make):
 
 
 @pytest.mark.slow
-@hypothesis.settings(FIXTURE_IS_SHARED, max_examples=6)
+@hypothesis.settings(FIXTURE_IS_SHARED, max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(
-    sizes=st.tuples(*[st.sampled_from([48, 1, 7, 16, 33, 80])] * 3),
+    sizes=st.tuples(*[st.sampled_from([48, 1, 7, 16, 33, 70])] * 3),
     dtypes=st.sampled_from([(fp32, fp32), (bf16, bf16), (fp16, fp16), (bf16, fp32), (fp16, bf16)]),
     layouts=st.tuples(*[st.sampled_from(["transposed", "dense", "shifted"])] * 2),
     threads=st.sampled_from([64, 128, 256]),
@@ -184,7 +184,7 @@ def test_products_of_any_shapes(make, sizes, dtypes, layouts, threads):
 
 
 def cleared(x):
-    x[:8, :8] = 0
+    x[:8, :8] = zeros(8, 8) @ zeros(8, 8)
     return 1
 
 
@@ -231,6 +231,19 @@ def test_an_array_joins_tiles_to_loops_over_elements(make):
 
     x = make.normal(37, 3, 8, dtype=fp32)
     reversed_rows.check(lambda x, keep: (x * keep[:, None]).flip(-1), x, x[:, 0] > 0, torch.empty_like(x))
+
+
+@pytest.mark.slow
+def test_fp8_tiles_and_random_ones(make):
+    @script.kernel
+    def dropped_product(a, b, c):
+        for _ in parallel(1):
+            c[:32, :32] = (a[:32, :32] @ b[:32, :32]) * (script.rand(5, (arange(32).T, arange(32))) < 0.5)
+
+    a, b, c = (make.normal(20, 20, dtype=dtype) for dtype in (bf16, fp32, fp32))
+    a, b, numbers = a.to(torch.float8_e4m3fn), b.to(torch.float8_e5m2), torch.arange(20, device=c.device)
+    dropped_product(a, b, c)
+    torch.testing.assert_close(c, a.float() @ b.float() * (script.rand(5, (numbers[:, None], numbers)) < 0.5))
 
 
 @pytest.mark.parametrize("base", ["exp", slow("exp2")])
@@ -300,6 +313,7 @@ MISTAKES = [
     ("for j in parallel(4):\n  out[:8, :8] = 0", "a tile belongs to a whole worker"),
     ("t = zeros(1024, 1024)", "smaller tile"),
     ("t = x[:1024, :1024]", "smaller tiles"),
+    ("out[i, 0] = x[i - 1 : i + 7, :8].sum()", "a slice cannot start below 0"),
     ("out[None, i, :8] = x[i + 1, None, :8]", "index 9 is out of bounds for axis 0 of x"),
 ]
 

@@ -12,18 +12,18 @@ from hpex_hidet.script._tiles.operations import (
     has_tile,
     load,
     operate,
+    read_early,
     settled,
     store,
     unary,
     variable,
 )
 from hpex_hidet.script._tiles.tile import Tile
-from hpex_hidet.script._tiles.windows import Cut, Span, constant_difference
+from hpex_hidet.script._tiles.windows import Cut, constant_difference
 
 __all__ = [
     "Cut",
     "Method",
-    "Span",
     "Tile",
     "assign",
     "attribute",
@@ -32,6 +32,7 @@ __all__ = [
     "has_tile",
     "load",
     "operate",
+    "read_early",
     "settled",
     "store",
     "unary",

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,12 +82,9 @@ class Cpu(Machine):
         with self.loop("line", lines) as line, self.loop("item", length, *_IN_LANES) as item:
             yield Position(item, line) if is_transposed else Position(line, item)
 
-    @contextmanager
-    def _each_inside(self, window: Window) -> Iterator[Position]:
+    def _each_inside(self, window: Window) -> AbstractContextManager[Position]:
         rows, columns = window.axes
-        counts = values.subtract(rows.end, rows.first), values.subtract(columns.end, columns.first)
-        with self._each(counts, window.is_transposed or window.shape[1] == 1) as position:
-            yield Position(values.add(position.row, rows.first), values.add(position.column, columns.first))
+        return self._each((rows.count, columns.count), window.is_transposed or window.shape[1] == 1)
 
     def _put(self, target: Matrix, position: Position, item: Expr) -> None:
         self.builder.emit(BufferStoreStmt(target.memory, [target.offset(position)], item))

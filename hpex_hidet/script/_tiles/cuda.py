@@ -160,10 +160,22 @@ class Gpu(Machine):
         number = values.convert(target.format.kind, value)
         self.builder.emit(BufferStoreStmt(target.array, [target.slot(position)], number))
 
+    def _first_free_byte(self) -> int:
+        stage = self.builder.stages[-1]
+        return stage.free_shared.start if stage.free_shared.stop == stage.shared_bytes else stage.shared_bytes
+
+    @contextmanager
+    def _scratch(self) -> Iterator[None]:
+        """Later tiles may have the shared memory that is reserved in here, as each waits at a barrier to write."""
+        stage, start = self.builder.stages[-1], self._first_free_byte()
+        yield
+        stage.free_shared = range(start, stage.shared_bytes)
+
     def _reserve(self, count: int) -> int:
         stage, target = self.builder.stages[-1], self.builder.target
-        start = _round_up(stage.shared_bytes, 128)
-        stage.shared_bytes = _round_up(start + count, CHUNK)
+        start = _round_up(self._first_free_byte(), 128)
+        stage.shared_bytes = max(stage.shared_bytes, _round_up(start + count, CHUNK))
+        stage.free_shared = range(start + count, stage.shared_bytes)
         if stage.shared_bytes > target.shared_bytes:
             raise Mistake(
                 f"a block has {target.shared_bytes} bytes of shared memory on {target}, and its tiles need "
@@ -216,12 +228,12 @@ class Gpu(Machine):
             return
         with builder.block() as by_chunks:
             load = cuda_script.chunk_loader(layout, self.threads)
-            self.run(load, target.start, window.address(), rows.end, columns.end, rows.stride)
+            self.run(load, target.start, window.address(), rows.count, columns.count, rows.stride)
         address, item_bytes = Cast(window.address(), i64), layout.item_bytes
         odd_bytes = (
-            address | values.convert(int, rows.stride) * item_bytes | _i32(columns.end) * item_bytes
+            address | values.convert(int, rows.stride) * item_bytes | _i32(columns.count) * item_bytes
         ) & CHUNK - 1
-        is_aligned = values.both(window.has(Position(0, 0)), window.has_dense_rows(), values.negation(odd_bytes))
+        is_aligned = values.both(window.has_dense_rows(), values.negation(odd_bytes))
         builder.emit(IfStmt(values.convert(bool, is_aligned), SeqStmt(by_chunks), SeqStmt(by_elements)))
 
     def _stage(self, pairs: Sequence[tuple[Shared, Tile]]) -> None:
@@ -289,9 +301,12 @@ class Gpu(Machine):
                     builder.emit(AssignStmt(total, reductions.combine(name, total, tile.at(builder, at))))
             self._across_lanes(name, total, (1, 2) if axis else (4, 8, 16))
             self._put(totals, at.within(totals.shape), total)
-        return totals if axis or self.warps == 1 else self._across_warps(name, totals)
+        if axis == 0 and self.warps > 1:
+            with self._scratch():
+                self._across_warps(name, totals)
+        return totals
 
-    def _across_warps(self, name: str, totals: Registers) -> Registers:
+    def _across_warps(self, name: str, totals: Registers) -> None:
         builder, columns = self.builder, totals.shape[1]
         start = self._reserve(self.warps * columns * totals.format.item.nbytes)
         of_warps = _Plain((self.warps, columns), totals.format, start)
@@ -307,7 +322,6 @@ class Gpu(Machine):
         with self._each(totals.shape) as at:
             terms = [of_warps.at(builder, Position(warp, at.column)) for warp in range(self.warps)]
             self._put(totals, at, reductions.of_values(name, terms))
-        return totals
 
     def can_sum_in(self, target: Held) -> bool:
         return isinstance(target, Registers)
@@ -319,9 +333,10 @@ class Gpu(Machine):
             sums = self._registers("sums", _spread(target.shape), FLOAT) if target.is_thin else target
             with self._each(sums.shape) as at:
                 self._put(sums, at, 0.0)
-        self._add_product(sums, product)
-        if target.is_thin:
-            self.fill(target, self._in_plain_memory(sums))
+        with self._scratch():
+            self._add_product(sums, product)
+            if target.is_thin:
+                self.fill(target, self._in_plain_memory(sums))
 
     def _add_product(self, sums: Registers, product: Product) -> None:
         left, form, pairs = product.left, product.precision, list[tuple[Shared, Tile]]()

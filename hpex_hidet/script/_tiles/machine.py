@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from hidet.ir.dtypes import i64
-from hidet.ir.expr import Call, Expr, Var, convert
+from hidet.ir.expr import Expr, Var, convert
 from hidet.ir.func import Function
 from hidet.ir.stmt import BlackBoxStmt, EvaluateStmt, ForStmt, ForStmtAttr, SeqStmt
-from hidet.ir.type import FuncType
 
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder
-from hpex_hidet.script._formats import Format, format_of, library
+from hpex_hidet.script._formats import Format, call_library, format_of
 from hpex_hidet.script._tiles.tile import Held, Product, Tile
 from hpex_hidet.script._tiles.windows import Window
 
@@ -34,8 +33,7 @@ def scripted(factory: Callable[..., Made]) -> Callable[..., Made]:
 
 
 def called(function: Function, *arguments: Any) -> Expr:
-    library[function.name] = function
-    return Call(Var(None, FuncType.from_func(function), name=function.name), tuple(map(convert, arguments)))
+    return call_library(function, *map(convert, arguments))
 
 
 def format_of_total(tile: Tile) -> Format:

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from hidet import lang
 from hidet.ir.expr import Expr
 
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder, Place
+from hpex_hidet.script._builder import Builder, Place, Use
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import format_of
 from hpex_hidet.script._intrinsics import INTRINSICS
@@ -34,11 +34,11 @@ from hpex_hidet.script._tiles.tile import (
     broadcast,
     stand_in,
 )
-from hpex_hidet.script._tiles.windows import Cut, Window, window
-from hpex_hidet.script._views import View
+from hpex_hidet.script._tiles.windows import Cut, window
+from hpex_hidet.script._views import View, _flat
 
 _ON_EACH_ELEMENT = abs, round, min, max, bool, int, float
-"""Besides `math`."""
+_MODULES_ON_EACH_ELEMENT = "math", "hpex_hidet.script._random"
 _BASES = {math.exp: math.e, math.exp2: 2.0}
 
 
@@ -57,17 +57,15 @@ def has_tile(value: Any) -> bool:
     return any(map(has_tile, value)) if type(value) is tuple else isinstance(value, Tile)
 
 
-def _number(builder: Builder, value: Any) -> Any:
-    if values.kind(value) is values.Vector:
-        raise Mistake("a vector does not mix with tiles; `x[None, j : j + 64]` is a tile of one row")
-    return builder.settled("operand", value)
-
-
 def _formula(builder: Builder, function: Callable[..., Any], *operands: Any, shape: Shape | None = None) -> Tile:
     machine, shape = _machine(builder), shape or broadcast(*(each for each in operands if isinstance(each, Tile)))
-    operands = tuple(machine.readable(each) if isinstance(each, Tile) else _number(builder, each) for each in operands)
+    operands = tuple(
+        machine.readable(each) if isinstance(each, Tile) else builder.settled("operand", each) for each in operands
+    )
     with builder.block():  # a trial, which also finds mistakes while this is the line being read
         kind = values.kind(function(*(stand_in(each) if isinstance(each, Tile) else each for each in operands)))
+    if kind is values.Vector:
+        raise Mistake("a vector does not mix with tiles; `x[None, j : j + 64]` is a tile of one row")
     return Formula(shape, format_of(kind), function, operands)
 
 
@@ -152,6 +150,19 @@ def _converted(builder: Builder, tile: Tile, dtype: Any) -> Tile:
     return tile if form is tile.format else Converted(tile.shape, form, _machine(builder).readable(tile))
 
 
+def _on_each_element(builder: Builder, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Tile:
+    """The tiles may be inside tuples, as in `rand(seed, (rows, columns))`."""
+    arguments = builder.settled("operand", arguments)
+
+    def filled(value: Any, elements: Iterator[Any]) -> Any:
+        if type(value) is tuple:
+            return tuple(filled(item, elements) for item in value)
+        return next(elements) if isinstance(value, Tile) else value
+
+    found = [item for item in _flat(arguments) if isinstance(item, Tile)]
+    return _formula(builder, lambda *elements: function(*filled(arguments, iter(elements))), *found)
+
+
 def call(builder: Builder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """One of `INTRINSICS`, with a tile among its arguments."""
     if function in (sum, min, max) and len(arguments) == 1 and isinstance(arguments[0], Tile):
@@ -163,8 +174,8 @@ def call(builder: Builder, function: Any, arguments: tuple[Any, ...], keywords: 
     if function in _BASES and builder.target.is_cpu and len(arguments) == 1:
         exp = cpu.cpu_script.exponential(_BASES[function])
         return _formula(builder, lambda x: called(exp, values.convert(float, x)), *arguments)
-    if function in _ON_EACH_ELEMENT or getattr(function, "__module__", None) == "math":
-        return _formula(builder, functools.partial(INTRINSICS[function], builder, **keywords), *arguments)
+    if function in _ON_EACH_ELEMENT or getattr(function, "__module__", None) in _MODULES_ON_EACH_ELEMENT:
+        return _on_each_element(builder, functools.partial(INTRINSICS[function], builder, **keywords), arguments)
     return INTRINSICS[function](builder, *arguments, **keywords)
 
 
@@ -185,38 +196,40 @@ def attribute(builder: Builder, tile: Tile, name: str) -> Any:
     return known[name]
 
 
-def _window(builder: Builder, view: View, cut: Cut, record: set[str]) -> Window:
-    _machine(builder)
-    if view.is_argument:
-        record.add(view.name)
-    return window(builder, view, cut)
-
-
 def load(builder: Builder, view: View, cut: Cut) -> Tile:
-    return _window(builder, view, cut, builder.read)
+    _machine(builder)
+    return window(builder, view, cut, Use.READ)
 
 
 def store(builder: Builder, view: View, cut: Cut, value: Any) -> None:
-    target = _window(builder, view, cut, builder.written)
+    machine, target = _machine(builder), window(builder, view, cut, Use.WRITE)
     tile = value if isinstance(value, Tile) else _full(builder, 1, 1, value)
     if any(size not in (1, room) for size, room in zip(tile.shape, target.shape, strict=True)):
         raise Mistake("this part of {} is {} x {}, got {}".format(view.name, *target.shape, tile.description))
     if tile.format.kind is float and view.format.kind is not float:
         raise Mistake(f"{view.name} holds {view.format.name}, and would cut these floats short; convert them first")
-    _machine(builder).store(target, tile)
+    machine.store(target, tile)
 
 
-def settled(builder: Builder, name: str, value: Any, only_from_tensors: bool = False) -> Any:
+def settled(builder: Builder, name: str, value: Any) -> Any:
     """As the builder's, for tiles too. Indices and masks that read no memory stay lazy, and cost no registers."""
     if type(value) is tuple:
-        return tuple(settled(builder, name, item, only_from_tensors) for item in value)
+        return tuple(settled(builder, name, item) for item in value)
     if not isinstance(value, Tile):
         return builder.settled(name, value)
     is_indices = value.format.kind is not float and all(isinstance(leaf, Counting | Formula) for leaf in value.leaves())
     is_fixed = isinstance(value, Held) and not value.sources
-    if is_indices or is_fixed or (only_from_tensors and TENSORS not in value.sources):
+    return value if is_indices or is_fixed else _machine(builder).held(value, name)
+
+
+def read_early(builder: Builder, value: Any) -> Any:
+    """Settles the tiles that read tensors, in statements that will go before a helper's, which were read already."""
+    if type(value) is tuple:
+        return tuple(read_early(builder, item) for item in value)
+    if not isinstance(value, Tile) or TENSORS not in value.sources:
         return value
-    return _machine(builder).held(value, name)
+    builder.stages[-1].free_shared = range(0)  # the helper has yet to use that
+    return _machine(builder).held(value)
 
 
 def variable(builder: Builder, name: str, tile: Tile) -> Tile:

@@ -11,34 +11,25 @@ from hidet.ir.expr import Address, Cast, Expr, TensorElement, Var
 from hidet.ir.stmt import BufferStoreStmt, DeclareStmt
 
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder
+from hpex_hidet.script._builder import Builder, Use
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._tiles.tile import TENSORS, InMemory, Position
-from hpex_hidet.script._views import View
-
-
-class Span(NamedTuple):
-    """The slice `start : start + extent`. With no extent, it runs to the end of its axis."""
-
-    start: Any
-    extent: int | None
+from hpex_hidet.script._views import Span, View, _flat
 
 
 class Cut(NamedTuple):
-    """An index that gives a tile. Two of its items are a `Span`, or None for a new axis."""
+    """An index that gives a tile. Two of its items are a `Span`, or None for a new axis.
+
+    A span with no extent runs to the end of its axis.
+    """
 
     items: tuple[Any, ...]
 
 
 class Axis(NamedTuple):
-    """The tile's rows or columns from `first` up to `end` are inside the tensor."""
-
-    first: Any
-    end: Any
+    count: Any
+    """How many of the tile's rows or columns are inside the tensor."""
     stride: Any
-
-    def has(self, index: Any) -> Any:
-        return values.both(values.negation(values.less(index, self.first)), values.less(index, self.end))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +50,10 @@ class Window(InMemory):
         return dataclasses.replace(self, **flipped, is_transposed=not self.is_transposed)
 
     def has(self, position: Position) -> Any:
-        return values.both(self.axes[0].has(position.row), self.axes[1].has(position.column))
+        return values.both(*(values.less(index, axis.count) for index, axis in zip(position, self.axes, strict=False)))
 
     def is_whole(self) -> Any:
-        return values.both(self.has(Position(0, 0)), self.has(Position(self.shape[0] - 1, self.shape[1] - 1)))
+        return self.has(Position(self.shape[0] - 1, self.shape[1] - 1))
 
     def has_dense_rows(self) -> Any:
         return values.negation(values.subtract(self.axes[1].stride, 1))
@@ -109,16 +100,17 @@ def constant_difference(stop: Any, start: Any) -> Any:
     return difference if any(factor for unknowns, factor in terms.items() if unknowns) else terms[()]
 
 
-def _count(builder: Builder, value: Any, most: int) -> Any:
-    """Clamped, and in 32 bits to save a GPU's registers."""
-    count = values.extreme("min", values.extreme("max", value, 0), most)
+def _in_32_bits(builder: Builder, count: Any) -> Any:
+    """That saves a GPU's registers."""
     if not isinstance(count, Expr):
         return count
     builder.emit(DeclareStmt(variable := Var("edge", i32), Cast(count, i32)))
     return variable
 
 
-def _extent(span: Span, size: Any) -> int:
+def _with_extent(span: Span, size: Any) -> Span:
+    if isinstance(span.start, int) and span.start < 0:
+        raise Mistake("a tile's slice does not count from the end; write `size - count : size`")
     extent = constant_difference(size, span.start) if span.extent is None else span.extent
     if isinstance(extent, Expr):
         raise Mistake(
@@ -127,40 +119,31 @@ def _extent(span: Span, size: Any) -> int:
         )
     if extent < 1:
         raise Mistake(f"a tile's extent must be at least 1, got {extent}")
-    if isinstance(span.start, int) and span.start + extent <= 0:
-        raise Mistake("a tile's slice does not count from the end; write `size - count : size`")
-    return extent
+    return Span(span.start, extent)
 
 
-def _flat(items: tuple[Any, ...]) -> list[Any]:
-    return [part for item in items for part in (_flat(item) if type(item) is tuple else [item])]
-
-
-def window(builder: Builder, view: View, cut: Cut) -> Window:
+def window(builder: Builder, view: View, cut: Cut, use: Use) -> Window:
     items = [*view.taken, *_flat(cut.items)]
     if (count := sum(item is not None for item in items)) != len(view.sizes):
         raise Mistake(f"{view.name} has {len(view.sizes)} axes, got {count} indices")
-    shape, axes, corner, is_inside, axis = list[int](), list[Axis](), 0, True, 0
+    indices, extents, strides = list[Any](), list[int](), list[Any]()
     for item in items:
         if item is None:
-            shape.append(1)
-            axes.append(Axis(0, 1, 0))
-            continue
-        size, stride = view.sizes[axis], view.strides[axis]
-        if isinstance(item, Span):
-            shape.append(extent := _extent(item, size))
-            index = builder.settled("start", item.start)
-            first, end = (_count(builder, values.subtract(edge, index), extent) for edge in (0, size))
-            axes.append(Axis(first, end, stride))
+            extents, strides = [*extents, 1], [*strides, 0]
+        elif isinstance(item, Span):
+            start, extent = _with_extent(item, view.sizes[axis := len(indices)])
+            extents, strides = [*extents, extent], [*strides, view.strides[axis]]
+            indices.append(Span(builder.settled("start", start), extent))
         else:
-            index, is_index_inside = view.checked_index(builder, axis, builder.settled("index", item))
-            is_inside = values.both(is_inside, is_index_inside)
-        corner, axis = values.add(corner, values.multiply(index, stride)), axis + 1
-    rows, columns = axes
-    if is_inside is not True:
-        rows = rows._replace(end=_count(builder, values.multiply(is_inside, rows.end), shape[0]))
+            indices.append(builder.settled("index", item))
+    is_inside, corner, of_spans = dataclasses.replace(view, taken=()).reach(builder, tuple(indices), use)
+    left = iter(of_spans)
+    rows, columns = (next(left) if item else 1 for item in items if item is None or isinstance(item, Span))
+    rows = rows if is_inside is True else values.multiply(is_inside, rows)
+    down, across = (
+        Axis(_in_32_bits(builder, count), step) for count, step in zip((rows, columns), strides, strict=True)
+    )
     # A tensor whose last axis is not dense is most often a transposed one.
-    is_dense = isinstance(columns.stride, int) and columns.stride == 1
-    is_transposed = isinstance(items[-1], Span) and not is_dense
-    corner = builder.settled("corner", corner)
-    return Window((shape[0], shape[1]), view.format, view, corner, (rows, columns), is_transposed)
+    is_transposed = isinstance(items[-1], Span) and not (isinstance(across.stride, int) and across.stride == 1)
+    offset = builder.settled("corner", values.plain(corner.indices[0]))
+    return Window((extents[0], extents[1]), view.format, view, offset, (down, across), is_transposed)
