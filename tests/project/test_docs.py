@@ -22,7 +22,7 @@ PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 EXCERPT = re.compile(r"# \S+\.py$", re.MULTILINE)  # the first line of a block that shows a file, and cannot run alone
 
-SLOW_PAGES = {"attention", "fp8", "transformer-engine"}  # for their compiles
+SLOW_PAGES = {"attention", "compile", "fp8", "transformer-engine"}  # for their compiles
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 # What a sample does that would reach the other tests, and the arguments of the Python that runs it apart.
 APART = {"autotune": [], "from_pretrained": [], "init_process_group": TORCHRUN}
