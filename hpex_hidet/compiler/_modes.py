@@ -15,7 +15,7 @@ from _hpex_kernels.kernel import next_power_of_two
 from hpex_hidet._ops._core import capture
 from hpex_hidet.compiler._replay import Boxed, Replayed
 from hpex_hidet.hpu.graphs._cuda import copies_of
-from hpex_hidet.hpu.graphs._tape import Layout, storage_key
+from hpex_hidet.hpu.graphs._tape import Layout, storage_key, untracked
 
 
 def _is_symbolic(example: Any) -> bool:
@@ -57,7 +57,8 @@ def _copied_out(code: Boxed, count: int | None) -> Boxed:
         for position, result in enumerate(results[:count]):
             if isinstance(result, Tensor) and (key := storage_key(result)) not in given:
                 sharing.setdefault(key, []).append(position)
-        copies = copies_of([results[first] for first, *_ in sharing.values()])
+        with untracked():  # autograd would let no one write to a view that was made in here
+            copies = copies_of([results[first] for first, *_ in sharing.values()])
         for (first, *others), copy in zip(sharing.values(), copies, strict=True):
             results[first] = copy
             for position in others:
@@ -74,13 +75,16 @@ def _count_of_returns(**kind: Any) -> int | None:
     return TracingContext.get().fw_metadata.num_forward_returns  # type: ignore[union-attr]
 
 
+def _is_on_gpu(compiled: CompiledFxGraph) -> bool:
+    return "cuda" in compiled.device_types
+
+
 def compile_graph(graph: GraphModule, examples: Sequence[Any], **kind: Any) -> Any:
     """Inductor's `inner_compile`. It runs under the chosen options."""
     compiled = compile_fx_inner(graph, examples, **kind)
     if not (isinstance(compiled, CompiledFxGraph) and (code := compiled.current_callable)):
         return compiled  # there was nothing to compile
     if config.triton.cudagraphs:
-        is_on_gpu = "cuda" in compiled.device_types
-        code = _copied_out(code, _count_of_returns(**kind)) if is_on_gpu else Replayed(code, graph)
+        code = _copied_out(code, _count_of_returns(**kind)) if _is_on_gpu(compiled) else Replayed(code, graph)
     compiled.current_callable = _tuned(code, examples) if config.max_autotune else code
     return compiled

@@ -84,7 +84,7 @@ class _Replay:
             raise NotCapturableError(reasons[0])
         self._bases = [group[0] for group in arguments.by_storage()]
         self._positions = [position for position, result in enumerate(results) if isinstance(result, Tensor)]
-        self._others = [None if isinstance(result, Tensor) else result for result in results]
+        self._others: list[Any] = [None if isinstance(result, Tensor) else result for result in results]
         inputs = [recorder.ref(arguments.tensors[number]) for number in self._bases]
         outputs = [recorder.ref(results[position]) for position in self._positions]
 

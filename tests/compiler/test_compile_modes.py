@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from helpers import recorded
 from hpex_hidet import functional
@@ -47,7 +49,7 @@ def is_replayed(call):
     """Whether neither Inductor's Python ran, nor a tape's."""
     with python_run() as seen:
         call()
-    return not any(file == "<hpu graph>" or (name == "call" and "inductor" in file) for name, file in seen)
+    return not any(file == "<hpu graph>" or (name == "call" and cache_dir() in file) for name, file in seen)
 
 
 def block(x, weight, total):
@@ -78,6 +80,7 @@ def test_a_replay_runs_no_python_between_kernels_and_its_results_are_the_callers
 @slow
 def test_replayed_training_has_the_default_modes_bits():
     model, (tokens, labels) = WORKLOADS["Llama"]("tiny")
+    model.embeddings.requires_grad_(False)  # Inductor sums its gradient in any order
     models = model.to(card.device()), copy.deepcopy(model)
     tokens, labels = tokens.to(card.device()), labels.to(card.device())
 
@@ -163,6 +166,38 @@ def test_the_results_of_a_graph_that_reuses_its_memory_are_copied():
     run([x + 1])
     assert tail.tolist() == [1] * 5 and transposed.stride() == (1, 3) and tail.data_ptr() == transposed[1].data_ptr()
     assert nothing is None and view.data_ptr() == x.data_ptr() and kept is saved
+
+
+@slow
+def test_copied_results_can_be_changed_and_leave_what_is_saved_alone(monkeypatch):
+    from hpex_hidet.compiler import _modes
+
+    def function(x):
+        return (y := x.exp() @ x)[1:], y[:, 1:], y.sigmoid() * 2
+
+    monkeypatch.setattr(_modes, "_is_on_gpu", lambda compiled: True)
+    x, gradients = torch.randn(4, 4, requires_grad=True), []
+    for run in (function, compiled(function)):
+        rows, columns, other = run(x)
+        assert rows[0, 1].data_ptr() == columns[1].data_ptr()
+        gradients += torch.autograd.grad(rows.sum() + columns.square().sum() + other.mul_(3).sum(), x)
+    torch.testing.assert_close(*gradients)
+
+
+@slow
+def test_each_bucket_of_ddp_is_replayed():
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(512, 512), nn.LayerNorm(512))))
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
+        run = torch.compile(wrapped, backend="hpex_hidet", mode="reduce-overhead")
+        for x in torch.randn(CALLS, 4, 512):
+            for each in (model, run):
+                each(x)[:, 0].mean().backward()
+        torch.testing.assert_close(*[[each.grad for each in one.parameters()] for one in (wrapped, model)])
+        assert is_replayed(lambda: run(x)[:, 0].mean().backward())
+    finally:
+        dist.destroy_process_group()
 
 
 @slow
