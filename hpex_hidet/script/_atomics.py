@@ -8,13 +8,15 @@ from typing import Any
 from hidet.ir.expr import Address, Cast, Expr, Var
 from hidet.ir.stmt import AssignStmt, DeclareStmt, SeqStmt, WhileStmt
 
+from hpex_hidet.script import _tiles as tiles
 from hpex_hidet.script import _values as values
 from hpex_hidet.script import _vocabulary as vocabulary
 from hpex_hidet.script._builder import Builder, Place
 from hpex_hidet.script._effects import Unordered
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._intrinsics import INTRINSICS
-from hpex_hidet.script._views import View, _by_one_thread, new_array
+from hpex_hidet.script._loops import Parallel
+from hpex_hidet.script._views import Span, View, _by_one_thread, _flat, new_array
 
 _DTYPES = "float32", "float16", "bfloat16", "int64", "int32", "int16"
 """A GPU has no atomic access to a single byte."""
@@ -83,8 +85,27 @@ def _noting_order(builder: Builder, name: str, old: Var) -> Expr:
     return values.from_header(mark, kind, old)
 
 
-def _atomic(name: str, builder: Builder, tensor: Any, index: Any, *given: Any) -> Expr:
+def _with_tile(name: str, builder: Builder, tensor: View, corner: Any, tile: tiles.Tile) -> None:
+    """Element by element, on the last two axes. As in a store, what lies past their ends is left out."""
+    if len(indices := _flat(corner)) < 2:
+        raise Mistake(f"atomic_{name} needs the row and the column of a tile's corner, got {len(indices)} indices")
+    *leading, top, left = builder.settled("corner", tuple(values.integer("an index", index) for index in indices))
+    staged = new_array(builder, "staged", tile.format.kind, tile.shape)
+    tiles.store(builder, staged, tiles.Cut(tuple(Span(0, size) for size in tile.shape)), tile)
+
+    def change(within: tuple[Any, Any]) -> None:
+        place = values.add(top, within[0]), values.add(left, within[1])
+        with builder.when(values.both(*map(values.less, place, tensor.sizes[-2:]))):
+            _atomic(name, builder, tensor, (*leading, *place), staged.load(builder, within))
+
+    Parallel(tile.shape, None, is_tuple=True).run_inside(builder, change)
+
+
+def _atomic(name: str, builder: Builder, tensor: Any, index: Any, *given: Any) -> Expr | None:
     builder.require_worker(f"atomic_{name}")
+    if name != "cas" and isinstance(tensor, View) and isinstance(given[0], tiles.Tile):
+        _with_tile(name, builder, tensor, index, given[0])
+        return None
     index, operands = builder.settled("operand", (index, _operands(name, tensor, given)))
     if builder.place is Place.TEAM:  # one thread acts for the block, and tells the others what it found
         found = new_array(builder, "found", tensor.format.kind, (1,))
@@ -96,19 +117,19 @@ def _atomic(name: str, builder: Builder, tensor: Any, index: Any, *given: Any) -
     return _noting_order(builder, name, old)
 
 
-def atomic_add(builder: Builder, tensor: Any, index: Any, value: Any) -> Expr:
+def atomic_add(builder: Builder, tensor: Any, index: Any, value: Any) -> Expr | None:
     return _atomic("add", builder, tensor, index, value)
 
 
-def atomic_max(builder: Builder, tensor: Any, index: Any, value: Any) -> Expr:
+def atomic_max(builder: Builder, tensor: Any, index: Any, value: Any) -> Expr | None:
     return _atomic("max", builder, tensor, index, value)
 
 
-def atomic_min(builder: Builder, tensor: Any, index: Any, value: Any) -> Expr:
+def atomic_min(builder: Builder, tensor: Any, index: Any, value: Any) -> Expr | None:
     return _atomic("min", builder, tensor, index, value)
 
 
-def atomic_cas(builder: Builder, tensor: Any, index: Any, expected: Any, value: Any) -> Expr:
+def atomic_cas(builder: Builder, tensor: Any, index: Any, expected: Any, value: Any) -> Expr | None:
     return _atomic("cas", builder, tensor, index, expected, value)
 
 

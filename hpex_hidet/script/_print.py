@@ -51,7 +51,9 @@ class _Pieces:
             items = list(map(self.of_value, value))
             return lambda numbers: tuple(item(numbers) for item in items)
         if hasattr(value, "description"):
-            raise Mistake(f"print takes numbers, vectors and constants, got {values.describe(value)}")
+            raise Mistake(
+                f"print takes numbers, vectors and constants, got {values.describe(value)}; print its elements"
+            )
         if not isinstance(value, Expr):
             return lambda numbers: value
         if values.kind(value := builder.settled("shown", value)) is values.Vector:

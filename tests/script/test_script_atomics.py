@@ -100,6 +100,19 @@ def test_a_block_acts_once_and_its_own_array_takes_atomics(make):
     assert cursor == 5 and sorted(out.tolist()) == sorted(row.bincount().tolist() for row in x)
 
 
+def test_tiles_add_up_a_product_that_is_split_along_its_depth(make):
+    @script.kernel
+    def split(a, b, c):
+        (m, k), n = a.shape, b.shape[1]
+        for i, j, p in parallel(script.ceil_div(m, 32), script.ceil_div(n, 32), script.ceil_div(k, 16)):
+            top, left, depth = i * 32, j * 32, p * 16
+            part = a[top : top + 32, depth : depth + 16] @ b[depth : depth + 16, left : left + 32]
+            script.atomic_add(c, (top, left), part)
+
+    a, b = (make.normal(*shape, dtype=torch.float32).round() for shape in [(37, 50), (50, 45)])
+    split.check(lambda a, b, c: c + a @ b, a, b, a.new_ones(37, 45))
+
+
 def test_shared_memory_and_a_threads_own_array():
     @script.kernel
     def largest(x, out):

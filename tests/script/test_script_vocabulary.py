@@ -49,6 +49,17 @@ def test_random_numbers_are_the_same_on_every_target_and_schedule_and_outside_ke
         torch.testing.assert_close(results, drawn(seed, 7, 50), rtol=0, atol=2e-6)
 
 
+def test_a_tile_of_random_numbers_has_the_same_ones(make):
+    @script.kernel
+    def tile_of_noise(seed, out):
+        for i in parallel(1):
+            out[0:16, 0:32] = script.rand(seed, (i + script.arange(16).T, script.arange(32)))
+
+    index = torch.arange(13, device=make.device)[:, None], torch.arange(30, device=make.device)
+    tile_of_noise(seed := script.new_seed(make.device), out := torch.empty(13, 30, device=make.device))
+    assert torch.equal(out, script.rand(seed, index))
+
+
 def test_a_helper_with_only_constants_draws_too_and_a_seed_is_one_number():
     def draw(index):
         return script.rand(7, index)
