@@ -17,6 +17,7 @@ from hpex_hidet._cases.case import DTYPES
 from hpex_hidet._runtime import plans
 from hpex_hidet.gaudi._operators.fp8_gemm import fp8_gemm_v2
 from modelled_cpus import Modelled
+from schedules import covering
 
 fp32, bf16, fp16 = DTYPES
 e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -111,10 +112,10 @@ def test_the_bits_do_not_depend_on_the_threads(threads):
 
 
 def scheduled(arch, schedule):
-    return plans.override(host=Modelled(arch), chooser=lambda kernel, space: space[schedule])
+    return plans.override(host=Modelled(arch), chooser=covering(schedule))
 
 
-# Each schedule meets each instruction set, and each of those meets every layout.
+# Each turn meets each instruction set, and each of those meets every layout.
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "schedule"), list(itertools.product(ARCHS, SCHEDULES)))
 def test_every_schedule_of_the_product(arch, schedule):

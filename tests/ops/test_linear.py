@@ -12,6 +12,7 @@ from hpex_hidet._cases.case import DTYPES
 from hpex_hidet._ops.linear import add_product, beats_torch, product
 from hpex_hidet._runtime import plans
 from modelled_cpus import Modelled
+from schedules import covering
 
 fp32, bf16, fp16 = DTYPES
 
@@ -157,8 +158,16 @@ def test_torch_keeps_gpus_and_float64():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "schedule"), list(itertools.product(["avx2", "avx512_bf16"], range(4))))
-def test_every_cpu_schedule(arch, schedule):
-    with plans.override(host=Modelled(arch), chooser=lambda kernel, space: space[schedule]):
-        for shape in [(200, 1100, 70), (17, 3, 2100), (410, 35, 400)]:
-            check_product(["NT", "NN", "TN", "TT"][schedule], bf16, *shape)
+@pytest.mark.parametrize(("arch", "turn"), list(itertools.product(["avx2", "avx512_bf16"], range(6))))
+def test_each_choice_of_the_cpus_schedules(arch, turn):
+    with plans.override(host=Modelled(arch), chooser=covering(turn)):
+        for shape in [(200, 1400, 70), (17, 3, 2100), (410, 35, 400), (1100, 9, 800)]:
+            check_product(["NT", "NN", "TN", "TT"][turn % 4], bf16, *shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "turn"), list(itertools.product(["avx2", "avx512_bf16"], range(1, 6))))
+def test_each_choice_of_the_cpus_schedules_for_decoding(arch, turn):
+    with plans.override(host=Modelled(arch), chooser=covering(turn)):
+        for shape in [(1, 4200, 21), (2, 77, 70), (7, 1100, 37), (16, 130, 2100)]:
+            check_product("NT", bf16, *shape)

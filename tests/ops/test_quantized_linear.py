@@ -10,6 +10,7 @@ from hpex_hidet._ops.quantized_linear.cases import sample
 from hpex_hidet._runtime import plans
 from hpex_hidet.functional import QuantizedWeight, dequantize_weight, quantize_weight, quantized_linear
 from modelled_cpus import Modelled
+from schedules import covering
 
 fp32, bf16, fp16 = DTYPES
 
@@ -203,10 +204,13 @@ def test_long_sums_stay_accurate(dtype):
             ("avx512", 1, bf16, 8),
             ("avx512_bf16", 1, fp32, 4),
             ("avx512_bf16", 2, bf16, 8),
+            ("avx512_bf16", 3, fp32, 8),
+            ("avx2", 2, fp16, 4),
+            ("avx2", 3, bf16, 8),
         ]
     ),
 )
-def test_every_cpu_schedule(arch, schedule, dtype, bits):
-    with plans.override(host=Modelled(arch), chooser=lambda kernel, space: space[schedule]):
-        for shape in [(1, 1100, 70), (2, 33, 200), (3, 64, 16), (13, 3, 121)]:
+def test_each_choice_of_the_cpus_schedules(arch, schedule, dtype, bits):
+    with plans.override(host=Modelled(arch), chooser=covering(schedule)):
+        for shape in [(1, 1100, 70), (2, 33, 200), (3, 64, 16), (13, 3, 121), (70, 40, 50)]:
             check_product(dtype, bits, True, *shape)

@@ -53,6 +53,19 @@ def run_every_schedule(sample, hosts_for=lambda turn: [None]):
     return builds
 
 
+def covering(turn):
+    """A chooser for wide spaces. Its first six turns together give each field each of its values, the default first."""
+
+    def choose(kernel, space):
+        chosen, unseen = [space[0]], {item for schedule in space for item in enumerate(schedule)}
+        while unseen := unseen - {*enumerate(chosen[-1])}:
+            chosen.append(max(space, key=lambda schedule: len(unseen & {*enumerate(schedule)})))
+        assert len(chosen) <= 6
+        return chosen[turn % len(chosen)]
+
+    return choose
+
+
 def emulated(arch, orders=None):
     """For `hosts_for`. Without `orders` of threads, the schedules take them in turn."""
     return lambda turn: [plans.emulator(arch, order) for order in orders or [turn + 1]]

@@ -106,7 +106,7 @@ def gemm(problem: Problem, schedule: CpuSchedule, target: Target):
         workers: i64,
     ):
         down, across = ceil_div(rows, task_rows), ceil_div(columns, task_columns)
-        for worker in parallel(workers):
+        for worker in parallel(workers, uneven=schedule.pieces > 1):
             sums, pitch = register_tensor(vec, [schedule.capacity // lanes]), cast(task_columns // lanes, i32)
             task = cast(worker, i64)
             while task < batches * down * across:

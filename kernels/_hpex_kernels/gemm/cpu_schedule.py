@@ -1,5 +1,7 @@
 """How the CPU tiles a product, and cuts it into tasks."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
 from _hpex_kernels.gemm.problem import FEW_ROWS, Problem
@@ -9,6 +11,8 @@ from _hpex_kernels.lib.cpu.matmul.tiling import GROUP, WIDEST, Tiling, tilings, 
 # What staging costs, in products: a column of B is worth so many more rows, and a row of A so many more columns.
 _COLUMN_COST, _ROW_COST = 16, 8
 _STREAMED_COLUMNS = 16  # the widest vector; in whole groups, a small layer would be shared out unevenly
+_TALLEST = 1056  # rows in a task
+_STACK_WORDS = 720_000  # for a task's sums and staged operands, which leaves room within 3 MiB
 
 
 class Tasks(NamedTuple):
@@ -28,12 +32,20 @@ class CpuSchedule(NamedTuple):
     block_rows: int
     block_columns: int
     few_rows: int
-    bands: int
-    """The most in a task. They share the staging of B."""
+    streams: int
+    lead: int
+    pieces: int = 1
+    """The least tasks for each thread. With more than one, a thread takes the next task when it is free."""
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(*self[:-1])
+        return Tiling(*self[: len(Tiling._fields)])
+
+    @property
+    def bands(self) -> int:
+        """The most in a task. They share the staging of B."""
+        staged = (self.depth + 16) * (self.block_rows + 32 + self.block_columns)
+        return min(_TALLEST // self.block_rows, (_STACK_WORDS - staged) // (self.block_rows * self.block_columns))
 
     @property
     def capacity(self) -> int:
@@ -45,31 +57,51 @@ class CpuSchedule(NamedTuple):
         streams_lines = rows <= self.few_rows and problem.a_along_depth and problem.b_along_depth
         unit = _STREAMED_COLUMNS if streams_lines else GROUP
         workers, groups = useful_workers(batches * rows, columns, depth, threads), ceil_div(columns, unit)
-        least_down = ceil_div(rows, self.bands * self.block_rows)
+        least_down, least_waves = ceil_div(rows, self.bands * self.block_rows), self.pieces if workers > 1 else 1
 
-        def cut(down: int) -> tuple[int, Tasks]:
+        def cut(down: int, more_waves: int) -> tuple[int, Tasks]:
             height = min(ceil_div(ceil_div(rows, down), self.tile_rows) * self.tile_rows, rows)
             widest = min(WIDEST, self.capacity // self.block_rows) if height <= self.block_rows else self.block_columns
             stacked = batches * ceil_div(rows, height)
-            waves = ceil_div(stacked * ceil_div(groups, widest // unit), workers)
+            waves = max(ceil_div(stacked * ceil_div(groups, widest // unit), workers), least_waves) + more_waves
             width = ceil_div(groups, waves * workers // stacked) * unit
             time = waves * (height * width + _COLUMN_COST * width + _ROW_COST * height)
-            return time, Tasks(height, width, min(workers, stacked * ceil_div(columns, width)))
+            count = stacked * ceil_div(columns, width)
+            return time, Tasks(height, width, count if least_waves > 1 else min(workers, count))
 
         most_down = max(min(least_down + workers - 1, rows // 24), least_down)
-        return min(map(cut, range(least_down, most_down + 1)))[1]
+        # Widths are whole groups, so a wave or two more may share them out more evenly.
+        more_waves = range(3 if workers > 1 and rows > self.few_rows else 1)
+        return min(itertools.starmap(cut, itertools.product(range(least_down, most_down + 1), more_waves)))[1]
 
 
+def _varied(schedule: CpuSchedule, **choices: tuple[int, ...]) -> list[CpuSchedule]:
+    """With every combination of the choices and its own values. It comes first."""
+    values = ((getattr(schedule, name), *others) for name, others in choices.items())
+    return [schedule._replace(**dict(zip(choices, each, strict=True))) for each in itertools.product(*values)]
+
+
+def _for_few_rows(default: CpuSchedule, problem: Problem) -> list[CpuSchedule]:
+    """Reading B takes all the time, so what matters is how it is streamed, and up to how many rows."""
+    ways = _varied(default, streams=(2, 1, 8), lead=(512, 4096), pieces=(4,)) if problem.b_along_depth else []
+    return [*_varied(default, few_rows=(4, 8, FEW_ROWS), pieces=(4,)), *ways]
+
+
+def _for_many_rows(default: CpuSchedule, target: Target) -> list[CpuSchedule]:
+    narrow = tilings(target)[-1]
+    blocks = [*_varied(default, block_rows=(264, 48)), *_varied(default, block_columns=(768, 192))]
+    blocks.append(default._replace(tile_rows=narrow.tile_rows, tile_vectors=narrow.tile_vectors))
+    schedules = (schedule for block in blocks for schedule in _varied(block, depth=(640, 128), pieces=(4,)))
+    return [schedule for schedule in schedules if schedule.bands]
+
+
+@functools.cache
 def space(problem: Problem, target: Target) -> list[CpuSchedule]:
-    default, shallow, wide, narrow = tilings(target)
-    # Pairs are multiplied twice as fast, so each further pass over the sums costs twice as much.
-    depth = 384 if target.arch == "avx512_bf16" and problem.a not in ("float32", "float16") else default.depth
+    tiling = tilings(target)[0]._replace(block_rows=96, block_columns=384)
+    if target.arch == "avx512_bf16" and problem.a not in ("float32", "float16"):
+        tiling = tiling._replace(depth=384)  # pairs multiply twice as fast, so a pass over the sums costs twice as much
+    if not (problem.few_rows and problem.a_along_depth):
+        return [*dict.fromkeys(_for_many_rows(CpuSchedule(*tiling._replace(few_rows=0)), target))]
     # FP8 is paired only by staging, and a sum across lines goes through memory at every band.
-    few_rows = FEW_ROWS if problem.b_along_depth and not problem.is_fp8 else default.few_rows
-    schedules = [
-        CpuSchedule(*default._replace(depth=depth, block_rows=96, block_columns=384, few_rows=few_rows), bands=11),
-        CpuSchedule(*shallow._replace(block_rows=96, block_columns=384), bands=6),
-        CpuSchedule(*wide._replace(block_rows=192, block_columns=768), bands=2),
-        CpuSchedule(*narrow._replace(block_columns=192), bands=11),
-    ]
-    return [schedule if problem.few_rows else schedule._replace(few_rows=0) for schedule in schedules]
+    few_rows = FEW_ROWS if problem.b_along_depth and not problem.is_fp8 else tiling.few_rows
+    return [*dict.fromkeys(_for_few_rows(CpuSchedule(*tiling._replace(few_rows=few_rows)), problem))]

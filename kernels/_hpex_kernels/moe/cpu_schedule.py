@@ -9,7 +9,7 @@ STRIP_FIELDS = 3
 
 
 class CpuSchedule(NamedTuple):
-    """The fields of a `Tiling`."""
+    """The first fields of a `Tiling`."""
 
     tile_rows: int
     tile_vectors: int
@@ -33,4 +33,4 @@ class CpuSchedule(NamedTuple):
 
 
 def space(problem: Problem | MatrixProblem, target: Target) -> list[CpuSchedule]:
-    return [CpuSchedule(*tiling) for tiling in tilings(target)]
+    return [CpuSchedule(*tiling[: len(CpuSchedule._fields)]) for tiling in tilings(target)]

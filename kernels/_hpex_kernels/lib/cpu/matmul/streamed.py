@@ -18,8 +18,6 @@ _TILE_ROWS = 4
 _HEIGHTS = [(0, 1), (1, 2), (2, _TILE_ROWS)]  # each tile serves more rows than the first number, up to the second
 _STAGED = 4096  # the words of the left operand that are kept in the first cache
 _STAGED_PITCH = _STAGED + 144  # nine cache lines more, so that the rows' current lines share no set
-_RUNS = 4  # the streams that are read side by side, when the sum runs along the lines
-_LEAD = 1024  # how many bytes ahead a stream is prefetched
 _SHARED = 1024  # the words of a line that several strips take in turn
 _BAND = 8  # the lines that are read side by side, when the sum runs across them
 
@@ -31,7 +29,8 @@ class _Along:
     tile takes one line from each.
     """
 
-    def __init__(self, left: Operand, right: Operand, target: Target):
+    def __init__(self, left: Operand, right: Operand, tiling: Tiling, target: Target):
+        self._tiling = tiling
         self.words = Words("bfloat16" if left.dtype == right.dtype == "bfloat16" else "float32", target)
         self.right, self._load_words = Reader(right.dtype, target.lanes), word_loader(right, self.words)
         self._gain = Reader(left.dtype, target.lanes).gain * self.right.gain
@@ -93,7 +92,7 @@ class _Along:
 
     def _strips_adder(self, rows: int) -> Function:
         reader, lanes, width = self.right, self.words.lanes, 2 * self.words.vector_items
-        runs = min(lanes // rows, _RUNS)
+        runs = min(lanes // rows, self._tiling.streams)
         add_tile = self._tile_adder(rows, runs)
 
         @out_of_line
@@ -103,7 +102,7 @@ class _Along:
         ):
             # Several strips share the prefetching of each run's next line.
             length, pace, share = columns // runs, width // strips, terms // strips
-            lead = step if strips > 1 else i64(_LEAD // reader.item.nbytes)
+            lead = step if strips > 1 else i64(self._tiling.lead // reader.item.nbytes)
             for turn in range(length + columns % runs):
                 line, apart = turn, length
                 if turn >= length:
@@ -193,7 +192,7 @@ def streamed_adder(left: Operand, right: Operand, tiling: Tiling, target: Target
 
     If the sum runs across the right operand's lines, it may also add to their columns up to a group.
     """
-    way = (_Along if right.along else _Across)(left, right, target)
+    way = _Along(left, right, tiling, target) if right.along else _Across(left, right, target)
     lefts, a_pitch, add_stretch = Reader(left.dtype, target.lanes), _STAGED_PITCH // target.lanes, way.stretch_adder()
     stage = stager(left, way.words, lambda i, j: i * a_pitch + j, transposes=False)
 

@@ -23,6 +23,10 @@ class Tiling(NamedTuple):
     """The columns of a task that has all its rows. One with fewer may be wider."""
     few_rows: int = 8
     """Up to this many rows, the right operand is not staged but widened in registers."""
+    streams: int = 4
+    """The lines of it that are then read side by side, if the sum runs along them. A power of two."""
+    lead: int = 1024
+    """How many bytes ahead each of those is prefetched."""
 
 
 def tilings(target: Target) -> list[Tiling]:
