@@ -1,7 +1,10 @@
-"""Reproduces the figures in docs/benchmarks.md. Run it on an idle machine; it uses a cache of its own.
+"""Reproduces the figures in docs/benchmarks.md. Run it on an idle machine, and twice, so that nothing is compiled.
 
-python tests/measure_tuner.py step          tunes a SmolLM2-135M training step from a cold cache, and times it afresh
+python tests/measure_tuner.py step          tunes a SmolLM2-135M training step, and times it in a fresh process
+python tests/measure_tuner.py decoding      the same for generating, in bfloat16 or with --weights int4
 python tests/measure_tuner.py exhaustive    compares the tuner with an exhaustive search
+
+It shares your compiled kernels, and keeps its tuning results apart.
 """
 
 import argparse
@@ -16,31 +19,74 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from hpex_hidet import functional
-from hpex_hidet._bench.report import time_text
-from hpex_hidet._runtime import plans, tuned
-from hpex_hidet.tuning import Report, _building, _child, _recordings, _search, _tuner
+from hpex_hidet import functional, tuning
+from hpex_hidet._runtime import cache, plans
+from hpex_hidet.tuning import Report, _building, _child, _search, _store, _tuner
 from hpex_hidet.tuning._recorder import Recorder, costliest_first
+from hpex_hidet.tuning._whole_step import RealStep
 
 PLACE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SECONDS_EACH = 2.0  # what `hpex-hidet bench` spends on a case
+# Page faults on memory that glibc has given back make a step's time vary by far more than any schedule does.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def train():
-    """One step on 512 tokens, in float32. The weights are random, which no kernel's time depends on."""
+def smollm2(layers):
+    """The weights are random, which no kernel's time depends on."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": layers}
+    config = LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
+    return LlamaForCausalLM(config).to(PLACE)
+
+
+def training_step(given):
+    """On 512 tokens, in float32."""
     from hpex_hidet.integrations.transformers import patch
     from hpex_hidet.normalization import FusedClipNorm
     from hpex_hidet.optimizers import FusedAdamW
 
-    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    config = LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
-    model = patch(LlamaForCausalLM(config)).to(PLACE).train()
-    tokens = torch.randint(config.vocab_size, (1, 512), device=PLACE)
-    model(tokens, labels=tokens, use_cache=False).loss.backward()
-    FusedClipNorm(model.parameters(), max_norm=1.0).clip_norm(model.parameters())
-    FusedAdamW(model.parameters(), lr=1e-4, weight_decay=0.01).step()
+    model, tokens = patch(smollm2(given.layers)).train(), torch.randint(49152, (1, 512), device=PLACE)
+    clipper = FusedClipNorm(model.parameters(), max_norm=1.0)
+    optimizer = FusedAdamW(model.parameters(), lr=1e-5, weight_decay=0.01)
+
+    def step():
+        optimizer.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        clipper.clip_norm(model.parameters())
+        optimizer.step()
+
+    return step
+
+
+def decoding(given):
+    """64 tokens after a prompt of 4."""
+    from hpex_hidet.integrations.transformers import patch
+
+    model = patch(smollm2(given.layers).bfloat16().eval(), weights=given.weights)
+    prompt = torch.arange(4, device=PLACE)[None]
+    return lambda: model.generate(prompt, min_new_tokens=64, max_new_tokens=64, do_sample=False, pad_token_id=0)
+
+
+def confirm(step, seconds):
+    picks = [result.key for result in _store.everything() if result.seconds < result.default_seconds]
+    if not picks:
+        print("No pick was kept, so there is nothing to confirm.")
+        return
+    step()
+    gain = RealStep(step).gain(picks, seconds, lambda activity: None)
+    print(
+        f"In a fresh process the step takes {gain.default_seconds:.3f} s, and {len(picks)} picks gain "
+        f"{gain.speedup:.3f}x ({gain.least:.3f}x to {gain.most:.3f}x, {gain.confidence:.0%}, {gain.pairs} pairs)"
+    )
+
+
+def tune_and_confirm():
+    os.environ.update(KEEP_FREED_MEMORY)
+    started = time.monotonic()
+    subprocess.run([sys.executable, *sys.argv, "--stage", "tune"], check=True)
+    print(f"With imports and building the model, that took {time.monotonic() - started:.0f} s.", flush=True)
+    subprocess.run([sys.executable, *sys.argv, "--stage", "confirm"], check=True)
 
 
 def samples_of(job, numbers, seconds):
@@ -57,29 +103,12 @@ def ratio(numerators, denominators):
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
-def step():
-    recording, started = Path(os.environ["HPEX_HIDET_CACHE"], "step.json"), time.monotonic()
-    command = ["tune", "--save-recording", str(recording), "--", sys.executable, __file__, "train"]
-    subprocess.run([sys.executable, "-m", "hpex_hidet", *command], check=True)
-    print(f"The whole command took {time.monotonic() - started:.0f} s. Measured afresh:", flush=True)
-
-    rows, before, after = [], 0.0, 0.0
-    for job in _recordings.load(recording, PLACE, "none"):
-        number = tuned.number_in(job.space, job.stored)
-        samples = samples_of(job, [0, number], SECONDS_EACH if number else 0.1)
-        default, gain = statistics.median(samples[0]), ratio(samples[0], samples[number])
-        before, after = before + job.calls * default, after + job.calls * default / gain
-        rows.append([job.key.kernel, job.label, job.calls, time_text(default), f"{gain:.3f}" if number else "default"])
-    print(tabulate(rows, ["Kernel", "Call", "Calls", "Default", "Gain"], "github", disable_numparse=True))
-    print(f"All calls: {time_text(before)} before, {time_text(after)} after, {before / after:.3f}x")
-
-
-def search_exhaustively(challengers, measure):
+def search_exhaustively(track, hints):
     """Every schedule gets the same time, in turns, and the least median wins."""
-    numbers, samples = [0, *challengers], {}
+    numbers, samples = [0, *track.admit(range(1, len(track.space)))], {}
     deadline = time.monotonic() + SECONDS_EACH * len(numbers)
     while time.monotonic() < deadline:
-        for number, values in measure(numbers, 1, 1.0).items():
+        for number, values in track.measure(numbers, 1, 1.0).items():
             samples.setdefault(number, []).extend(values)
     medians = {number: statistics.median(values) for number, values in samples.items()}
     best = min(medians, key=medians.get)
@@ -104,8 +133,8 @@ def exhaustive():
     for job in jobs:
         assert not any(_building.in_parallel(job.subject.compile, range(len(job.space))))
     compiling, ours, full = time.monotonic() - started, Report(), Report()
-    _tuner.run(jobs, ours, None, "all")
-    _tuner.run(jobs, full, None, "all", search_exhaustively)
+    _tuner.run(jobs, ours, None, "all", is_program=False)
+    _tuner.run(jobs, full, None, "all", search_exhaustively, is_program=False)
 
     rows = []
     for job, *cases in zip(jobs, ours.cases, full.cases, strict=True):
@@ -120,12 +149,22 @@ def exhaustive():
     print(f"Tuner {ours.seconds:.1f} s, exhaustive {full.seconds:.1f} s, and {compiling:.1f} s of compiling for either")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["step", "exhaustive", "train"])
-    if (what := parser.parse_args().what) == "train":
-        train()
-    else:
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["HPEX_HIDET_CACHE"] = cache
-            step() if what == "step" else exhaustive()
+    parser.add_argument("what", choices=["step", "decoding", "exhaustive"])
+    parser.add_argument("--layers", type=int, default=30)
+    parser.add_argument("--weights", choices=["int8", "int4"])
+    parser.add_argument("--seconds", type=float, default=50, help="for which the fresh process times the step")
+    parser.add_argument("--stage", choices=["tune", "confirm"], help=argparse.SUPPRESS)
+    if (given := parser.parse_args()).stage:
+        step = (training_step if given.what == "step" else decoding)(given)
+        return print(tuning.tune(step, repeatable=True)) if given.stage == "tune" else confirm(step, given.seconds)
+    (kernels := cache.folder()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, kernels.name).symlink_to(kernels.resolve())
+        os.environ["HPEX_HIDET_CACHE"] = folder
+        return exhaustive() if given.what == "exhaustive" else tune_and_confirm()
+
+
+if __name__ == "__main__":
+    main()

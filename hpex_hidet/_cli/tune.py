@@ -47,7 +47,7 @@ def _size(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [OP ... | --recording FILE | -- COMMAND ...]"
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"{', '.join(ALL_CASES)} (default: all)")
-    parser.add_argument("--budget", type=_seconds, metavar="SECONDS", help="stop after so long; a rerun goes on")
+    parser.add_argument("--budget", type=_seconds, metavar="SECONDS", help="the most to spend; a rerun goes on")
     parser.add_argument("--retune", action="store_true", help="also tune the cases that have a stored result")
     parser.add_argument("--save-recording", type=Path, metavar="FILE", help="keep the calls that COMMAND makes")
     parser.add_argument("--recording", type=Path, metavar="FILE", help="tune the calls that FILE holds")
@@ -129,7 +129,7 @@ def _tune(given: argparse.Namespace) -> int:
     wanted: Wanted = "all" if given.retune else "new"
     jobs, went_well = _jobs(given, ops, wanted)
     try:
-        _tuner.run(jobs, report, given.budget, wanted)
+        _tuner.run(jobs, report, given.budget, wanted, is_program=given.program is not None or bool(given.recording))
     finally:
         print(report)
     return 0 if jobs and went_well and all(case.status != "failed" for case in report.cases) else 1

@@ -18,6 +18,8 @@ from hpex_hidet._runtime.recording import Site
 from hpex_hidet._runtime.results import Fields, Key, Result
 
 _warned: set[str] = set()
+set_aside: set[Key] = set()
+"""Results that do not count for now, so that the tuner can time a step without them."""
 
 
 def folder() -> Path:
@@ -65,7 +67,8 @@ def read_folder(place: Path) -> Iterator[Result]:
 
 @functools.cache
 def _stored(device: Device) -> dict[Key, Result]:
-    return {} if device.target.kind == "emulator" else results.latest(read_folder(folder_for(device.name)))
+    found = () if device.target.kind == "emulator" else read_folder(folder_for(device.name))
+    return results.latest(result for result in found if result.key not in set_aside)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -42,13 +42,7 @@ def _random_state_kept() -> Iterator[None]:
 
 
 @contextmanager
-def autotune(budget: float | None = None, *, retune: bool = False) -> Iterator[Report]:
-    """Records the kernels that the block launches, and tunes them when it ends, which fills in the report.
-
-    The block itself runs as usual. Candidates run in another process, on scratch tensors. `budget` is the most seconds
-    to spend on them. A case that has a stored result is left as it is, unless `retune` is set.
-    """
-    _check(budget, retune)
+def _tuning(budget: float | None, retune: bool, step: Callable[[], object] | None = None) -> Iterator[Report]:
     recorder, report = Recorder("all" if retune else "new"), Report()
 
     def note(site: Any, origin: Any) -> None:
@@ -63,7 +57,18 @@ def autotune(budget: float | None = None, *, retune: bool = False) -> Iterator[R
     if capture.is_under_way():
         warnings.warn("hpex_hidet tunes nothing, as the block ended during a graph capture", stacklevel=3)
     else:
-        _tuner.run(recorder.jobs, report, None if budget is None else float(budget), recorder.wanted)
+        _tuner.run(recorder.jobs, report, None if budget is None else float(budget), recorder.wanted, step=step)
+
+
+def autotune(budget: float | None = None, *, retune: bool = False) -> AbstractContextManager[Report]:
+    """Records the kernels that the block launches, and tunes them when it ends, which fills in the report.
+
+    The block itself runs once, as usual. Candidates run in another process, on scratch tensors. `budget` is the most
+    seconds to spend on them, by each case's share of the time. A case that has a stored result is left as it is, unless
+    `retune` is set.
+    """
+    _check(budget, retune)
+    return _tuning(budget, retune)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -72,15 +77,24 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def tune(
-    function: Callable[..., Any], /, *args: Any, budget: float | None = None, retune: bool = False, **kwargs: Any
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    budget: float | None = None,
+    retune: bool = False,
+    repeatable: bool = False,
+    **kwargs: Any,
 ) -> Report:
     """Tunes the kernels that `function(*args, **kwargs)` launches, as `autotune` does for a block.
 
     The function is called once, on copies of the tensors among its arguments, and the random state is put back.
-    Whatever else it changes, such as an optimizer that it steps, changes as in any one call.
+    Whatever else it changes, such as an optimizer that it steps, changes as in any one call. If it is
+    `repeatable`, it is then called many more times, to time it with the picks and without.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {type(function).__name__}")
+    if not isinstance(repeatable, bool):
+        raise TypeError(f"repeatable must be True or False, got {repeatable!r}")
     copies: dict[int, Tensor] = {}  # so that a tensor that is passed twice is still one tensor
 
     def copy_once(tensor: Tensor) -> Tensor:
@@ -88,7 +102,11 @@ def tune(
             copies[id(tensor)] = _copy(tensor)
         return copies[id(tensor)]
 
-    with autotune(budget, retune=retune) as report, _random_state_kept():
-        args, kwargs = tree_map_only(Tensor, copy_once, (args, kwargs))
+    def step() -> None:
         function(*args, **kwargs)
+
+    _check(budget, retune)
+    with _random_state_kept(), _tuning(budget, retune, step if repeatable else None) as report:
+        args, kwargs = tree_map_only(Tensor, copy_once, (args, kwargs))
+        step()
     return report

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import _hpex_kernels
-from _hpex_kernels.kernel import Kernel, Target
+from _hpex_kernels.kernel import Kernel, Target, ceil_div
 from hpex_hidet._bench import clocks
 from hpex_hidet._ops._core import catalog, comparison
 from hpex_hidet._ops._core.replay import Replay
@@ -31,6 +31,7 @@ def _kernels() -> Iterator[Kernel[Any, Any]]:
 
 
 KERNELS = {kernel.name: kernel for kernel in _kernels()}
+_PAST_CPU_CACHES, _MOST_CPU_COPIES = 96 << 20, 128
 
 
 class Call(NamedTuple):
@@ -71,6 +72,10 @@ class BuiltinSubject:
     def work(self) -> float:
         return self.call.replay.work
 
+    @property
+    def parts(self) -> int:
+        return self.call.replay.parts
+
     def build(self, number: int) -> Build:
         kernel: Any = KERNELS[self.kernel_name]
         return Build(kernel, self.problem, kernel.space(self.problem, self.target)[number], self.target)
@@ -82,12 +87,19 @@ class BuiltinSubject:
         return _Workbench(self)
 
 
+def _count_of_copies(problem: Any, nbytes: int, place: torch.device) -> int:
+    """In decoding, a model's other layers push each weight out of every cache before it is read again."""
+    if place.type == "cpu" and getattr(problem, "few_rows", False):
+        return min(ceil_div(_PAST_CPU_CACHES, max(nbytes, 1)), _MOST_CPU_COPIES)
+    return clocks.copies_past_l2(nbytes, place)
+
+
 class _Workbench:
     def __init__(self, subject: BuiltinSubject) -> None:
         replay, place = subject.call.replay, torch.device("cuda" if subject.target.kind == "cuda" else "cpu")
         self._subject, self._place = subject, place
         self._defaults_results: list[Tensor] = []
-        self._copies = [replay.scratch(place) for _ in range(clocks.copies_past_l2(replay.nbytes, place))]
+        self._copies = [replay.scratch(place) for _ in range(_count_of_copies(subject.problem, replay.nbytes, place))]
 
     @contextmanager
     def _forced(self, number: int) -> Iterator[list[clocks.Call]]:
@@ -138,10 +150,11 @@ class _Workbench:
 
     def calls(self, number: int) -> list[clocks.Call]:
         calls: list[clocks.Call] = []
-        for replay in self._copies:
-            with self._forced(number) as launches:
+        with self._forced(number) as launches:
+            for replay in self._copies:
+                launches.clear()
                 replay.start()
-            if not launches:
-                raise RuntimeError("made again, the call launched another program")
-            calls.append(launches[0] if len(launches) == 1 else functools.partial(_launch_all, launches))
+                if not launches:
+                    raise RuntimeError("made again, the call launched another program")
+                calls.append(launches[0] if len(launches) == 1 else functools.partial(_launch_all, [*launches]))
         return calls

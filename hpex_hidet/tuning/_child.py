@@ -3,10 +3,10 @@
 import functools
 import pickle
 import random
-import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +17,15 @@ from hpex_hidet.tuning._subject import Workbench
 _TURN_SECONDS = 0.003
 _MOST_CPU_CALLS, _MOST_GPU_CALLS = 1000, 64  # in a turn; a GPU's launch queue must hold them all
 _MOST_ROUNDS = 200
-_TORCH_SECONDS = 0.15
+_GLANCE_SECONDS, _GLANCE_TURNS = 0.03, 10
+
+
+class Cost(NamedTuple):
+    """The default schedule's seconds, roughly."""
+
+    call: float
+    turn: float
+    """A short call is repeated in each turn of a race."""
 
 
 class _Track:
@@ -27,13 +35,21 @@ class _Track:
         self._most_calls = _MOST_GPU_CALLS if is_gpu else _MOST_CPU_CALLS
         self._order = random.Random(0)
 
+    def _glance(self, calls: Sequence[clocks.Call]) -> float:
+        """The least time of a few turns, or of only one if that is long."""
+        turns = [self._clock(calls)]
+        while len(turns) < _GLANCE_TURNS and sum(turns) < _GLANCE_SECONDS:
+            turns.append(self._clock(calls))
+        return min(turns)
+
     @functools.cached_property
+    def _pass_seconds(self) -> float:
+        return self._glance(self.calls(0))
+
+    @property
     def _passes(self) -> int:
         """The same for every schedule: on a busy machine a shorter turn is interrupted less, and would win."""
-        calls = self.calls(0)
-        if (seconds := self._clock(calls)) < 10 * _TURN_SECONDS:
-            seconds = min(self._clock(calls) for _ in range(5))
-        return max(min(int(_TURN_SECONDS / seconds), self._most_calls // len(calls)), 1)
+        return max(min(int(_TURN_SECONDS / self._pass_seconds), self._most_calls // len(self.calls(0))), 1)
 
     def race(self, numbers: Sequence[int], rounds: int, seconds: float) -> dict[int, list[float]]:
         turns = {number: list(self.calls(number)) * self._passes for number in numbers}
@@ -46,13 +62,15 @@ class _Track:
                 samples[number].append(self._clock(turns[number]) / len(turns[number]))
         return samples
 
+    def cost(self) -> Cost:
+        return Cost(self._pass_seconds / len(self.calls(0)), self._pass_seconds * self._passes)
+
     def torch_seconds(self) -> float | None:
         if not (calls := self.workbench.calls_in_torch()):
             return None
-        deadline, turns = time.monotonic() + _TORCH_SECONDS, [self._clock(calls)]
-        while len(turns) < _MOST_ROUNDS and time.monotonic() < deadline:
-            turns.append(self._clock(calls))
-        return statistics.median(turns[1:] or turns) / len(calls)
+        if self._pass_seconds < 2 * _GLANCE_SECONDS:
+            self._clock(calls[:1])  # which may load a library, or take new memory
+        return self._glance(calls) / len(calls)
 
 
 _tracks: list[_Track] = []
@@ -74,6 +92,10 @@ def check(number: int) -> Finding:
         return Finding("failed", complaint, data="wrong")
     _tracks[0].calls(number)
     return Finding("passed")
+
+
+def cost() -> Finding:
+    return Finding("passed", data=_tracks[0].cost())
 
 
 def time_torch() -> Finding:

@@ -1,8 +1,8 @@
-"""Tunes one job: compiles its schedules here, then has the child process check them and time those that are right."""
+"""One job's track: it compiles schedules here, and has the child process check them and time those that are right."""
 
+import math
 import pickle
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,17 +11,14 @@ from typing import Any
 
 from hpex_hidet._runtime.isolation import Finding, Outcome, Task, Worker, one_line
 from hpex_hidet.tuning import _child
+from hpex_hidet.tuning._budget import Budget, OutOfTime
 from hpex_hidet.tuning._building import in_parallel
 from hpex_hidet.tuning._recorder import Job
 from hpex_hidet.tuning._report import Candidate
-from hpex_hidet.tuning._search import Samples, Search, Verdict
+from hpex_hidet.tuning._search import Samples
 
 _FIRST_SECONDS = 600  # for the reference and the default, before anything is known of the call's cost
 _LEAST_SECONDS, _PATIENCE = 10, 30  # a challenger hangs if it takes this long, and this many times the default's time
-
-
-class OutOfTime(Exception):
-    """The budget is spent."""
 
 
 class Abandoned(Exception):
@@ -29,27 +26,48 @@ class Abandoned(Exception):
 
 
 class Contest:
-    def __init__(self, job: Job, worker: Worker, file: Path, deadline: float, tell: Callable[[str], None]) -> None:
-        """`file` carries the subject to the child, and `tell` hears of each step."""
+    """The child holds one subject at a time, so a contest is over once the next has begun."""
+
+    def __init__(
+        self, job: Job, worker: Worker, file: Path, budget: Budget, tell: Callable[[str], None], seconds: float
+    ) -> None:
+        """`file` carries the subject to the child, `tell` hears of each step, and `seconds` are the job's share."""
         assert job.subject
         self._job, self._subject, self._worker, self._file = job, job.subject, worker, file
-        self._deadline, self._tell = deadline, tell
+        self._budget, self._tell, self._end = budget, tell, budget.spent() + seconds
+        self.space, self.turn_seconds = job.space, math.nan
         self._losses: dict[int, tuple[Any, str]] = {}
         self._samples: dict[int, list[float]] = defaultdict(list)
         self._check_seconds: dict[int, float] = {}
         self._is_open = False
 
-    def run(self, search: Search) -> Verdict:
-        self._compile()
+    def time_default(self) -> float:
+        """The seconds of one call, roughly. This or `begin` comes first."""
+        self._compile([0])
         self._file.write_bytes(pickle.dumps(self._subject))
-        for number in self._still_in(range(len(self._job.space))):
+        self._step("timing")
+        if not (outcome := self._ask(_child.cost, _FIRST_SECONDS)).is_good:
+            self._lose(0, outcome.status, outcome.detail)
+        self.turn_seconds = outcome.data.turn
+        return float(outcome.data.call)
+
+    def begin(self) -> None:
+        self.time_default()
+        self._check(0)
+
+    def admit(self, numbers: Sequence[int]) -> list[int]:
+        self._compile(numbers)
+        for number in self._still_in(numbers):
             self._check(number)
-        return search(self._still_in(range(1, len(self._job.space))), self._measure)
+        return self._still_in(numbers)
+
+    def seconds_left(self) -> float:
+        return max(self._end - self._budget.spent(), 0.0)
 
     def torch_seconds(self) -> float | None:
         """None if it cannot be timed, which does not spoil the job."""
         try:
-            outcome = self._ask(_child.time_torch, _LEAST_SECONDS + _PATIENCE * self._check_seconds[0])
+            outcome = self._ask(_child.time_torch, _LEAST_SECONDS + _PATIENCE * self.turn_seconds)
         except (Abandoned, OutOfTime):
             return None
         return outcome.data if outcome.is_good else None
@@ -72,16 +90,16 @@ class Contest:
             raise Abandoned(f"the default schedule {'is wrong' if status == 'wrong' else status}: {detail}")
 
     def _step(self, activity: str) -> None:
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
+        self._budget.check()
         self._tell(activity)
 
-    def _compile(self) -> None:
+    def _compile(self, numbers: Sequence[int]) -> None:
         self._step("compiling")
-        for number, error in enumerate(in_parallel(self._subject.compile, range(len(self._job.space)))):
-            self._step("compiling")
-            if error:
-                self._lose(number, "failed", one_line(error))
+        with self._budget.compiling():
+            for number, error in zip(numbers, in_parallel(self._subject.compile, numbers), strict=True):
+                self._step("compiling")
+                if error:
+                    self._lose(number, "failed", one_line(error))
 
     def _ask(self, work: Callable[[], Finding], seconds: float) -> Outcome:
         """After any failure the worker is a new process, which has to open the subject again."""
@@ -98,9 +116,13 @@ class Contest:
         self._is_open = outcome.is_good
         return outcome
 
+    def _slowest(self, number: int) -> float:
+        """The most that a turn should take, as a check also runs the call."""
+        return self._check_seconds.get(number, 0.0) + self.turn_seconds
+
     def _check(self, number: int) -> None:
         self._step("checking")
-        seconds = _LEAST_SECONDS + _PATIENCE * self._check_seconds[0] if number else _FIRST_SECONDS
+        seconds = _LEAST_SECONDS + _PATIENCE * self._slowest(0) if number else _FIRST_SECONDS
         outcome = self._ask(partial(_child.check, number), seconds)
         self._check_seconds[number] = outcome.seconds
         if not outcome.is_good:
@@ -108,12 +130,12 @@ class Contest:
 
     def _race(self, numbers: Sequence[int], rounds: int, seconds: float) -> Outcome:
         self._step("timing")
-        a_round = sum(self._check_seconds[number] for number in numbers)  # at most, as a check also runs the call
+        a_round = sum(map(self._slowest, numbers))
         return self._ask(
             partial(_child.race, numbers, rounds, seconds), _LEAST_SECONDS + seconds + 3 * rounds * a_round
         )
 
-    def _measure(self, numbers: Sequence[int], rounds: int, seconds: float) -> Samples:
+    def measure(self, numbers: Sequence[int], rounds: int, seconds: float) -> Samples:
         while not (outcome := self._race(numbers := self._still_in(numbers), rounds, seconds)).is_good:
             self._find_culprits(numbers, rounds, seconds, outcome)
         for number, values in outcome.data.items():

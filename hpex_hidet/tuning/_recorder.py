@@ -16,6 +16,7 @@ from hpex_hidet.tuning._subject import Subject
 
 Wanted = Literal["new", "all", "none"]
 """Which jobs will be tuned: those that have no stored result, all, or none."""
+ONE_SCHEDULE = "the kernel has only one schedule"
 
 
 @dataclass
@@ -37,6 +38,11 @@ class Job:
             return self.subject.label
         return self.stored.label if self.stored else f"sizes up to {list(self.key.bucket)}"
 
+    @property
+    def is_timeable(self) -> bool:
+        """Whether its time counts towards its program's, even if it cannot be tuned."""
+        return self.obstacle in ("", ONE_SCHEDULE)
+
     def is_wanted(self, wanted: Wanted) -> bool:
         return not self.obstacle and (wanted == "all" or (wanted == "new" and not self.stored))
 
@@ -49,7 +55,7 @@ def _obstacle(site: Site, schedules: int) -> str:
     if site.device.target.kind == "emulator":
         return "the emulator's time says nothing of a GPU's"
     if schedules == 1:
-        return "the kernel has only one schedule"
+        return ONE_SCHEDULE
     if torch.are_deterministic_algorithms_enabled():
         return "deterministic mode always takes the default"
     return ""

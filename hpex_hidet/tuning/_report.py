@@ -9,9 +9,12 @@ from typing import Any, Literal
 from hpex_hidet._bench.report import time_text
 from hpex_hidet.tuning import _plots
 from hpex_hidet.tuning._tables import Table
+from hpex_hidet.tuning._whole_step import StepGain
 
-Status = Literal["tuned", "default", "stored", "skipped", "failed", "unfinished"]
+Status = Literal["tuned", "default", "dropped", "stored", "skipped", "failed", "unfinished"]
 
+LEAST_SHARE = 0.01
+"""A case with less of its program's time is skipped."""
 _COUNTED_AS = {"default": "kept the default", "stored": "already stored"}
 
 
@@ -47,6 +50,17 @@ class Case:
     """The kernel's whole space with the default first, if this run tuned the case."""
     torch_seconds: float | None = None
     """Of the whole op in PyTorch, if this run tuned the case."""
+    share: float | None = None
+    """Of the step's time if that was measured, and otherwise of all the kernels' time."""
+
+    @property
+    def tried(self) -> int:
+        """How many schedules this run tried, with the default."""
+        return sum(candidate.status != "not run" for candidate in self.candidates)
+
+    @property
+    def _is_too_small(self) -> bool:
+        return self.status == "skipped" and self.share is not None and self.share < LEAST_SHARE
 
     @property
     def speedup(self) -> float | None:
@@ -61,14 +75,17 @@ class Case:
             time_text(seconds) if seconds else "-"
             for seconds in (self.torch_seconds, self.default_seconds, self.seconds)
         ]
+        share = "-" if self.share is None else f"{self.share:.1%}"
+        tried = f"{self.tried} of {len(self.candidates)}" if self.candidates else "-"
+        start = [self.kernel, self.label, str(self.calls), share, tried, *times]
         if self.speedup is None:
-            return [self.kernel, self.label, str(self.calls), *times, "-", self.status]
-        choice = self._changes(self.schedule) + (" (stored)" if self.status == "stored" else "")
-        return [self.kernel, self.label, str(self.calls), *times, f"{self.speedup:.2f}x", choice]
+            return [*start, "-", self.status]
+        remark = {"stored": " (stored)", "dropped": " (pick dropped)"}.get(self.status, "")
+        return [*start, f"{self.speedup:.2f}x", self._changes(self.schedule) + remark]
 
     def _notes(self) -> list[str]:
         lost = [candidate for candidate in self.candidates[1:] if candidate.status not in ("timed", "not run")]
-        notes = [f"{self.status}, as {self.note}"] if self.note else []
+        notes = [f"{self.status}, as {self.note}"] if self.note and not self._is_too_small else []
         notes += [f"{self._changes(candidate.schedule)} {candidate.status}: {candidate.detail}" for candidate in lost]
         return [f"{self.kernel} {self.label}: {note}" for note in notes]
 
@@ -79,17 +96,32 @@ class Report(Table):
     def __init__(self) -> None:
         self.cases: list[Case] = []
         self.seconds = 0.0
+        self.step: StepGain | None = None
+        """The measured gain of the whole step, if this run picked any schedule for a program."""
 
     @property
     def speedup(self) -> float | None:
         """Of all the recorded calls together, in their kernels' time alone."""
         default = sum(case.calls * (case.default_seconds or 0) for case in self.cases)
-        return default / sum(case.calls * (case.seconds or 0) for case in self.cases) if default else None
+        best = sum(case.calls * (case.seconds or case.default_seconds or 0) for case in self.cases)
+        return default / best if default else None
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:
-        return ["Kernel", "Call", "Calls", "PyTorch", "Default", "Best", "Gain", "Schedule"], [
-            case._row() for case in self.cases
-        ]
+        headers = ["Kernel", "Call", "Calls", "Share", "Tried", "PyTorch", "Default", "Best", "Gain", "Schedule"]
+        return headers, [case._row() for case in self.cases]
+
+    def _outcome(self, counts: Counter[Status]) -> list[str]:
+        """What the run has changed, or why nothing."""
+        if self.step:
+            return [str(self.step)]
+        if counts["tuned"] or counts["stored"]:
+            untimed = counts["tuned"] and any(case.share for case in self.cases)
+            ending = " The run ended before it had timed the whole step." if untimed else ""
+            return [f"By each case's own race, the kernels are together {self.speedup:.2f}x as fast.{ending}"]
+        if counts["default"] and not counts["dropped"]:
+            others = sum(case.tried - 1 for case in self.cases if case.status == "default")
+            return [f"Nothing changed, as none of the {others} other schedules that ran was clearly over 2% faster."]
+        return []
 
     def _remarks(self) -> list[str]:
         if not self.cases:
@@ -99,11 +131,12 @@ class Report(Table):
         summary = (
             f"{len(self.cases)} {'case' if len(self.cases) == 1 else 'cases'} in {self.seconds:.0f} s: {outcomes}."
         )
-        if self.speedup:
-            summary += f" Together their kernels are {self.speedup:.2f}x as fast."
         if counts["unfinished"]:
-            summary += " Run it again to go on."
-        return [*(note for case in self.cases for note in case._notes()), summary]
+            summary += " Run it again to go on, or give it a larger budget."
+        notes = [note for case in self.cases for note in case._notes()]
+        if small := [case.share or 0 for case in self.cases if case._is_too_small]:
+            notes.append(f"Skipped, as each has under 1% of the time: {len(small)}, with {sum(small):.1%} in all.")
+        return [*notes, summary, *self._outcome(counts)]
 
     def __repr__(self) -> str:
         return "\n".join([*([super().__repr__(), ""] if self.cases else []), *self._remarks()])

@@ -16,7 +16,7 @@ class Workbench(Protocol):
         """Runs a schedule, on outputs filled with NaN. Says what is wrong with the results, if anything is."""
 
     def calls(self, number: int) -> Sequence[Call]:
-        """What is timed: a launch on each of one or more copies of the tensors. A GPU needs enough to outgrow L2."""
+        """What is timed: a launch on each of one or more copies of the tensors. Enough outgrow the cache."""
 
     def calls_in_torch(self) -> Sequence[Call]:
         """The whole op as PyTorch would run it in our place, if that is known."""
@@ -31,7 +31,11 @@ class Subject(Protocol):
 
     @property
     def work(self) -> float:
-        """Roughly the bytes that one call moves. It only decides what is tuned first."""
+        """Roughly the bytes that one call moves. It orders the cases until they have been timed."""
+
+    @property
+    def parts(self) -> int:
+        """A call that is too large is timed on one of so many equal parts."""
 
     def compile(self, number: int) -> None:
         """Called from several threads at once. It leaves the program in the cache, or in the subject itself."""

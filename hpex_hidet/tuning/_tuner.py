@@ -1,30 +1,61 @@
-"""Works through the jobs, costliest first, and stores each result as soon as it is known."""
+"""A run finds each job's share of the time, searches it for that share of the budget, and times the whole step."""
 
 import math
+import statistics
 import tempfile
 import threading
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import DEVNULL
+from typing import Any
 
 from tqdm import tqdm
 
+from hpex_hidet._bench.report import time_text
 from hpex_hidet._runtime import plans
 from hpex_hidet._runtime.isolation import Worker
 from hpex_hidet._runtime.recording import SPOOL_VARIABLE
 from hpex_hidet._runtime.results import Result
 from hpex_hidet.tuning import _search, _store
-from hpex_hidet.tuning._contest import Abandoned, Contest, OutOfTime
+from hpex_hidet.tuning._budget import Budget, OutOfTime
+from hpex_hidet.tuning._contest import Abandoned, Contest
 from hpex_hidet.tuning._recorder import Job, Wanted, costliest_first
-from hpex_hidet.tuning._report import Case, Report
+from hpex_hidet.tuning._report import LEAST_SHARE, Case, Report
+from hpex_hidet.tuning._whole_step import LEAST_PAIRS, RealStep, StepGain
 
+USUAL_SECONDS = 45.0
+"""What a run on a program aims at if it is given no budget."""
 _CHILD_VARIABLES = {"PT_HPU_AUTOLOAD": "0", SPOOL_VARIABLE: "", "HPEX_HIDET_BACKEND": "auto"}
 _BAR = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
-_TIMING_STEPS = 4  # about as many heats and looks as a job has
+_LEAST_CASE_SECONDS = 0.5
+_REPLAY_SHARE = 0.15  # of the time that is left after the survey
+_REPLAY_PAIRS, _REPLAY_SECONDS = 9, 0.5
+_MOST_STEP_SECONDS = 5.0  # unless the least pairs take longer
+
+
+@dataclass
+class _Entry:
+    """A job, and what is known of it so far."""
+
+    job: Job
+    case: Case
+    turn_seconds: float = 0.0
+
+    @property
+    def is_pending(self) -> bool:
+        return self.case.status == "unfinished"
+
+    def seconds(self, each: float | None = None) -> float:
+        """Of all its calls, if a timed one takes `each`, or else what it takes now."""
+        parts = self.job.subject.parts if self.job.subject else 1
+        return self.job.calls * parts * (each or self.case.seconds or self.case.default_seconds or 0.0)
+
+    @property
+    def least_seconds(self) -> float:
+        """That a search takes."""
+        return max(_search.LEAST_TURNS * self.turn_seconds, _LEAST_CASE_SECONDS)
 
 
 def _with_result(case: Case, result: Result) -> Case:
@@ -39,47 +70,159 @@ def _untried(job: Job, wanted: Wanted) -> Case:
     return case if job.is_wanted(wanted) or not job.stored else replace(_with_result(case, job.stored), status="stored")
 
 
-def _tune(job: Job, case: Case, contest: Contest, search: _search.Search) -> Case:
-    try:
-        number, seconds, default_seconds = contest.run(search)
-    except Abandoned as reason:
-        return replace(case, status="failed", note=str(reason), candidates=contest.candidates())
+def _share_out(entries: Sequence[_Entry], step_seconds: float = 0.0) -> None:
+    total = max(sum(entry.seconds() for entry in entries), step_seconds)
+    for entry in entries:
+        if entry.seconds():
+            entry.case = replace(entry.case, share=entry.seconds() / total)
+
+
+def _store_result(entry: _Entry, verdict: _search.Verdict) -> None:
+    job, (number, seconds, default_seconds) = entry.job, verdict
     result = Result(job.key, job.space[number], job.label, seconds, default_seconds, _store.stamp_for(job.key))
-    case = replace(case, candidates=contest.candidates(), torch_seconds=contest.torch_seconds())
-    _store.save(result)  # last, so that an interrupted run reports what it has stored
-    return replace(_with_result(case, result), status="tuned" if number else "default")
+    _store.save(result)
+    entry.case = replace(_with_result(entry.case, result), status="tuned" if number else "default")
 
 
-class _Progress:
-    """One bar for the whole run, since notebooks cannot nest them."""
+def _medians_of_runs(values: Sequence[float], runs: int) -> list[float]:
+    return [statistics.median(values[len(values) * i // runs : len(values) * (i + 1) // runs]) for i in range(runs)]
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self._bar = tqdm(total=sum(map(self._steps, jobs)), leave=False, bar_format=_BAR, miniters=0, mininterval=0.5)
-        self._jobs, self._started, self._limit, self._title = len(jobs), 0, 0, ""
 
-    @staticmethod
-    def _steps(job: Job) -> int:
-        return 1 + 2 * len(job.space) + _TIMING_STEPS
+class _Run:
+    def __init__(
+        self,
+        entries: list[_Entry],
+        budget: Budget,
+        worker: Worker,
+        folder: Path,
+        bar: "tqdm[Any]",
+        search: _search.Search,
+    ) -> None:
+        self._entries, self._budget, self._worker, self._folder = entries, budget, worker, folder
+        self._bar, self._search = bar, search
 
-    def start(self, job: Job) -> None:
-        self._bar.update(self._limit - self._bar.n)
-        self._started, self._limit = self._started + 1, self._limit + self._steps(job)
-        self._title = f"{self._started}/{self._jobs} {job.key.kernel}"
-        self._bar.set_description_str(self._title)
+    def _teller(self, title: str) -> Callable[[str], None]:
+        def tell(activity: str) -> None:
+            self._bar.set_description_str(f"{title}: {activity}", refresh=False)
+            self._bar.update(sum(not entry.is_pending for entry in self._entries) - self._bar.n)
 
-    def step(self, activity: str) -> None:
-        self._bar.set_description_str(f"{self._title}: {activity}", refresh=False)
-        self._bar.update(int(self._bar.n < self._limit))
+        return tell
 
-    def close(self) -> None:
-        self._bar.close()
+    def _contest(self, entry: _Entry, title: str, seconds: float = math.inf) -> Contest:
+        tell = self._teller(f"{title} {entry.job.key.kernel}")
+        return Contest(entry.job, self._worker, self._folder / "subject", self._budget, tell, seconds)
+
+    def _pending(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.is_pending]
+
+    def _tune(self, entry: _Entry, seconds: float) -> None:
+        contest = self._contest(entry, "tuning", seconds)
+        hints = [other.case.schedule for other in self._entries if other.case.kernel == entry.case.kernel]
+        try:
+            contest.begin()
+            verdict = self._search(contest, hints)
+        except Abandoned as reason:
+            entry.case = replace(entry.case, status="failed", note=str(reason), candidates=contest.candidates())
+            return
+        entry.case = replace(entry.case, candidates=contest.candidates(), torch_seconds=contest.torch_seconds())
+        _store_result(entry, verdict)  # last, so that an interrupted run reports what it has stored
+
+    def tune_each(self) -> None:
+        """For calls that make up no program, so that none has a share."""
+        for entry in self._pending():
+            self._tune(entry, math.inf)
+
+    def _survey(self, entry: _Entry) -> None:
+        contest = self._contest(entry, "surveying")
+        try:
+            seconds = contest.time_default()
+        except Abandoned as reason:
+            if entry.is_pending:
+                entry.case = replace(entry.case, status="failed", note=str(reason), candidates=contest.candidates())
+            return
+        entry.turn_seconds, entry.case = contest.turn_seconds, replace(entry.case, default_seconds=seconds)
+
+    def _skip_the_small(self) -> None:
+        for entry in self._pending():
+            if (entry.case.share or 0) < LEAST_SHARE:
+                entry.case = replace(entry.case, status="skipped")
+
+    def _tune_by_share(self, end: float) -> None:
+        """What one case leaves goes to the rest. Calls that are too long for their share pool theirs, and go last."""
+        queue = self._pending()
+
+        def fair_seconds(entry: _Entry) -> float:
+            return (end - self._budget.spent()) * entry.seconds() / sum(other.seconds() for other in queue)
+
+        queue = sorted(queue, key=lambda entry: _search.LEAST_TURNS * entry.turn_seconds > fair_seconds(entry))
+        first = queue[0] if queue else None
+        while queue:
+            entry, left = queue[0], end - self._budget.spent()
+            if entry is first or entry.least_seconds <= left:
+                self._tune(entry, max(fair_seconds(entry), entry.least_seconds))
+            else:
+                note = f"trying one schedule takes {time_text(entry.least_seconds)}, and the budget had less left"
+                entry.case = replace(entry.case, note=note)
+            del queue[0]
+
+    def _replayed_gain(self, picks: Sequence[_Entry], seconds: float) -> StepGain:
+        """Each pick races the default once more, on new tensors. The other cases count the same on both sides."""
+        rest = sum(entry.seconds() for entry in self._entries if entry.case.status != "tuned")
+        befores, afters = [rest] * _REPLAY_PAIRS, [rest] * _REPLAY_PAIRS
+        for entry in picks:
+            contest, number = self._contest(entry, "replaying"), entry.job.space.index(entry.case.schedule)
+            contest.time_default()
+            samples = contest.measure([0, number], _REPLAY_PAIRS, min(seconds / 2 / len(picks), _REPLAY_SECONDS))
+            if number not in samples:
+                raise Abandoned(f"the pick for {entry.case.kernel} {entry.case.label} broke")
+            for totals, times in ((befores, samples[0]), (afters, samples[number])):
+                for pair, each in enumerate(_medians_of_runs(times, _REPLAY_PAIRS)):
+                    totals[pair] += entry.seconds(each)
+        return StepGain.of([*zip(befores, afters, strict=True)], is_replay=True)
+
+    def _judge_picks(self, report: Report, step: RealStep | None, seconds: float) -> None:
+        if not (picks := [entry for entry in self._entries if entry.case.status == "tuned"]):
+            return
+        note = ""
+        if step:
+            self._worker.close()  # its memory is the step's again
+            report.step = step.gain([entry.job.key for entry in picks], seconds, self._teller("timing the step"))
+        else:
+            try:
+                report.step = self._replayed_gain(picks, seconds)
+            except Abandoned as reason:
+                note = f"the step could not be replayed: {reason}"
+        if not (report.step and report.step.is_faster):
+            for entry in picks:
+                _store_result(entry, _search.Verdict(0, *[entry.case.default_seconds or 0.0] * 2))
+                entry.case = replace(entry.case, status="dropped", note=note)
+
+    def tune_program(self, report: Report, function: Callable[[], object] | None) -> None:
+        for entry in self._entries:
+            if entry.case.status != "stored" and entry.job.subject and entry.job.is_timeable:
+                self._survey(entry)
+        step = RealStep(function) if function else None
+        _share_out(self._entries, step.seconds if step else 0.0)
+        self._entries.sort(key=lambda entry: -entry.seconds())
+        self._skip_the_small()
+
+        spent = self._budget.spent()
+        if self._budget.limit is not None:
+            left = 0.95 * self._budget.limit - spent  # the last case may overrun its share a little
+        else:  # a lone case takes as long as it needs
+            left = max(USUAL_SECONDS - spent, USUAL_SECONDS / 2) if len(self._pending()) > 1 else math.inf
+        for_the_step = min(_REPLAY_SHARE * left, _MOST_STEP_SECONDS)
+        if step:
+            for_the_step = min(max(LEAST_PAIRS * step.pair_seconds, _MOST_STEP_SECONDS), left / 2)
+        self._tune_by_share(spent + left - for_the_step)
+        self._judge_picks(report, step, for_the_step)
 
 
 @contextmanager
-def _worker_for(budget: float) -> Iterator[Worker]:
-    """It starts at once, to import torch while the first job compiles, and is stopped in mid-task at the deadline."""
+def _worker_for(limit: float | None) -> Iterator[Worker]:
+    """It starts at once, to import torch while the first job compiles, and is stopped in mid-task at the limit."""
     stop = threading.Event()
-    alarm = threading.Timer(min(budget, threading.TIMEOUT_MAX), stop.set)
+    alarm = threading.Timer(min(limit or math.inf, threading.TIMEOUT_MAX), stop.set)
     alarm.daemon = True
     try:
         with closing(Worker(DEVNULL, stop, _CHILD_VARIABLES)) as worker:
@@ -91,27 +234,33 @@ def _worker_for(budget: float) -> Iterator[Worker]:
 
 
 def run(
-    jobs: Iterable[Job], report: Report, budget: float | None, wanted: Wanted, search: _search.Search = _search.search
+    jobs: Iterable[Job],
+    report: Report,
+    limit: float | None,
+    wanted: Wanted,
+    search: _search.Search = _search.search,
+    *,
+    is_program: bool = True,
+    step: Callable[[], object] | None = None,
 ) -> None:
-    """Fills in the report as it goes, so after Ctrl-C that still says what is finished."""
-    jobs, started, budget = costliest_first(jobs), time.monotonic(), math.inf if budget is None else budget
-    report.cases[:] = [_untried(job, wanted) for job in jobs]
-    if not (pending := {position: job for position, job in enumerate(jobs) if job.is_wanted(wanted)}):
-        return
-    _store.check_writable()
+    """After Ctrl-C the report still says what is finished. `step` makes the jobs' calls, and may be called freely."""
+    entries, budget = [_Entry(job, _untried(job, wanted)) for job in costliest_first(jobs)], Budget(limit)
     try:
+        if not any(entry.is_pending for entry in entries):
+            return _share_out(entries if is_program else [])
+        _store.check_writable()
         with (
             tempfile.TemporaryDirectory(prefix="hpex_hidet-") as folder,
-            _worker_for(budget) as worker,
-            closing(_Progress(list(pending.values()))) as progress,
+            _worker_for(limit) as worker,
+            tqdm(total=len(entries), leave=False, bar_format=_BAR, miniters=0, mininterval=0.5) as bar,
         ):
-            new_contest = partial(Contest, worker=worker, file=Path(folder, "subject"), deadline=started + budget)
-            for position, job in pending.items():
-                progress.start(job)
-                contest = new_contest(job, tell=progress.step)
-                report.cases[position] = _tune(job, report.cases[position], contest, search)
-    except OutOfTime:
-        pass
+            this = _Run(entries, budget, worker, Path(folder), bar, search)
+            try:
+                this.tune_program(report, step) if is_program else this.tune_each()
+            except OutOfTime:
+                pass
+            finally:
+                report.seconds = budget.elapsed()
+                plans.forget()
     finally:
-        report.seconds = time.monotonic() - started
-        plans.forget()
+        report.cases[:] = [entry.case for entry in entries]

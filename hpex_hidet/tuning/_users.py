@@ -94,6 +94,8 @@ class UserSubject:
     expected: list[Expected] | None
     """None if there is no reference, so that the default schedule's results stand for it."""
 
+    parts = 1
+
     @property
     def label(self) -> str:
         inputs = [tensor for position, tensor in enumerate(self.tensors) if position not in self.outputs]

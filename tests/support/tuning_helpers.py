@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -38,33 +39,47 @@ def store(job, schedule, measured_at=1.0):
     plans.forget()
 
 
+_openings = Counter()
+
+
 @dataclass
 class Actor:
-    """A subject whose schedules each play a part: a way to go wrong, or the milliseconds that a call takes."""
+    """A subject whose schedules each play a role: a way to go wrong, or the milliseconds that a call takes."""
 
-    parts: list
+    roles: list
     label: str = "actor"
     work: float = 1.0
+    in_torch: float | None = None
+    roles_on_replay: list | None = None
+    """What they are the third time that a process opens the subject."""
+
+    parts = 1
 
     def job(self, calls=1):
         key = Key("stage", 1, "actor", "1", self.label, ())
-        return Job(key, [{"part": part} for part in self.parts], None, None, "", self, calls)
+        return Job(key, [{"part": part} for part in self.roles], None, None, "", self, calls)
 
     def compile(self, number):
-        if self.parts[number] == "does not compile":
+        if self.roles[number] == "does not compile":
             raise CompileError("no such type\nand a long log")
 
     def workbench(self):
+        _openings[self.label] += 1
+        if _openings[self.label] == 3:
+            self.roles = self.roles_on_replay or self.roles
         return self
 
     def check(self, number):
-        if (part := self.parts[number]) == "crashes":
+        if (part := self.roles[number]) == "crashes":
             os.kill(os.getpid(), signal.SIGKILL)
         if part == "hangs":
             time.sleep(1000)
         return "off by one" if part == "is wrong" else None
 
     def calls(self, number):
-        if self.parts[number] == "crashes later":
+        if self.roles[number] == "crashes later":
             return [partial(os.kill, os.getpid(), signal.SIGKILL)]
-        return [partial(time.sleep, self.parts[number] / 1000)]
+        return [partial(time.sleep, {"is wrong": 1, "hangs": 1e6}.get(role := self.roles[number], role) / 1000)]
+
+    def calls_in_torch(self):
+        return [partial(time.sleep, self.in_torch / 1000)] if self.in_torch else []

@@ -33,8 +33,8 @@ def norm(x):
     return functional.rms_norm(x, (64,))
 
 
-def run(*jobs, budget=None, search=_search.search):
-    _tuner.run(jobs, report := tuning.Report(), budget, "new", search)
+def run(*jobs, budget=None, search=_search.search, **options):
+    _tuner.run(jobs, report := tuning.Report(), budget, "new", search, **options)
     return report
 
 
@@ -105,7 +105,7 @@ def test_the_samples_replay(op, backend, make, tmp_path):
 
 
 def test_the_report_has_torchs_time_for_the_op():
-    report = run(*jobs_of(norm, torch.ones(40, 64)), search=lambda challengers, measure: _search.Verdict(0, 1.0, 1.0))
+    report = run(*jobs_of(norm, torch.ones(40, 64)), search=lambda track, hints: _search.Verdict(0, 1.0, 1.0))
     [case] = report.cases
     assert case.torch_seconds > 0 and time_text(case.torch_seconds) in str(report)
 
@@ -155,20 +155,21 @@ def test_bad_candidates_are_reported_and_the_run_goes_on():
     assert [c.status for c in case.candidates] == ["timed", "failed", "crashed", "timed", "wrong", "timed"]
     assert (case.status, case.schedule) == ("tuned", {"part": 1})
     assert [result.schedule for result in _store.everything()] == [{"part": 1}]
+    assert report.step.is_faster and "6 of 6" in str(report)
     assert all(words in str(report) for words in ("no such type", "crashed: Killed", "wrong: off by one", "1 tuned"))
 
 
 @pytest.mark.slow
 def test_a_hang_a_late_crash_and_a_wrong_default_cost_no_other_result():
-    first, second = Actor(["is wrong", 1], "first", work=2), Actor([8, "hangs", "crashes later", 1], "second")
-    failed, tuned = run(second.job(), first.job()).cases
+    first, second = Actor(["is wrong", 1], "first"), Actor([8, "hangs", "crashes later", 1], "second")
+    failed, tuned = run(second.job(), first.job(calls=50)).cases
     assert (failed.status, failed.note) == ("failed", "the default schedule is wrong: off by one")
     assert [candidate.status for candidate in tuned.candidates] == ["timed", "hung", "crashed", "timed"]
     assert [result.label for result in _store.everything()] == ["second"]
 
 
 def test_ctrl_c_keeps_what_is_finished_and_the_costliest_goes_first():
-    def search_once(challengers, measure):
+    def search_once(track, hints):
         if _store.everything():
             raise KeyboardInterrupt
         return _search.Verdict(0, 1.0, 1.0)
@@ -206,11 +207,28 @@ def test_autotune_leaves_the_callers_state_alone_and_its_result_is_used():
     torch.testing.assert_close(optimizer.state_dict()["state"], untuned.state_dict()["state"], rtol=0, atol=0)
 
     [case] = report.cases
-    assert case.status in ("tuned", "default") and {candidate.status for candidate in case.candidates} == {"timed"}
+    assert case.torch_seconds and case.share == 1
+    assert case.status in ("tuned", "default", "dropped") and {candidate.status for candidate in case.candidates} == {
+        "timed"
+    }
     with recorded(events.Launched) as launches, tuning.autotune() as again:
         optimizer.step()
     assert results.fields_of(launches[0].build.schedule) == case.schedule
     assert (again.cases[0].status, again.cases[0].speedup, again.seconds) == ("stored", case.speedup, 0)
+
+
+@pytest.mark.slow
+def test_a_function_is_called_again_only_if_it_is_repeatable():
+    calls, states = [], random_states()
+
+    def step():
+        calls[-1] += 1
+        norm(torch.randn(4, 64))
+
+    for repeatable in (False, True):
+        calls.append(0)
+        tuning.tune(step, budget=None if repeatable else 1e-9, repeatable=repeatable)
+    assert calls[0] == 1 < calls[1] and random_states() == states
 
 
 def test_tune_calls_its_function_on_copies_and_puts_the_random_state_back():
@@ -269,6 +287,7 @@ def test_a_graph_that_is_captured_inside_the_block_replays_rightly():
         ({"budget": float("nan")}, ValueError, "got nan"),
         ({"budget": "60"}, TypeError, "budget must be a number of seconds or None, got str"),
         ({"retune": "no"}, TypeError, "retune must be True or False, got 'no'"),
+        ({"repeatable": 3}, TypeError, "repeatable must be True or False, got 3"),
     ],
 )
 def test_bad_options_are_refused_before_the_call(options, error, message):
@@ -282,6 +301,6 @@ def test_a_report_shows_a_users_text_as_text():
     job.stored, skipped = _store.everything()[0], copy.copy(job)
     skipped.obstacle = "<i>"
     report = run(job, skipped)
-    assert re.search(r"<b>\$x\$</b> +1 +- +2.00 s +1.00 s +2.00x +part=2 \(stored\)", str(report))
+    assert re.search(r"<b>\$x\$</b> +1 +[\d.]+% +- +- +2.00 s +1.00 s +2.00x +part=2 \(stored\)", str(report))
     assert "<b>" not in report._repr_html_() and "<i>" not in report._repr_html_()
     assert [bar.get_width() for bar in report.plot().patches] == [1, 0.5]

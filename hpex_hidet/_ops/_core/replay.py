@@ -37,6 +37,8 @@ class Replay(Protocol):
     nbytes: int
     work: float
     """Roughly the time of one call, in bytes moved."""
+    parts: int
+    """The scratch call does only one of so many equal parts."""
 
     def sites(self, place: torch.device) -> list[Site]:
         """Checks the call, and finds its kernels. It compiles and launches nothing that it need not."""
@@ -50,6 +52,8 @@ def _in_lists(function: Callable[[Any], Any], value: Any) -> Any:
 
 class OpReplay:
     """It is described by its arguments in order, with a `Geometry` for each tensor and a tuple for each list."""
+
+    parts = 1
 
     @staticmethod
     def describe(op: Any, call: Named) -> tuple[Any, ...]:

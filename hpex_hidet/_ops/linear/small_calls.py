@@ -1,6 +1,8 @@
 """The products' small calls, with ragged tiles and several steps of depth."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,9 +37,19 @@ def _as_matrix(rows: Tensor) -> Tensor:
     return model.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
 
 
+def _rival(call: Named) -> Callable[[], object]:
+    """In the operands' own dtype, where the reference widens them first."""
+    if "weight" in call:
+        return partial(torch.nn.functional.linear, call["input"], call["weight"], call["bias"])
+    if "out" in call and call["out"].dtype is call["a"].dtype:
+        return partial(call["out"].addmm_, call["a"], call["b"])
+    return partial(torch.matmul, call["a"], call["b"])
+
+
 LINEAR = Family(
     "linear",
     _small_call,
+    rival=_rival,
     label=lambda call: f"x {list(_sizes(call)[1:])}",
     flops=lambda call: 2 * math.prod(_sizes(call)),
 )

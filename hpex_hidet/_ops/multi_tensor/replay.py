@@ -34,14 +34,14 @@ class RuleReplay:
         if not (fits and sizes and {*self._dtypes} <= {*validation.NAMES}):
             raise ValueError(f"the operands do not fit the rule {self._name}")
         self._settings = dict(zip(self._rule.settings, map(float, settings), strict=True))
-        self._share, streams = max(ceil_div(sum(sizes), _MOST_ELEMENTS), 1), len(self._rule.streams)
+        self.parts, streams = max(ceil_div(sum(sizes), _MOST_ELEMENTS), 1), len(self._rule.streams)
         self.nbytes = sum(sizes) * sum(dtype.itemsize for dtype in self._dtypes[:streams])
         self.work = self.nbytes * (1 + len(self._rule.written) / streams)
 
     @property
     def label(self) -> str:
         names, count = "/".join(dict.fromkeys(map(dtype_name, self._dtypes))), len(self._sizes)
-        note = f", timed on 1/{self._share} of each" if self._share > 1 else ""
+        note = f", timed on 1/{self.parts} of each" if self.parts > 1 else ""
         return f"{self._name}, {sum(self._sizes):,} {names} in {count} {'tensor' if count == 1 else 'tensors'}{note}"
 
     def sites(self, place: torch.device) -> list[Site]:
@@ -51,7 +51,7 @@ class RuleReplay:
         return [Site(MULTI_TENSOR, problem, device, (len(self._sizes), sum(self._sizes)))]
 
     def scratch(self, place: torch.device) -> "_RuleScratch":
-        noise, sizes = Noise(place), [ceil_div(size, self._share) for size in self._sizes]
+        noise, sizes = Noise(place), [ceil_div(size, self.parts) for size in self._sizes]
 
         def column(name: str, dtype: torch.dtype) -> list[Tensor]:
             if name in self._rule.cells:
@@ -78,4 +78,11 @@ class _RuleScratch:
         return []
 
     def in_torch(self) -> Callable[[], object]:
-        return functools.partial(reference.apply, *self._batch)
+        """Torch's fused AdamW for the rules that it can stand for, since the reference is many times slower."""
+        columns = self._batch.columns
+        lists = columns[0], columns[-1], *columns[1:3]
+        if not self.call["rule"].startswith("adamw") or len({tensors[0].dtype for tensors in lists}) > 1:
+            return functools.partial(reference.apply, *self._batch)
+        steps = [torch.ones((), device=param.device) for param in columns[0]]
+        settings: Named = dict(lr=1e-3, beta1=0.9, beta2=0.999, weight_decay=0.01, eps=1e-8, amsgrad=False)
+        return functools.partial(torch._fused_adamw_, *map(list, lists), [], steps, **settings, maximize=False)

@@ -1,0 +1,94 @@
+"""How a run shares out its budget, and how it judges the whole step."""
+
+import pytest
+import torch
+
+from helpers import recorded
+from hpex_hidet import functional, tuning
+from hpex_hidet._bench import clocks
+from hpex_hidet._runtime import events, results
+from hpex_hidet.tuning import _search, _store, _tuner
+from hpex_hidet.tuning._whole_step import StepGain
+from tuning_helpers import Actor, jobs_of, own_results  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("own_results")
+
+
+def run(*jobs, budget=None, search=lambda track, hints: _search.Verdict(1, 1e-3, 2e-3), **options):
+    _tuner.run(jobs, report := tuning.Report(), budget, "new", search, **options)
+    return report
+
+
+def test_the_budget_goes_by_share_and_the_smallest_are_skipped():
+    allowed = {}
+
+    def search(track, hints):
+        allowed[len(track.space)] = track.seconds_left()
+        return _search.Verdict(0, 1e-3, 1e-3)
+
+    # Their guesses of their own work are in the wrong order.
+    jobs = Actor([1] * 2, "a", 1).job(9000), Actor([1] * 3, "b", 99, 7).job(1000), Actor([1] * 4, "c", 1e9).job(1)
+    report = run(*jobs, budget=1000, search=search)
+    a, b, c = report.cases
+    assert [case.label + " " + case.status for case in report.cases] == ["a default", "b default", "c skipped"]
+    assert a.share + b.share + c.share == pytest.approx(1) and c.share < 0.01
+    assert allowed[2] == pytest.approx(a.share * allowed[3], rel=0.05)  # the last gets all that is left
+    assert a.torch_seconds is None and b.torch_seconds
+    assert {result.label for result in _store.everything()} == {"a", "b"}
+    assert "under 1% of the time: 1," in str(report) and "Nothing changed" in str(report) and report.step is None
+
+
+@pytest.mark.slow
+def test_a_call_that_is_too_long_for_the_budget_says_so():
+    report = run(Actor([2000, 1], "long").job(), Actor([1, 1], "short").job(500), budget=40, search=_search.search)
+    assert [case.status for case in report.cases] == ["unfinished", "default"]
+    assert "trying one schedule takes" in str(report) and "larger budget" in str(report)
+
+
+@pytest.mark.slow
+def test_calls_that_are_no_program_have_no_shares():
+    report = run(Actor([1, 1], "a").job(9000), Actor([1, 1], "b").job(), is_program=False)
+    assert [(case.status, case.share) for case in report.cases] == [("tuned", None)] * 2 and report.step is None
+
+
+@pytest.mark.slow
+def test_a_pick_that_does_not_speed_up_the_replayed_step_is_dropped():
+    report = run(Actor([8, 1], roles_on_replay=[1, 8]).job(), search=_search.search)
+    assert (report.cases[0].status, report.cases[0].tried, report.speedup) == ("dropped", 2, 1)
+    assert report.step.is_replay and report.step.speedup < 1 and "the picks are not kept" in str(report)
+    assert [result.schedule for result in _store.everything()] == [{"part": 8}]
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(0.5, "dropped"), pytest.param(0.1, "tuned", marks=pytest.mark.slow)])
+def test_the_real_step_decides_whether_the_picks_are_kept(seconds, status, monkeypatch):
+    def step():
+        functional.rms_norm(torch.ones(40, 64), (64,))
+
+    def clock(calls):
+        with recorded(events.Launched) as launches:
+            calls[0]()
+        return len(calls) * (0.3 if results.fields_of(launches[0].build.schedule) == job.space[0] else seconds)
+
+    [job] = jobs_of(step)
+    monkeypatch.setattr(clocks, "wall_time", clock)
+    monkeypatch.setattr(_tuner, "LEAST_SHARE", 0)
+    report = run(job, step=step)
+    assert report.cases[0].status == status and report.cases[0].share < 0.5
+    assert report.step.speedup == pytest.approx(0.3 / seconds) and not report.step.is_replay
+    assert clock([step]) == min(seconds, 0.3)
+
+
+def test_a_steps_gain_comes_with_its_uncertainty():
+    few = StepGain.of([(ratio, 1.0) for ratio in (0.98, 1.02, 1.04, 1.5)], is_replay=False)
+    assert (few.speedup, few.least, few.most, few.confidence) == pytest.approx((1.03, 0.98, 1.5, 0.875))
+    assert "within this machine's noise" in str(few)
+    many = StepGain.of([(1 + number / 100, 1.0) for number in range(1, 21)], is_replay=False)
+    assert (many.least, many.most, many.confidence) == pytest.approx((1.06, 1.15, 0.9586), abs=1e-4)  # as in the tables
+    assert "noise" not in str(many)
+
+
+def test_a_decoding_product_is_timed_on_weights_that_have_left_the_cache():
+    weight = torch.ones(2048, 2048)
+    jobs = [jobs_of(functional.linear, torch.ones(rows, 2048), weight)[0] for rows in (1, 17)]
+    assert [len(job.subject.workbench().calls(0)) for job in jobs] == [6, 1]
+    assert all(len(job.space) > 20 for job in jobs)
