@@ -105,6 +105,16 @@ def _synchronizing_allowed() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
+@contextmanager
+def _whatever_is_captured() -> Iterator[None]:
+    """A first call may come during a graph capture, whose default mode refuses to load or to allocate."""
+    previous_mode = _call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
+    try:
+        yield
+    finally:
+        _call(driver.cuThreadExchangeStreamCaptureMode, previous_mode)
+
+
 class Gpu:
     """One CUDA device. `stream` gives the handle to launch on, and is asked at every launch."""
 
@@ -171,6 +181,16 @@ class Gpu:
     def synchronize(self) -> None:
         self._in_context(functools.partial(_call, driver.cuStreamSynchronize), self._own_stream)
 
+    def host_memory(self, size: int) -> int:
+        """With unified addressing, which every GPU that we serve has, both sides use one address."""
+        flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+
+        def allocate(size: int) -> int:
+            with _whatever_is_captured():
+                return int(_call(driver.cuMemHostAlloc, size, flags))
+
+        return int(self._in_context(allocate, size))
+
     def _in_context(self, action: Callable[[Any], Any], argument: Any) -> Any:
         """The device guard. Another GPU may be current, and autograd's threads may have no context at all."""
         if int(_call(driver.cuCtxGetCurrent)) == int(self._context):
@@ -183,13 +203,9 @@ class Gpu:
 
     def _load_functions(self, program: Program) -> list[Any]:
         """The module is never unloaded, since a captured graph may hold its functions."""
-        # A first call may come during a graph capture, whose default mode can refuse a load.
-        previous_mode = _call(driver.cuThreadExchangeStreamCaptureMode, _RELAXED)
-        try:
+        with _whatever_is_captured():
             module = _call(driver.cuModuleLoadData, program.binary)
             return [self._load_function(module, stage) for stage in program.stages]
-        finally:
-            _call(driver.cuThreadExchangeStreamCaptureMode, previous_mode)
 
     def _load_function(self, module: Any, stage: Stage) -> Any:
         function = _call(driver.cuModuleGetFunction, module, stage.name.encode())

@@ -88,6 +88,9 @@ class CudaDevice(Device, Protocol):
     def synchronize(self) -> None:
         """Waits for that work. Raises if a fault has ended the context."""
 
+    def host_memory(self, size: int) -> int:
+        """The address of bytes that both the host and this device's kernels can reach. They are never freed."""
+
 
 def argument_packer(program: Program) -> Callable[..., bytes]:
     """Packs arguments into the 8-byte slots that a host program's entry point reads."""

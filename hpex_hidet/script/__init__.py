@@ -12,6 +12,7 @@ from hpex_hidet.script._errors import KernelError
 from hpex_hidet.script._foreign import advice as _advice
 from hpex_hidet.script._kernel import Kernel, kernel
 from hpex_hidet.script._random import new_seed, rand, randint, randn
+from hpex_hidet.script._safety.faults import synchronize
 from hpex_hidet.script._tiles.vocabulary import arange, full, where, zeros
 from hpex_hidet.script._vocabulary import (
     argmax,
@@ -62,6 +63,7 @@ __all__ = [
     "shared_tensor",
     "shuffle_xor",
     "spatial",
+    "synchronize",
     "syncthreads",
     "unrolled",
     "where",

@@ -39,10 +39,14 @@ class Problem(NamedTuple):
     arguments: tuple[tuple[str, TensorSpec | Known | type], ...]
     is_aliased: bool
     is_checked: bool = False
+    """For `check`: it proves nothing, and looks for races."""
+    tested: frozenset[int] = frozenset()
+    """The sites whose proofs do not hold for the call's sizes, so that the program must test them."""
 
     def __str__(self) -> str:
         parts = [f"{name} {getattr(spec, '__name__', spec)}" for name, spec in self.arguments]
-        return ", ".join([*parts, *["aliased"] * self.is_aliased, *["checked"] * self.is_checked])
+        marks = {"aliased": self.is_aliased, "checked": self.is_checked, "with more tests": self.tested}
+        return ", ".join([*parts, *(mark for mark, applies in marks.items() if applies)])
 
 
 class Call(NamedTuple):
@@ -129,5 +133,3 @@ def check_writable(name: str, tensor: Tensor) -> None:
             f"{name} requires a gradient, and autograd cannot see a kernel write to it; call the kernel in a "
             "torch.autograd.Function or under torch.no_grad(), or use custom_op"
         )
-    if not tensor.is_contiguous() and torch._debug_has_internal_overlap(tensor) == 1:
-        raise ValueError(f"{name} is written, so each element needs memory of its own, got strides {tensor.stride()}")

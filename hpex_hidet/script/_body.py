@@ -145,7 +145,7 @@ class Variant:
 
     def __init__(self, body: Body, problem: Problem, target: Target) -> None:
         self.body, self.target, self.reads = body, target, Reads()
-        self._lowered: dict[tuple[bool, int], Lowered] = {}
+        self._lowered: dict[tuple[bool, frozenset[int], int], Lowered] = {}
         source = self.lowered(problem, body.schedules[0]).program.source
         ingredients = repr((source, body.schedules, body.text))
         self.kernel = UserKernel(
@@ -158,7 +158,7 @@ class Variant:
         )
 
     def lowered(self, problem: Problem, schedule: Any) -> Lowered:
-        if (found := self._lowered.get(key := (problem.is_checked, id(schedule)))) is None:
+        if (found := self._lowered.get(key := (problem.is_checked, problem.tested, id(schedule)))) is None:
             try:
                 with _hidet.lock:
                     found = self._lowered[key] = self.body.lower(problem, schedule, self.target, self.reads)

@@ -4,19 +4,30 @@ import ast
 import enum
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from hidet.ir.dtypes import i64
 from hidet.ir.expr import Equal, Expr, LogicalAnd, TensorElement, Var
-from hidet.ir.stmt import BlackBoxStmt, DeclareStmt, EvaluateStmt, ForStmt, ForStmtAttr, IfStmt, SeqStmt, Stmt
+from hidet.ir.stmt import (
+    AssignStmt,
+    BlackBoxStmt,
+    DeclareStmt,
+    EvaluateStmt,
+    ForStmt,
+    ForStmtAttr,
+    IfStmt,
+    SeqStmt,
+    Stmt,
+)
 from hidet.ir.tools import collect, infer_type
 
 from _hpex_kernels.kernel import Target
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._effects import Effects
 from hpex_hidet.script._errors import Location, Mistake
+from hpex_hidet.script._on_host import as_test
 
 _GUESSED_TURNS = 256  # of a loop whose length the host cannot tell
 
@@ -37,6 +48,20 @@ class Use(enum.IntEnum):
     WRITE = READ | ATOMIC
 
 
+class Workers(NamedTuple):
+    """The indices and the sizes of a parallel loop."""
+
+    indices: tuple[Any, ...] = ()
+    sizes: tuple[Any, ...] = ()
+
+    @property
+    def number(self) -> Any:
+        number: Any = 0
+        for index, size in zip(self.indices, self.sizes, strict=True):
+            number = values.add(values.multiply(number, size), index)
+        return number
+
+
 @dataclass
 class Stage:
     """One outermost parallel loop. `count` is its workers on the CPU, and its blocks on a GPU."""
@@ -51,6 +76,9 @@ class Stage:
     private_bytes: int = 0
     accesses: Any = 0.0
     """A rough count, which tells whether the CPU's other threads are worth waking."""
+    workers: Workers = field(default_factory=Workers)
+    has_blocks: bool = False
+    """Whether it is a loop over `blocks`, whose workers are those."""
 
 
 class Builder:
@@ -59,11 +87,23 @@ class Builder:
         self.place, self.statements = Place.HOST, list[Stmt]()
         self.stages: list[Stage] = []
         self.scalars: list[Var] = []
+        self.sizes: set[Var] = set()
+        """The scalars that are sizes of tensors."""
         self.first, self.last = Var("first", i64), Var("last", i64)
         """The run of workers that one CPU thread takes."""
         self.fault = Var("fault", ~i64)
         self.sites: list[tuple[Location, str]] = []
-        """What each check would report. A checked program writes the number of the first that fails to `fault`."""
+        """What each test would report. The program writes the number of the first that fails to `fault`."""
+        self.first_tests: list[Stmt] = []
+        """Made outside the loops and beyond the host, so that each later loop starts with them."""
+        self.members: Workers | None = None
+        """Of the inner parallel loop that is open, or the threads of a block."""
+        self.round = Var("round", i64)
+        """For `check`, it counts a worker's barriers or inner loops."""
+        self.accesses: list[Any] = []
+        """A `races.Access` for each that could race."""
+        self.shadows: dict[Var, int] = {}
+        """A number for each memory that those touch."""
         self.assertions: list[tuple[Expr, Location, str]] = []
         """For the host to test before each launch."""
         self.effects = Effects()
@@ -204,18 +244,29 @@ class Builder:
             return value
         return self.declare(name, value)
 
+    def _test(self, name: str, message: str, *operands: Expr) -> Expr:
+        self.sites.append((self.location, message))
+        return values.from_header(name, bool, self.fault, values.convert(int, len(self.sites)), *operands)
+
     def in_bounds(self, index: Any, size: Any, message: str) -> Any:
         """A condition that records a fault where it fails. `message` may have the fields `index` and `size`."""
-        if not self.is_checked:
+        if isinstance(index, int) and isinstance(size, int) and 0 <= index < size:
             return True
-        self.sites.append((self.location, message))
-        numbers = (values.convert(int, number) for number in (len(self.sites), index, size))
-        return values.from_header("in_bounds", bool, self.fault, *numbers)
+        return self._test("in_bounds", message, values.convert(int, index), values.convert(int, size))
 
     def check(self, condition: Any, message: str) -> None:
-        if self.is_checked and self.place is not Place.HOST:
-            escaped = message.replace("{", "{{").replace("}", "}}")
-            self.emit(EvaluateStmt(self.in_bounds(0, values.convert(bool, condition), escaped)))
+        if condition is True:
+            return
+        condition, statements = values.truth(condition), self.statements
+        if self.place is Place.HOST:
+            condition = values.negation(values.both(*self._chosen_by, values.negation(condition)))
+            with suppress(Mistake):
+                as_test(condition, self.scalars)
+                self.assertions.append((condition, self.location, message))
+                return
+            statements = self.first_tests
+        escaped = message.replace("{", "{{").replace("}", "}}")
+        statements.append(EvaluateStmt(self._test("holds", escaped, values.convert(bool, condition))))
 
     def check_operands(self, op: type, a: Any, b: Any) -> None:
         """Reports the ints for which Python's operator would raise, or would give what is no 64-bit int."""
@@ -229,10 +280,28 @@ class Builder:
             self.check(values.less(-1, b), "negative shift count")
         elif op is ast.Pow and isinstance(b, Expr):
             self.check(values.less(-1, b), "an int to a negative power is no int; make the base a float")
+        if op is ast.FloorDiv:
+            overflows = values.both(values.binary(ast.Eq, b, -1), values.binary(ast.Eq, a, -(2**63)))
+            self.check(values.negation(overflows), "-2**63 // -1 does not fit in 64 bits")
+
+    def next_round(self) -> None:
+        """What a worker's threads do from here on cannot race with what they did before."""
+        if self.is_checked:
+            self.emit(AssignStmt(self.round, values.add(self.round, 1)))
+
+    @contextmanager
+    def shared_among(self, members: Workers) -> Iterator[None]:
+        self.members = members
+        try:
+            yield
+        finally:
+            self.members = None
 
     def barrier(self) -> None:
         self.barriers += 1
         self.emit(BlackBoxStmt("__syncthreads();"))
+        if self.place is Place.THREAD:
+            self.next_round()
 
     def thread(self) -> Expr:
         return values.from_header("thread", int)

@@ -90,10 +90,10 @@ def _worst_element(ours: Tensor, expected: Expected) -> str:
 
 
 def check(launcher: Launcher, reference: Callable[..., Any], tolerance: float) -> Agreement:
-    """The program with checked indices goes first, as the plain one could end the process."""
+    """The program that looks for races goes first. It is compiled differently, so the plain one must agree too."""
     plan, name, target = launcher.plan(), launcher.variant.kernel.name, launcher.device.target
     expected = None
-    for program in [plan] if target.kind == "emulator" else [launcher.checked(plan), plan]:
+    for program in launcher.checked(plan), plan:
         scratch = launcher.on_copies()
         spoil(scratch.call.tensors[output] for output in scratch.blank_outputs)
         scratch.launch(program)

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from hpex_hidet._ops._core import capture, dispatch
 from hpex_hidet._runtime import plans, recording
-from hpex_hidet._runtime.device import Aliased, Device
+from hpex_hidet._runtime.device import Aliased, Device, Fault, Memory
 from hpex_hidet._runtime.emulator.launcher import KernelFault
 from hpex_hidet._runtime.events import Build
 from hpex_hidet._runtime.program import CompileError, Program
-from hpex_hidet.script._arguments import Call, check_writable
+from hpex_hidet.script._arguments import Call, Problem, check_writable
 from hpex_hidet.script._body import Variant
 from hpex_hidet.script._errors import KernelError
 from hpex_hidet.script._lowering import Lowered
-from hpex_hidet.tuning._users import Expected, UserSubject, scratch_copies
+from hpex_hidet.script._safety import faults, overlaps, races
+from hpex_hidet.tuning._users import FAULT_WORDS, Expected, UserSubject, scratch_copies
 
 Answers = Callable[["Launcher"], list[Expected]]
 """Runs a reference on a call's arguments, for the tuner."""
@@ -65,9 +66,16 @@ class Launcher:
             self, call=self.call._replace(tensors=copies), arguments={**self.arguments, **copies}
         )
 
+    def _safe(self, problem: Problem, schedule: Any) -> tuple[Problem, Lowered]:
+        """With a test at each site whose proof fails for this call."""
+        lowered = self.verified(self.variant.lowered(problem, schedule))
+        while lowered.proofs and (failing := lowered.proofs.failing(self.call.scalars)):
+            lowered = self.variant.lowered(problem := problem._replace(tested=problem.tested | failing), schedule)
+        return problem, lowered
+
     def _source(self, schedule: Any) -> Program | str:
         try:
-            program = self.verified(self.variant.lowered(self.call.problem, schedule)).program
+            program = self._safe(self.call.problem, schedule)[1].program
         except KernelError as error:
             return str(error)
         return program if program.parameters == self.default.program.parameters else "it or the default alone prints"
@@ -120,37 +128,78 @@ class Launcher:
             return plan
         return self._compiled(plans.Plan, dataclasses.replace(plan.build, schedule=default), self.device, plans.load)
 
-    def checked(self, plan: plans.Plan[Any]) -> plans.Plan[Any]:
-        """The same schedule, with every index checked."""
-        problem = self.call.problem._replace(is_checked=True)
-        build = Build(self.variant.kernel, problem, plan.schedule, self.device.target)
+    def _plan_for(self, problem: Problem, schedule: Any) -> plans.Plan[Any]:
+        build = Build(self.variant.kernel, problem, schedule, self.device.target)
         return self._compiled(plans.Plan, build, self.device, plans.load)
 
+    def checked(self, plan: plans.Plan[Any]) -> plans.Plan[Any]:
+        """The same schedule, with every index tested, and looking for races."""
+        return self._plan_for(self.call.problem._replace(is_checked=True), plan.schedule)
+
+    def _try_overlap(self, plan: plans.Plan[Any], names: Sequence[str]) -> None:
+        """Looks for a race in the memory that these arguments share, on copies."""
+        why = f"{' and '.join(names)} share memory, so the first such call looks for races; make one before the capture"
+        with capture.only_once(self.variant.kernel.name, why):
+            checked, tensors = self.checked(plan), overlaps.copies(self.call.tensors, self.default.written)
+            effects = self.variant.lowered(checked.build.problem, plan.schedule).effects
+            logs = effects.silent_arguments(self.call.place) if effects else []
+            _start_watched(self.variant, checked, self.call._replace(tensors=tensors), logs, names)
+
     def launch(self, plan: plans.Plan[Any]) -> None:
-        lowered, tensors = self.verified(self.variant.lowered(plan.build.problem, plan.schedule)), self.call.tensors
+        faults.raise_late()
+        (problem, lowered), tensors = self._safe(plan.build.problem, plan.schedule), self.call.tensors
+        if problem.tested:
+            plan = self._plan_for(problem, plan.schedule)
         for name in lowered.written:
             check_writable(name, tensors[name])
+            overlaps.refuse_own(name, tensors[name], lowered, self.variant.body.location)
+        if problem.is_aliased and not problem.is_checked:
+            overlaps.clear(self.call, lowered, functools.partial(self._try_overlap, plan))
         with lowered.effects.around_launch(self.call.place, self.call.scalars) if lowered.effects else _PLAIN as logs:
-            if capture.current_tape() is None:
+            if problem.is_checked:
+                _start_watched(self.variant, plan, self.call, logs, list(tensors))
+            elif capture.current_tape() is None:
                 _start(self.variant, plan, [*tensors.values(), *logs], self.call.scalars)
             else:
                 _start_on_tape(self.variant, plan, self.call, lowered)
         torch.autograd.graph.increment_version([tensors[name] for name in lowered.written])
 
 
-def _start(variant: Variant, plan: plans.Plan[Any], tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-    sites = variant.lowered(plan.build.problem, plan.schedule).sites
-    fault = torch.zeros(4, dtype=torch.int64, device=tensors[0].device) if sites else None
+def _run(
+    variant: Variant, plan: plans.Plan[Any], tensors: Sequence[Tensor], record: Memory, scalars: Sequence[float]
+) -> KernelError | None:
+    """Gives the emulator's own complaint, which counts only if the record has none."""
     is_aliased = plan.build.problem.is_aliased and plan.build.target.kind == "emulator"
     try:
-        plan.start([*(map(Aliased, tensors) if is_aliased else tensors), fault], scalars)
+        plan.start([*(map(Aliased, tensors) if is_aliased else tensors), record], scalars)
     except KernelFault as error:
-        raise variant.body.location.error(str(error)) from None
-    if fault is not None:
-        has_failed, site, index, size = fault.tolist()
-        if has_failed:
-            location, message = sites[site - 1]
-            raise location.error(message.format(index=index, size=size))
+        return variant.body.location.error(str(error))
+    return None
+
+
+def _start(variant: Variant, plan: plans.Plan[Any], tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    sites = variant.lowered(plan.build.problem, plan.schedule).sites
+    record = faults.record_for(sites, plan.device) if sites else None
+    complaint = _run(variant, plan, tensors, record.memory if record else None, scalars)
+    if error := (record and not record.is_late and record.take()) or complaint:
+        raise error
+
+
+def _start_watched(
+    variant: Variant, plan: plans.Plan[Any], call: Call, logs: Sequence[Tensor], names: Sequence[str]
+) -> None:
+    """For a checked program. It waits for the launch, and reports races in the worker's arrays and in `names`."""
+    lowered = variant.lowered(plan.build.problem, plan.schedule)
+    groups = [
+        group for group in overlaps.groups(call.tensors) if group.keys() & lowered.written and group.keys() & names
+    ]
+    shadows = races.shadows(lowered.accesses, groups, call, lowered.scalars, plan.build.target)
+    memory = Fault.from_address(shadows.data_ptr()) if plan.build.target.kind == "emulator" else shadows
+    complaint = _run(variant, plan, [*call.tensors.values(), *logs], memory, call.scalars)
+    if (words := shadows[:FAULT_WORDS].tolist())[faults.SITE] < 0:
+        raise races.explained(words, lowered.accesses, call, lowered.scalars)
+    if error := faults.explained(words, lowered.sites) or complaint:
+        raise error
 
 
 # A graph records only registered ops, so there a launch becomes one. It names its plan and scalars by a number.

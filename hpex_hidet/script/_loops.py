@@ -10,17 +10,19 @@ from typing import Any
 from hidet.ir.dtypes import i64
 from hidet.ir.expr import Div, Expr, Mod, Var
 from hidet.ir.mapping import TaskMapping
-from hidet.ir.stmt import AssignStmt, SeqStmt, WhileStmt
+from hidet.ir.stmt import AssignStmt, DeclareStmt, SeqStmt, WhileStmt
 from hidet.transforms.lower_task_mapping import TaskMappingExpander
 
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder, Place, Stage
+from hpex_hidet.script._builder import Builder, Place, Stage, Workers
 from hpex_hidet.script._errors import Mistake
 
 Body = Callable[[Any], None]
 """Emits a loop's body, given its index or its tuple of indices."""
 
 WARP, USUAL_THREADS, MOST_THREADS = 32, 256, 1024
+_ROUNDS_APART = 2654435761
+"""Keeps each stage's rounds far from the others', in the 33 bits that are stored."""
 
 
 class NeedsTeam(BaseException):
@@ -59,6 +61,9 @@ def _counter(builder: Builder, name: str, value: Expr, limit: Any) -> Var:
 def _stage(builder: Builder, count: Any, threads: int, place: Place) -> Iterator[None]:
     builder.stages.append(stage := Stage(builder.location, count, threads))
     with builder.block() as body, builder.at(place):
+        body += builder.first_tests
+        if builder.is_checked:
+            builder.emit(DeclareStmt(builder.round, values.convert(int, len(builder.stages) * _ROUNDS_APART)))
         yield
     stage.body = SeqStmt(body)
 
@@ -118,6 +123,7 @@ class Tasks(Loop):
         (task,) = expander.visit(self.mapping, worker)
         with builder.when(condition), ExitStack() as loops:
             for loop in expander.loop_nests:
+                loop.loop_var.type = i64
                 loops.enter_context(builder.loop(loop.loop_var, values.plain(loop.extent), attribute=loop.attr))
             body(values.plain(task if self.is_tuple or len(task) != 1 else task[0]))
         if builder.place is Place.THREAD and condition is not True and builder.barriers != barriers:
@@ -145,15 +151,24 @@ class Parallel(Loop):
         elif builder.target.is_cpu:
             self._on_cpu_threads(builder, self._with_indices(builder, body))
         else:
+            accesses = len(builder.accesses)
             try:
                 self._on_gpu_threads(builder, self._with_indices(builder, body), self.threads or USUAL_THREADS)
             except NeedsTeam as team:
-                builder.stages.pop()
+                del builder.stages[-1], builder.accesses[accesses:]
                 self._on_gpu_blocks(builder, self._with_indices(builder, body), self.threads or team.threads)
 
     def _limited(self, builder: Builder, indices: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(indices, self.sizes, strict=True)
-        return tuple(_counter(builder, "worker", index, size) for index, size in pairs)
+        counters = tuple(_counter(builder, "worker", index, size) for index, size in pairs)
+        if builder.place is not Place.MEMBER:
+            builder.stages[-1].workers = Workers(counters, self.sizes)
+        return counters
+
+    def _as_member(self, builder: Builder, body: Body, indices: tuple[Any, ...]) -> None:
+        counters = self._limited(builder, indices[: len(self.sizes)])
+        with builder.shared_among(Workers(counters, self.sizes)):
+            body(counters)
 
     def _on_cpu_threads(self, builder: Builder, body: Body) -> None:
         """A thread takes the workers from `first` to `last`, as one inner loop for each row that they touch."""
@@ -186,18 +201,19 @@ class Parallel(Loop):
         if builder.place is Place.WORKER and not builder.target.is_cpu:
             raise NeedsTeam
         body, sizes = self._with_indices(builder, body), builder.settled("size", self.sizes) or (1,)
+        builder.next_round()
         if builder.target.is_cpu:
             with builder.at(Place.MEMBER), ExitStack() as loops:
                 outer = [loops.enter_context(builder.loop(Var("member", i64), size)) for size in sizes[:-1]]
                 last = loops.enter_context(_in_lanes(builder, sizes[-1], lane))
-                body(self._limited(builder, (*outer, last)[: len(self.sizes)]))
+                self._as_member(builder, body, (*outer, last))
             return
         count, threads = builder.settled("count", self._count()), builder.stages[-1].threads
         builder.barrier()
         with builder.at(Place.MEMBER), builder.loop(Var("turn", i64), ceil_div(count, threads)) as turn:
             position = builder.declare("position", values.add(values.multiply(turn, threads), builder.thread()))
             with builder.when(values.less(position, count)):
-                body(self._limited(builder, _unflattened(builder, position, sizes)[: len(self.sizes)]))
+                self._as_member(builder, body, _unflattened(builder, position, sizes))
         builder.barrier()
 
 
@@ -227,4 +243,7 @@ class Blocks(Loop):
             raise Mistake(f"blocks(...) cannot be {builder.place.value}")
         with _stage(builder, values.extreme("max", self.count, 0), self.threads, Place.THREAD):
             block = _counter(builder, "block", values.from_header("block", int), self.count)
-            body((block, _counter(builder, "thread", builder.thread(), self.threads)))
+            thread, stage = _counter(builder, "thread", builder.thread(), self.threads), builder.stages[-1]
+            stage.workers, stage.has_blocks = Workers((block,), (self.count,)), True
+            with builder.shared_among(Workers((thread,), (self.threads,))):
+                body((block, thread))

@@ -1,7 +1,7 @@
 """From a user's function and the types of its arguments to a program's source."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from hidet import transforms
@@ -26,11 +26,13 @@ from hpex_hidet.script._formats import FORMATS, library
 from hpex_hidet.script._on_host import as_python, as_test
 from hpex_hidet.script._printing import USER_PRINTERS, c_name
 from hpex_hidet.script._reads import Reads
+from hpex_hidet.script._safety.proofs import Proofs, prove
+from hpex_hidet.script._safety.races import Access, drop_needless
 from hpex_hidet.script._statements import inline
 from hpex_hidet.script._views import View
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowered:
     """The program takes each tensor, then a buffer for a fault, then the call's scalars."""
 
@@ -40,7 +42,12 @@ class Lowered:
     assertions: list[tuple[Callable[[Sequence[Any]], bool], Location, str]]
     """Each test takes the scalars."""
     sites: list[tuple[Location, str]]
+    """Empty if the program has no test left, and so needs no buffer."""
     effects: Effects | None = None
+    proofs: Proofs | None = None
+    accesses: Sequence[Access] = ()
+    scalars: Sequence[Var] = ()
+    harmless_overlaps: dict[Hashable, bool] = field(default_factory=dict)
 
 
 def _view(name: str, spec: TensorSpec, scalars: list[Var]) -> View:
@@ -71,9 +78,10 @@ def _cpu_functions(name: str, parameters: list[Var], stage: Stage, builder: Buil
     first, last = builder.first, builder.last
     share = Function(f"share_of_{name}", [*parameters, first, last], stage.body, void, kind="cpu_kernel")
     call = Call(Var(None, FuncType.from_func(share), name=share.name), tuple(share.params))
-    sizes = values.convert(int, stage.count), values.convert(float, stage.accesses)
-    template = "script::share_out(threads, {}, {}, [=](int64_t {}, int64_t {}) {{ {}; }});"
-    body = BlackBoxStmt(template, *sizes, first, last, call)
+    # Races are looked for on one thread, so that the same one is found each time.
+    sizes = values.convert(int, stage.count), values.convert(float, 0.0 if builder.is_checked else stage.accesses)
+    template = "script::share_out(threads, {}, {}, {}, [=](int64_t *{}, int64_t {}, int64_t {}) {{ {}; }});"
+    body = BlackBoxStmt(template, builder.fault, *sizes, builder.fault, first, last, call)
     return [share, Function(name, parameters, body, void, kind="cpu_internal")]
 
 
@@ -113,17 +121,25 @@ def _test(builder: Builder, condition: Any, location: Location) -> Callable[[Seq
 
 def lower(body: Helper, problem: Problem, schedule: Mapping[str, Any], target: Target, reads: Reads) -> Lowered:
     where = body.location
-    builder = Builder(target, where, problem.is_checked or target.kind == "emulator")
+    builder = Builder(target, where, problem.is_checked)
     arguments = arguments_of(problem, builder.scalars)
+    views = [view for view in arguments.values() if isinstance(view, View)]
+    builder.sizes = {size for view in views for size in view.sizes}
     if inline(builder, reads, body, (), {**arguments, **schedule}) is not None:
         raise where.error("a kernel returns nothing; it writes its results to tensors that it is given")
     if not (builder.written or builder.effects.lines):
         raise where.error("this kernel writes to none of its tensors")
-    pointers = [view.memory for view in arguments.values() if isinstance(view, View)] + builder.effects.parameters
+    pointers = [view.memory for view in views] + builder.effects.parameters
+    unchanging = {view.memory for view in views if view.name not in builder.written and not problem.is_aliased}
+    drop_needless(builder.accesses, unchanging)
     try:
+        proofs, has_tests = prove(builder, unchanging, problem.tested)
         source = _program(where.function, [*pointers, builder.fault, *builder.scalars], builder, problem.is_aliased)
     except RecursionError:
         raise where.error("an expression is nested too deeply; give some of its parts names") from None
     assertions = [(_test(builder, test, location), location, text) for test, location, text in builder.assertions]
     effects = builder.effects.found_in(source.source)
-    return Lowered(source, builder.read, builder.written, assertions, builder.sites, effects)
+    sites = builder.sites if has_tests else []
+    return Lowered(
+        source, builder.read, builder.written, assertions, sites, effects, proofs, builder.accesses, builder.scalars
+    )

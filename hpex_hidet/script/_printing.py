@@ -16,7 +16,7 @@ from hpex_hidet._runtime.lowering.codegen import Printer
 from hpex_hidet._runtime.lowering.printers import PRINTERS
 from hpex_hidet._runtime.program import Stage
 
-_HEADERS = "script.h", "vocabulary.h"
+_HEADERS = "script.h", "_safety/safety.h", "vocabulary.h"
 
 # Lower-case names that are fine in Python, and are C++'s or our headers'. The base class knows some more.
 _TAKEN = re.compile(

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from hidet.ir.dtypes import i32, u8
+from hidet.ir.dtypes import i32, i64, u8
 from hidet.ir.expr import Address, Cast, Expr, TensorElement, Var
 from hidet.ir.stmt import BlackBoxStmt, BufferStoreStmt, DeclareStmt, EvaluateStmt
 from hidet.ir.type import tensor_type
@@ -18,6 +18,7 @@ from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Place, Use
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import FORMATS, Format, format_of
+from hpex_hidet.script._safety import races, trees
 
 MOST_PRIVATE_BYTES = {"cpu": 1 << 20, "cuda": 1 << 17, "emulator": 1 << 17}
 
@@ -59,6 +60,8 @@ class View:
     is_argument: bool = False
     taken: tuple[Any, ...] = ()
     """The leading indices that are given already, as in `row = x[i]`."""
+    is_shared: bool = False
+    """Whether it is an array that several threads or inner workers can reach."""
 
     @property
     def description(self) -> str:
@@ -109,17 +112,39 @@ class View:
             raise Mistake(f"{self.name} has {len(self.sizes)} axes, got {len(indices)} indices")
         builder.require_worker(f"{'reading' if use is Use.READ else 'writing'} an element")
         builder.count_access()
+        indices = tuple(_read_once(builder, item) for item in indices)
+        is_inside = values.both(*(self._in_bounds(builder, axis, item) for axis, item in enumerate(indices)))
+        self.note(builder, indices, use, is_inside)
+        starts = tuple(item.start if isinstance(item, Span) else item for item in indices)
+        counts = (
+            _clipped(item, size) for item, size in zip(indices, self.sizes, strict=True) if isinstance(item, Span)
+        )
+        return Reached(is_inside, TensorElement(self.memory, (self._offset(starts),)), tuple(counts))
+
+    def note(self, builder: Builder, indices: tuple[Any, ...], use: Use, is_inside: Any) -> None:
+        """Records an access that is made if `is_inside`. A span counts only where it lies inside its axis."""
         if self.is_argument and use is not Use.WRITE:
             builder.read.add(self.name)
         if self.is_argument and use is not Use.READ:
             builder.written.add(self.name)
-        spans = {axis: item for axis, item in enumerate(indices) if isinstance(item, Span)}
-        starts = tuple(item.start if isinstance(item, Span) else item for item in indices)
-        return Reached(
-            values.both(*(self._in_bounds(builder, axis, item) for axis, item in enumerate(indices))),
-            TensorElement(self.memory, (self._offset(starts),)),
-            tuple(_clipped(span, self.sizes[axis]) for axis, span in spans.items()),
-        )
+        if not (self.is_argument or (self.is_shared and builder.members is not None)):
+            return
+        with builder.block() as watching:
+            if builder.is_checked:
+                self._watch(builder, indices, use, is_inside)
+        races.record(builder, self, indices, use, watching)
+
+    def _watch(self, builder: Builder, indices: tuple[Any, ...], use: Use, is_inside: Any) -> None:
+        is_first = values.less(builder.thread(), 1) if builder.place is Place.TEAM else True
+        with builder.when(values.both(is_first, is_inside)), ExitStack() as loops:
+            element = list(indices)
+            for axis, item in enumerate(indices):
+                if isinstance(item, Span):
+                    first = values.extreme("max", item.start, 0)
+                    end = values.extreme("min", values.add(item.start, item.extent), self.sizes[axis])
+                    count = values.subtract(values.extreme("max", end, first), first)
+                    element[axis] = values.add(first, loops.enter_context(builder.loop(Var("item", i64), count)))
+            races.touch(builder, self, self._offset(tuple(element)), use)
 
     @contextmanager
     def atomic_place(self, builder: Builder, index: Any) -> Iterator[Expr]:
@@ -200,6 +225,14 @@ class View:
                 self._assign(builder, self._lane(first, lane), scattered.load(builder, lane))
 
 
+def _read_once(builder: Builder, index: Any) -> Any:
+    """Another worker could change an index in memory between its test and its use."""
+    if isinstance(index, Span):
+        return index._replace(start=_read_once(builder, index.start))
+    has_load = any(isinstance(node, TensorElement) for node in trees.nodes(index))
+    return builder.declare("index", index) if has_load else index
+
+
 def _clipped(span: Span, size: Any) -> Any:
     return values.extreme("max", values.extreme("min", values.subtract(size, span.start), span.extent), 0)
 
@@ -258,7 +291,7 @@ def new_array(builder: Builder, name: str, dtype: Any, shape: Any, fill: Any = N
     count, strides = math.prod(sizes), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
     is_shared = is_shared or builder.place is Place.TEAM
     memory = (_shared_memory if is_shared else _private_memory)(builder, name, form, count)
-    array = View(name, memory, form, sizes, strides)
+    array = View(name, memory, form, sizes, strides, is_shared=is_shared or builder.place is Place.WORKER)
     if fill is not None:
         _fill(builder, array, count, fill)
     return array

@@ -90,21 +90,6 @@ struct Sum { template <class T> INLINE T of(T a, T b) { return a + b; } };
 struct Max { template <class T> INLINE T of(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> INLINE T of(T a, T b) { return minimum(a, b); } };
 
-// Only the first fault of a launch is kept.
-#ifdef ON_CUDA
-INLINE bool is_first(int64_t *fault) { return !atomicExch((unsigned long long *)fault, 1ull); }
-#else
-INLINE bool is_first(int64_t *fault) { return !__atomic_exchange_n(fault, 1, __ATOMIC_RELAXED); }
-#endif
-INLINE bool in_bounds(int64_t *fault, int64_t site, int64_t index, int64_t size) {
-    if (0 <= index && index < size) return true;
-    if (is_first(fault)) fault[1] = site, fault[2] = index, fault[3] = size;
-    return false;
-}
-INLINE void poison(void *memory, int bytes) {
-    for (int i = 0; i < bytes; i++) ((uint8_t *)memory)[i] = 0xff;
-}
-
 #ifdef ON_CPU
 INLINE vec max(vec a, vec b) { return maximum(a, b); }
 INLINE vec min(vec a, vec b) { return minimum(a, b); }
@@ -142,13 +127,6 @@ template <class Op, int N, class T> INLINE T reduce_array(T *items) {
         for (int i = 0; i < N / 2; i++) items[i] = Op::of(items[i], items[i + N / 2]);
         return reduce_array<Op, N / 2>(items);
     }
-}
-
-// Gives each thread one run of consecutive workers. With little to do, waking the others would take longer.
-template <class Run> INLINE void share_out(int threads, int64_t workers, float accesses, Run run) {
-    int parts = accesses < 16384 ? 1 : min_int(threads, workers);
-    if (workers > 0)
-        parallel_for(threads, parts, false, [=](int part) { run(workers * part / parts, workers * (part + 1) / parts); });
 }
 #else
 INLINE int64_t thread() { return threadIdx.x; }

@@ -170,7 +170,7 @@ def test_the_emulator_catches_a_deadlock_and_a_missing_barrier(kernel_of):
     with tuning.force(emulator=True):
         with pytest.raises(script.KernelError, match="deadlock"):
             stuck(torch.ones(5), torch.ones(5))
-        with pytest.raises(AssertionError, match=r"out\[0\] is nan"):
+        with pytest.raises(script.KernelError, match=r"race: thread \d+ of block 0 (reads|writes) s\["):
             racy.check(lambda x: x.flip(0), torch.rand(64), torch.ones(64))
 
 
@@ -196,7 +196,7 @@ X = torch.ones(4)
         ((X._neg_view(), 2.0, X), {}, TypeError, "x must be a tensor with memory of its own"),
         ((X, 2.0, X.to("meta")), {}, ValueError, "out must be on the device"),
         ((X.to("meta"), 2.0, X.to("meta")), {}, RuntimeError, "no kernels for the device meta"),
-        ((X, 2.0, torch.ones(1).expand(4)), {}, ValueError, "each element needs memory of its own"),
+        ((X, 2.0, torch.ones(1).expand(4)), {}, script.KernelError, "each element needs memory of its own"),
         ((X, 2.0, torch.ones(4, requires_grad=True)), {}, RuntimeError, "out requires a gradient"),
         ((X, 2.0, X), {"threads": 64}, TypeError, r"tuning.force\(threads="),
         ((X, 2.0, X), {"negate": X}, TypeError, "negate is fixed at compile time"),

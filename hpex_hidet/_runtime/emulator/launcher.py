@@ -104,7 +104,8 @@ class _GuardedMemory:
             listed = enumerate(memory.tensors, len(self._program.parameters))
             words = [*memory.integers, *(self.address(tensor, number) for number, tensor in listed)]
             memory = torch.tensor(words, dtype=torch.int64, device="cpu")
-        assert not isinstance(memory, Fault), "only the CPU's kernels take one"
+        if isinstance(memory, Fault):  # as a GPU writes to the host's memory
+            return memory.data_ptr()
         self.copies.append(_GuardedCopy(memory, position, self._guard_start))
         return self.copies[-1].address
 
@@ -146,6 +147,11 @@ class Emulator:
 
     def synchronize(self) -> None:
         """A launch is over when it returns, and a fault leaves nothing behind."""
+
+    def host_memory(self, size: int) -> int:
+        allocate = ctypes.CDLL(None).malloc
+        allocate.restype = ctypes.c_void_p
+        return int(allocate(size))
 
     def _stage_runner(self, program: Program, stage: Stage, library: ctypes.CDLL) -> Callable[[Sequence[float]], None]:
         entry, pack = library[f"launch_{stage.name}"], argument_packer(program)
