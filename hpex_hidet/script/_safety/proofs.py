@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from hidet.ir import expr, stmt
 from hidet.ir.expr import Constant, Expr, Var
@@ -187,10 +187,12 @@ class _Pass:
         return done, goes_on
 
     def _declare(self, variable: Var, value: Expr | None, state: State) -> None:
-        if (limit := self._builder.limits.get(variable)) is None:
-            self._reader.assign(state, variable, value)
-        else:
+        self._reader.assign(state, variable, value)
+        if (limit := self._builder.limits.get(variable)) is not None:  # the loop that made it knows more
+            computed = state.variables[variable]
             self._count(variable, values.convert(int, limit), state)
+            (atom,) = cast(Poly, state.variables[variable]).atoms()
+            atom.function, atom.operands = "wrapped", (cast(Poly, computed),)
 
     def _count(self, counter: Var, limit: Expr, state: State) -> Poly:
         last = self._reader.value(limit, state) - 1
