@@ -97,7 +97,7 @@ def _binding_of(build: events.Build) -> Binding:
     return _bindings.get(build) or _bindings.setdefault(build, Binding.of(compiler.compiled(build)))
 
 
-class _QuietPlan(Plan[Any]):
+class QuietPlan(Plan[Any]):
     """Its launches are none of the user's, so no listener hears of them."""
 
     def start(self, tensors: Sequence[Memory], scalars: Sequence[float]) -> None:
@@ -113,7 +113,7 @@ class Pinned:
 
     def plan(self, kernel: Kernel[Any, Any], problem: Any) -> Plan[Any]:
         schedule, launch = self._programs(kernel, problem)
-        return _QuietPlan(events.Build(kernel, problem, schedule, self.target), self._device, lambda *_: launch)
+        return QuietPlan(events.Build(kernel, problem, schedule, self.target), self._device, lambda *_: launch)
 
 
 @functools.cache
@@ -157,9 +157,13 @@ def is_observed() -> bool:
     return bool(_forced_host or _forced_chooser or _forced_loader or recording.listeners)
 
 
+def loader() -> Loader:
+    return _forced_loader or load
+
+
 def _new_plan(site: Site) -> Plan[Any]:
     build = events.Build(site.kernel, site.problem, choose(*site), site.device.target)
-    return Plan(build, site.device, _forced_loader or load)
+    return Plan(build, site.device, loader())
 
 
 def plan(

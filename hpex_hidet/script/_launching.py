@@ -126,15 +126,15 @@ class Launcher:
         assertions = self.variant.lowered(self.call.problem, plan.schedule).assertions
         if all(holds(self.call.scalars) for holds, _, _ in assertions):
             return plan
-        return self._compiled(plans.Plan, dataclasses.replace(plan.build, schedule=default), self.device, plans.load)
+        return self._plan_for(self.call.problem, default)
 
-    def _plan_for(self, problem: Problem, schedule: Any) -> plans.Plan[Any]:
+    def _plan_for(self, problem: Problem, schedule: Any, kind: type[plans.Plan[Any]] = plans.Plan) -> plans.Plan[Any]:
         build = Build(self.variant.kernel, problem, schedule, self.device.target)
-        return self._compiled(plans.Plan, build, self.device, plans.load)
+        return self._compiled(kind, build, self.device, plans.loader())
 
     def checked(self, plan: plans.Plan[Any]) -> plans.Plan[Any]:
         """The same schedule, with every index tested, and looking for races."""
-        return self._plan_for(self.call.problem._replace(is_checked=True), plan.schedule)
+        return self._plan_for(self.call.problem._replace(is_checked=True), plan.schedule, plans.QuietPlan)
 
     def _try_overlap(self, plan: plans.Plan[Any], names: Sequence[str]) -> None:
         """Looks for a race in the memory that these arguments share, on copies."""

@@ -133,13 +133,20 @@ def lower(body: Helper, problem: Problem, schedule: Mapping[str, Any], target: T
     unchanging = {view.memory for view in views if view.name not in builder.written and not problem.is_aliased}
     drop_needless(builder.accesses, unchanging)
     try:
-        proofs, has_tests = prove(builder, unchanging, problem.tested)
+        proofs = prove(builder, unchanging, problem.tested)
         source = _program(where.function, [*pointers, builder.fault, *builder.scalars], builder, problem.is_aliased)
     except RecursionError:
         raise where.error("an expression is nested too deeply; give some of its parts names") from None
     assertions = [(_test(builder, test, location), location, text) for test, location, text in builder.assertions]
     effects = builder.effects.found_in(source.source)
-    sites = builder.sites if has_tests else []
     return Lowered(
-        source, builder.read, builder.written, assertions, sites, effects, proofs, builder.accesses, builder.scalars
+        source,
+        builder.read,
+        builder.written,
+        assertions,
+        builder.sites,
+        effects,
+        proofs,
+        builder.accesses,
+        builder.scalars,
     )

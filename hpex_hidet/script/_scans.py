@@ -12,7 +12,7 @@ from hidet.ir.stmt import AssignStmt, BufferStoreStmt, DeclareStmt, SeqStmt
 
 from hpex_hidet.script import _loops as loops
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder, Place
+from hpex_hidet.script._builder import Builder, Place, Workers
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._expressions import Expressions
 from hpex_hidet.script._intrinsics import INTRINSICS, SPECIAL_FORMS
@@ -94,17 +94,24 @@ class Scan(loops.Loop):
         if builder.place is not Place.TEAM:
             loop.run_inside(builder, body)  # which raises, to refuse this place or to ask for a block
         threads, count = builder.stages[-1].threads, builder.settled("count", loop.sizes[0])
+        builder.next_round()
         builder.barrier()
         with builder.at(Place.MEMBER), builder.loop(Var("turn", i64), loops.ceil_div(count, threads)) as turn:
             index = builder.declare("position", values.add(values.multiply(turn, threads), builder.thread()))
             item, is_inside = (index,) if loop.is_tuple else index, values.less(index, count)
-            with builder.block() as reading, builder.when(is_inside), self.terms.at(item) as term:
+            members = Workers((index,), (count,))
+            with (
+                builder.block() as reading,
+                builder.when(is_inside),
+                builder.shared_among(members),
+                self.terms.at(item) as term,
+            ):
                 (total := _Total(builder, term)).assign(term)
             total.declare()
             builder.statements += reading
             self._within_warps(builder, total, is_inside)
             self._across_warps(builder, total, is_inside, turn)
-            with builder.when(is_inside):
+            with builder.when(is_inside), builder.shared_among(members):
                 body((item, total.shaped(total.parts)))
         builder.barrier()
 

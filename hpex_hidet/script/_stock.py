@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hidet import transforms
@@ -13,7 +13,7 @@ from hidet.ir.functors import IRRewriter
 from hidet.ir.module import IRModule
 from hidet.ir.primitives import is_primitive_function, lookup_primitive_function
 from hidet.ir.tools import collect, infer_type, rewrite
-from hidet.ir.type import DataType, PointerType, TensorPointerType, TensorType
+from hidet.ir.type import DataType, TensorPointerType
 from hidet.lang.cuda import blockDim, blockIdx, gridDim, threadIdx
 
 from _hpex_kernels.kernel import Target
@@ -21,6 +21,7 @@ from hpex_hidet._runtime import program
 from hpex_hidet._runtime.lowering import lower as runtime
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._arguments import Problem
+from hpex_hidet.script._builder import Builder, Stage
 from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._foreign import GUIDE
 from hpex_hidet.script._formats import FORMATS
@@ -29,6 +30,8 @@ from hpex_hidet.script._loops import MOST_THREADS, product
 from hpex_hidet.script._lowering import Lowered, arguments_of
 from hpex_hidet.script._on_host import as_python, as_test
 from hpex_hidet.script._printing import USER_PRINTERS, c_name
+from hpex_hidet.script._safety.proofs import Proofs, prove
+from hpex_hidet.script._safety.stock import Region, guarded, item_type
 from hpex_hidet.script._views import View
 
 _PASSES = (
@@ -58,17 +61,11 @@ _USABLE_DTYPES = {
 }
 
 
-def _item_type(kind: Any) -> Any:
-    if isinstance(kind, TensorPointerType):
-        return kind.tensor_type.dtype
-    return kind.dtype if isinstance(kind, TensorType) else kind.base_type if isinstance(kind, PointerType) else kind
-
-
 class _WithoutHidetsLibrary(IRRewriter):
     """Its maths and its types need headers that we do not compile."""
 
     def _check(self, kind: Any) -> None:
-        if isinstance(item := _item_type(kind), DataType) and item.name not in _USABLE_DTYPES:
+        if isinstance(item := item_type(kind), DataType) and item.name not in _USABLE_DTYPES:
             raise Mistake(f"a @hidet.script function cannot use {item.name} here; @script.kernel has the narrow floats")
 
     def visit_Var(self, variable: expr.Var) -> expr.Expr:
@@ -148,7 +145,7 @@ def entry_of(module: IRModule) -> Function:
 
 
 def _tensor_tests(parameter: expr.Var, given: Any) -> list[tuple[Any, str]]:
-    name, item = parameter.hint, _item_type(parameter.type)
+    name, item = parameter.hint, item_type(parameter.type)
     if not isinstance(given, View) or (isinstance(item, DataType) and item.name != given.format.name):
         found = given.format.name if isinstance(given, View) else values.describe(given)
         raise TypeError(f"{name} must be a tensor of {getattr(item, 'name', 'any dtype')}, got {found}")
@@ -198,13 +195,24 @@ def _geometry(entry: Function, target: Target) -> tuple[tuple[Any, ...], tuple[A
     return grid, block, shared_bytes
 
 
+def _made_safe(
+    builder: Builder, body: stmt.Stmt, views: Mapping[expr.Var, View], shared_bytes: int, problem: Problem
+) -> tuple[stmt.Stmt, Proofs]:
+    regions = {p: Region(view.name, p, product(view.sizes), view.format.item.nbytes) for p, view in views.items()}
+    builder.sizes = {size for view in views.values() for size in view.sizes}
+    builder.stages.append(stage := Stage(builder.location, 0, 0, guarded(builder, body, regions, shared_bytes)))
+    proofs = prove(builder, (), problem.tested)
+    return stage.body, proofs
+
+
 def _program(
-    module: IRModule, arguments: Mapping[str, Any], scalars: Sequence[expr.Var], problem: Problem, target: Target
-) -> program.Program:
+    module: IRModule, arguments: Mapping[str, Any], builder: Builder, problem: Problem
+) -> tuple[program.Program, Proofs]:
+    target = builder.target
     grid, block, shared_bytes = _geometry(entry := entry_of(module), target)
     pointers = [parameter for parameter in entry.params if parameter.type.is_pointer()]
     numbers = {p: expr.convert(arguments[p.hint]) for p in entry.params if not p.type.is_pointer()}
-    parameters = [*pointers, expr.Var("fault", ~u8), *scalars]
+    parameters = [*pointers, builder.fault, *builder.scalars]
     positions = {parameter: position for position, parameter in enumerate(parameters)}
     count = values.convert(int, product(tuple(values.extreme("max", size, 0) for size in grid)))
     blocks = as_python(rewrite(_WithoutHidetsLibrary()(count), numbers), positions)
@@ -214,6 +222,7 @@ def _program(
         body = _WithoutHidetsLibrary()(rewrite(function.body, launch_names))
         if function is entry:
             body = stmt.SeqStmt([*(stmt.DeclareStmt(variable, value) for variable, value in numbers.items()), body])
+            body, proofs = _made_safe(builder, body, {p: arguments[p.hint] for p in pointers}, shared_bytes, problem)
         functions[name] = Function(
             name, parameters if function is entry else function.params, body, function.ret_type, "cuda_internal"
         )
@@ -224,11 +233,11 @@ def _program(
         printer.function_names[entry.name], list(positions.values()), blocks, product(block), shared_bytes
     )
     source = printer.print_program(list(functions), {entry.name: stage})
-    return program.Program(source, list(map(runtime._parameter_kind, parameters)), [stage])
+    return program.Program(source, list(map(runtime._parameter_kind, parameters)), [stage]), proofs
 
 
 def lower(module: IRModule, where: Location, problem: Problem, target: Target) -> Lowered:
-    scalars: list[expr.Var] = []
+    scalars = (builder := Builder(target, where, problem.is_checked)).scalars
     arguments, entry = arguments_of(problem, scalars), entry_of(module)
     with where.blamed():
         _WithoutHidetsLibrary()(entry.params)
@@ -242,8 +251,8 @@ def lower(module: IRModule, where: Location, problem: Problem, target: Target) -
     ]
     with where.blamed():
         read, written = ({parameter.hint for parameter in group} for group in _accesses(entry, module))
-        source = _program(
-            transforms.lower_with(module, [make() for make in _PASSES]), arguments, scalars, problem, target
+        source, proofs = _program(
+            transforms.lower_with(module, [make() for make in _PASSES]), arguments, builder, problem
         )
         assertions = [(as_test(condition, scalars), where, message) for condition, message in tests]
-    return Lowered(source, read, written, assertions, sites=[])
+    return Lowered(source, read, written, assertions, builder.sites, proofs=proofs)

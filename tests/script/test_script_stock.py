@@ -95,7 +95,7 @@ def test_a_module_with_a_helper_pointers_and_numbers_becomes_an_operator():
 
 def test_faults_and_bad_numbers_raise():
     kernel, arguments = script.kernel(module), (torch.ones(32), 1.0, torch.ones(32), torch.zeros(1, dtype=torch.int32))
-    with pytest.raises(script.KernelError, match="out-of-bounds"):
+    with pytest.raises(script.KernelError, match="element 32 is out of bounds for x, which has 32"):
         kernel(64, *arguments)
     with pytest.raises(script.KernelError, match="count must fit in int32"):
         kernel(2**31, *arguments)
@@ -130,3 +130,27 @@ def test_it_can_be_the_gpu_body_of_a_kernel_for_the_cpu():
     for emulator in (False, True):
         with tuning.force(emulator=emulator):
             both.check(torch.matmul, A, B, C)
+
+
+@script.kernel
+@hidet.script
+def scatter(places: ~i32, counts: ~i32, order: ~i32):
+    attrs.cuda.grid_dim, attrs.cuda.block_dim = 1, 4
+    own = shared_tensor(i32, [6])
+    own[places[threadIdx.x]] = threadIdx.x
+    order[atomic_add(~counts[places[threadIdx.x]], 1)] = own[places[threadIdx.x]]
+
+
+@pytest.mark.parametrize(
+    ("places", "message", "counted"),
+    [
+        ([0, 1, -3, 2], "element -3 is out of bounds for own", [1, 1, 1, 0]),
+        ([0, 1, 5, 2], "element 5 is out of bounds for counts", [1, 1, 1, 0]),
+        ([1, 1, 1, 1], "element 3 is out of bounds for order", [0, 4, 0, 0]),
+    ],
+)
+def test_a_bad_access_is_skipped_and_reported(places, message, counted):
+    counts, order = torch.zeros(4, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+    with pytest.raises(script.KernelError, match=message) as caught:
+        scatter(torch.tensor(places, dtype=torch.int32), counts, order)
+    assert (caught.value.filename, counts.tolist()) == (__file__, counted)

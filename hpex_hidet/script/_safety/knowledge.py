@@ -1,6 +1,6 @@
 """What is known of a kernel's ints and conditions at one point in it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,6 +81,18 @@ def _step(assignment: stmt.AssignStmt) -> int | None:
     return int(step if isinstance(value, expr.Add) else -step)
 
 
+def _changed_unseen(code: Any) -> Iterator[Expr]:
+    """Variables that may change in ways that the reader does not follow."""
+    assigned = {node.var for node in trees.nodes(code) if isinstance(node, stmt.AssignStmt)}
+    for node in trees.nodes(code):
+        if isinstance(node, expr.Address | expr.Reference):
+            yield node.expr
+        elif isinstance(node, stmt.AsmStmt):
+            yield from node.output_exprs
+        elif isinstance(node, stmt.ForStmt) and node.loop_var in assigned:
+            yield node.loop_var
+
+
 class Reader:
     """Turns expressions into polynomials and facts. `constant` has the memory that nothing writes."""
 
@@ -95,7 +107,8 @@ class Reader:
         self.uniform: dict[Expr, Poly] = {}
         """Expressions of the scalars alone that are beyond the algebra, each as it converts to an int."""
         self._arguments = set(scalars)
-        self._volatile = {node.expr for node in trees.nodes(code) if isinstance(node, expr.Address)}
+        self._volatile = set(_changed_unseen(code))
+        self._position = {"thread": unknown(0, 2**10 - 1), "block": unknown(0, 2**31 - 2)}
 
     def is_int(self, value: Expr) -> bool:
         kind = value.type if isinstance(value, Var) else self.type_of(value)
@@ -139,7 +152,7 @@ class Reader:
         leaves = (node for node in trees.nodes(value) if isinstance(node, Var))
         if value is None or not all(leaf in self._arguments or leaf.type.is_func_type() for leaf in leaves):
             return unknown(low, high)
-        if any(isinstance(node, expr.Call) and not node.args for node in trees.nodes(value)):  # as `thread()` is
+        if any(isinstance(node, expr.Call) and not node.args for node in trees.nodes(value)):
             return unknown(low, high)
         return self.uniform.setdefault(value, unknown(low, high))
 
@@ -154,7 +167,7 @@ class Reader:
             return Poly.of(int(node.value))
         if isinstance(node, Var):
             found = self.scalars.get(node) or state.variables.get(node)
-            return found if isinstance(found, Poly) else unknown()
+            return found if isinstance(found, Poly) and node not in self._volatile else unknown()
         kind = self.type_of(node)
         if isinstance(node, expr.Cast):
             return self._converted(node.expr, kind, state)
@@ -192,7 +205,7 @@ class Reader:
             if name in ("min_int", "max_int"):
                 return algebra.extreme(name, a, b)
             return algebra.remainder(a, b) if name == "modulo_int" else algebra.quotient(a, b)
-        return None
+        return self._position.get(name)
 
     def _nonzero(self, value: Poly, state: State) -> Truth:
         sides = [side - 1 for side in (value, -value) if self._static.condition([side], state.facts) is True]

@@ -236,9 +236,11 @@ class _Pass:
         done.append(loop)
 
 
-def prove(builder: Builder, constant: Collection[Var], tested: Collection[int]) -> tuple[Proofs, bool]:
-    """Rewrites the builder's stages, and also says if any test is left. `constant` has the memory that nothing writes,
-    and `tested` the sites that the host must not answer for."""
+def prove(builder: Builder, constant: Collection[Var], tested: Collection[int]) -> Proofs:
+    """Rewrites the builder's stages, and empties its sites if no test is left.
+
+    `constant` has the memory that nothing writes, and `tested` the sites that the host must not answer for.
+    """
     walk = _Pass(builder, constant, tested)
     for stage in builder.stages:
         stage.body, _ = walk.block(stage.body, State())
@@ -246,4 +248,6 @@ def prove(builder: Builder, constant: Collection[Var], tested: Collection[int]) 
     sizes = [f"a[{position}]" for position, scalar in enumerate(builder.scalars) if scalar in builder.sizes]
     if sizes and NO_PROOFS not in tested:
         conditions[f"max(0, {', '.join(sizes)}) <= {LARGEST_SIZE}"] = {NO_PROOFS}
-    return Proofs(conditions), walk.has_tests
+    if not walk.has_tests:
+        builder.sites.clear()
+    return Proofs(conditions)

@@ -45,6 +45,10 @@ INLINE void report(volatile int64_t *record, int64_t site, int64_t index, int64_
     if (claim(record)) record[2] = index, record[3] = size, publish(record, site);
 }
 
+template <class T> INLINE int64_t items_between(const void *start, T *item) {
+    return ((int64_t)item - (int64_t)start) / (int64_t)sizeof(T);
+}
+
 // Barriers and shuffles wait only for the threads that have not ended.
 INLINE bool or_stop(bool is_good) {
 #ifdef ON_CUDA
