@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from _hpex_kernels.attention.problem import MAX_HEAD
 from hpex_hidet import functional
 from hpex_hidet.compiler import _nodes as nodes
+from hpex_hidet.compiler._heads import Matrices, arranged, fit_our_op, keys_and_values
 from hpex_hidet.compiler._products import subscripts
 from hpex_hidet.compiler._replacement import Replacement, Step, stand_in
 from hpex_hidet.compiler._scores import LEAST_FILL, Scores, scores_of
@@ -42,93 +42,11 @@ def attention_over_fill(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, options
 
 
 @stand_in
-def arranged(x: Tensor, order: Sequence[int | None]) -> Tensor:
-    """A permutation, in which None is a new axis."""
-    return x.permute([axis for axis in order if axis is not None])[
-        tuple(None if axis is None else slice(None) for axis in order)
-    ]
-
-
-@stand_in
 def regrouped(x: Tensor, leading: Sequence[int]) -> Tensor:
     return x.reshape(*leading, *x.shape[-2:])
 
 
-class _Matrices(NamedTuple):
-    """A node's tensor, seen as `[..., tokens, channels]`."""
-
-    node: Node
-    order: tuple[int | None, ...]
-
-    @classmethod
-    def of(cls, node: Node, transposed: bool = False) -> "_Matrices":
-        order = tuple(range(nodes.value(node).dim()))
-        return cls(node, (*order[:-2], *order[:-3:-1]) if transposed else order)
-
-    @classmethod
-    def by_letters(cls, node: Node, letters: str, wanted: str) -> "_Matrices | None":
-        if not set(wanted[-2:]) <= set(letters) <= set(wanted):
-            return None
-        return cls(node, tuple(letters.index(letter) if letter in letters else None for letter in wanted))
-
-    @property
-    def shape(self) -> list[Any]:
-        return [1 if axis is None else nodes.value(self.node).shape[axis] for axis in self.order]
-
-    def step(self, source: Any = None) -> Any:
-        source = source or nodes.unwidened(self.node)
-        return source if self.order == tuple(range(len(self.order))) else Step(arranged, source, self.order)
-
-    def unrepeated(self) -> tuple[Any, int] | None:
-        """If each head is repeated for a group of queries, the step that gives it once, and the number of heads."""
-        node, order = self
-        while len(order) == 4 and (heads := order[1]) is not None and nodes.is_tensor(source := nodes.read(node).input):
-            call, moved = nodes.read(node), nodes.permutation(node)
-            if not nodes.may_bypass(node, source):
-                break
-            if call.name == "repeat_interleave":
-                if nodes.is_tensor(call.arguments["repeats"]) or not nodes.is_axis(call.arguments["dim"], node, heads):
-                    break
-                return _Matrices(source, order).step(), nodes.value(source).shape[heads]
-            if nodes.is_reshape(node) and (single := _before_expansion(node, source, heads)):
-                return _Matrices(node, order).step(Step(torch.squeeze, single, heads + 1)), nodes.value(single).shape[
-                    heads
-                ]
-            if moved:
-                order = tuple(None if axis is None else moved[axis] for axis in order)
-            elif not (nodes.is_copy(node) and nodes.value(node).itemsize >= nodes.value(source).itemsize):
-                break
-            node = source
-        return None
-
-
-def _before_expansion(merged: Node, expanded: Node, heads: int) -> Node | None:
-    """If `merged` is `single.expand(..., heads, group, ...)` with those two axes as one."""
-    if (call := nodes.read(expanded)).name != "expand" or not nodes.may_bypass(expanded, single := call.input):
-        return None
-    wide, narrow = list(nodes.value(expanded).shape), list(nodes.value(single).shape)
-    if len(wide) != nodes.value(merged).dim() + 1 or narrow != [*wide[: heads + 1], 1, *wide[heads + 2 :]]:
-        return None
-    is_merged = list(nodes.value(merged).shape) == [*wide[:heads], wide[heads] * wide[heads + 1], *wide[heads + 2 :]]
-    return single if is_merged else None
-
-
-def _keys_and_values(q: _Matrices, k: _Matrices, v: _Matrices) -> tuple[Any, Any, bool]:
-    """And whether they have lost repeats of their heads."""
-    keys, values = k.unrepeated(), v.unrepeated()
-    if keys and values and keys[1] == values[1] and len(q.shape) == 4 and q.shape[1] == k.shape[1] == v.shape[1]:
-        return keys[0], values[0], True
-    return k.step(), v.step(), False
-
-
-def _fit(q: _Matrices, k: _Matrices, v: _Matrices) -> bool:
-    if not all(len(one.shape) >= 2 and nodes.is_float(one.node) for one in (q, k, v)):
-        return False
-    is_small = all(nodes.hint(one.shape[-1]) <= MAX_HEAD and one.shape[-1] <= MAX_HEAD for one in (q, v))
-    return is_small and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
-
-
-def _is_causal(mask: Node, q: _Matrices, k: _Matrices, coefficient: float = 1, least: float = LEAST_FILL) -> bool:
+def _is_causal(mask: Node, q: Matrices, k: Matrices, coefficient: float = 1, least: float = LEAST_FILL) -> bool:
     """For a mask that is True where a query may look, or one that is added with this coefficient."""
     if not (found := triangles(mask, q.shape[-2], k.shape[-2])):
         return False
@@ -137,25 +55,25 @@ def _is_causal(mask: Node, q: _Matrices, k: _Matrices, coefficient: float = 1, l
 
 def _called(root: Node) -> Iterator[Replacement]:
     given = nodes.read(root).arguments
-    q, k, v = (_Matrices.of(given[name]) for name in ("query", "key", "value"))
+    q, k, v = (Matrices.of(given[name]) for name in ("query", "key", "value"))
     mask, causal, dropout_p = given["attn_mask"], given["is_causal"], nodes.number(given["dropout_p"])
     scale = None if given["scale"] is None else nodes.number(given["scale"])
     is_known = dropout_p is not None and (scale is None) == (given["scale"] is None)
-    if not (is_known and _fit(q, k, v) and type(causal) is type(given["enable_gqa"]) is bool):
+    if not (is_known and fit_our_op(q, k, v) and type(causal) is type(given["enable_gqa"]) is bool):
         return
     if mask and _is_causal(mask, q, k):
         mask, causal = None, True
-    keys, values, grouped = _keys_and_values(q, k, v)
+    keys, values, grouped = keys_and_values(q, k, v)
     options = dict(dropout_p=dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped or given["enable_gqa"])
     step = Step(attention, q.step(), keys, values, mask, options, nodes.value(root).dtype)
     yield Replacement("attention", step, [root], draws=bool(dropout_p))
 
 
-def _weights_and_values(root: Node) -> Iterator[tuple[Node, _Matrices, tuple[int, ...]]]:
+def _weights_and_values(root: Node) -> Iterator[tuple[Node, Matrices, tuple[int, ...]]]:
     """Each with the order of the root's axes among those of `weights @ values`."""
     name, given, _ = nodes.read(root)
     if name == "matmul":
-        yield given["input"], _Matrices.of(given["other"]), ()
+        yield given["input"], Matrices.of(given["other"]), ()
     elif letters := subscripts(root):
         *operands, result = letters
         pairs = [*zip((given["left"], given["right"]), operands, strict=True)]
@@ -163,15 +81,15 @@ def _weights_and_values(root: Node) -> Iterator[tuple[Node, _Matrices, tuple[int
             channel = "".join(set(result) - set(own))
             if len(own) < 2 or len(channel) != 1 or sorted(result) != sorted(own[:-1] + channel):
                 continue
-            if v := _Matrices.by_letters(values, others, own[:-2] + own[-1] + channel):
+            if v := Matrices.by_letters(values, others, own[:-2] + own[-1] + channel):
                 yield weights, v, tuple((own[:-1] + channel).index(letter) for letter in result)
 
 
-def _queries_and_keys(product: Node) -> tuple[_Matrices, _Matrices] | None:
+def _queries_and_keys(product: Node) -> tuple[Matrices, Matrices] | None:
     name, given, _ = nodes.read(product)
     if name != "einsum":
         left, right = (given["input"], given["other"]) if name == "matmul" else (given["left"], given["right"])
-        return _Matrices.of(left), _Matrices.of(right, transposed=True)
+        return Matrices.of(left), Matrices.of(right, transposed=True)
     if not (letters := subscripts(product)):
         return None
     *operands, result = letters
@@ -181,14 +99,14 @@ def _queries_and_keys(product: Node) -> tuple[_Matrices, _Matrices] | None:
     )
     for queries, keys in pairs, pairs[::-1]:
         if len(result) >= 2 and len(channel) == 1:
-            q = _Matrices.by_letters(*queries, result[:-1] + channel)
-            k = _Matrices.by_letters(*keys, result[:-2] + result[-1] + channel)
+            q = Matrices.by_letters(*queries, result[:-1] + channel)
+            k = Matrices.by_letters(*keys, result[:-2] + result[-1] + channel)
             if q and k:
                 return q, k
     return None
 
 
-def _unscaled(x: _Matrices, passed: list[Node]) -> tuple[_Matrices, float]:
+def _unscaled(x: Matrices, passed: list[Node]) -> tuple[Matrices, float]:
     """Takes over a constant factor that nothing else needs."""
     name, given, in_place = nodes.read(x.node)
     if name in ("mul", "div") and len(x.node.users) == 1 and not in_place:
@@ -200,7 +118,7 @@ def _unscaled(x: _Matrices, passed: list[Node]) -> tuple[_Matrices, float]:
     return x, 1.0
 
 
-def _masking(found: Scores, q: _Matrices, k: _Matrices) -> tuple[Any, Any, bool] | None:
+def _masking(found: Scores, q: Matrices, k: Matrices) -> tuple[Any, Any, bool] | None:
     """The stand-in, its mask, and whether it is causal besides. None if no stand-in would give every row's result."""
     fills = [
         fill for fill in found.fills if triangles(fill.mask, q.shape[-2], k.shape[-2]) != (not fill.hides, fill.hides)
@@ -228,7 +146,7 @@ def _spelled(frame: torch.Size) -> list[int] | None:
     return sizes if sizes.count(-1) <= 1 else None
 
 
-def _frames(found: Scores, weights: Node, *operands: _Matrices) -> tuple[list[int], list[int]] | None:
+def _frames(found: Scores, weights: Node, *operands: Matrices) -> tuple[list[int], list[int]] | None:
     """The leading axes that the masks are made for, and those of the result. None unless q, k and v can take them."""
     first, last = (nodes.value(node).shape[:-2] for node in (found.product, weights))
     is_whole = all(
@@ -243,8 +161,8 @@ def _frames(found: Scores, weights: Node, *operands: _Matrices) -> tuple[list[in
     )
 
 
-def _one_op(root: Node, weights: Node, v: _Matrices, found: Scores) -> Replacement | None:
-    if not (pair := _queries_and_keys(found.product)) or not _fit(*pair, v):
+def _one_op(root: Node, weights: Node, v: Matrices, found: Scores) -> Replacement | None:
+    if not (pair := _queries_and_keys(found.product)) or not fit_our_op(*pair, v):
         return None
     passed = [*found.nodes, root]
     (q, q_scale), (k, k_scale) = (_unscaled(one, passed) for one in pair)
@@ -254,7 +172,7 @@ def _one_op(root: Node, weights: Node, v: _Matrices, found: Scores) -> Replaceme
     if frames:
         (queries, keys, values), grouped = (Step(regrouped, one.step(), frames[0]) for one in (q, k, v)), False
     else:
-        queries, (keys, values, grouped) = q.step(), _keys_and_values(q, k, v)
+        queries, (keys, values, grouped) = q.step(), keys_and_values(q, k, v)
     for operation, factor in found.factors:
         queries = Step(operation, queries, factor)
     function, mask, causal = masking

@@ -1,5 +1,6 @@
 """Reads a node of Dynamo's. A method, a function, an operator and an in-place form of one op all read the same."""
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,13 @@ def _all(names: str, signature: Signature) -> dict[str, Signature]:
     return dict.fromkeys(names.split(), signature)
 
 
+def _loss(*arguments: Any, **keywords: Any) -> dict[str, Any]:
+    bound = _CROSS_ENTROPY.bind(*arguments, **keywords)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+_CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 VIEWS = "getitem chunk split tensor_split unbind narrow select unsqueeze squeeze view reshape flatten unflatten expand"
 COMPARISONS = "eq ne lt le gt ge"
 
@@ -53,12 +61,7 @@ _SIGNATURES: dict[str, Signature] = {
     "scaled_dot_product_attention": (
         lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False: locals()
     ),
-    **_all(
-        "cross_entropy nll_loss",
-        lambda input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction="mean", label_smoothing=0.0: (  # noqa: E501
-            locals()
-        ),
-    ),
+    **_all("cross_entropy nll_loss", _loss),
 }
 _SYNONYMS = {
     **dict(multiply="mul", truediv="div", divide="div", true_divide="div", subtract="sub", negative="neg"),
@@ -194,7 +197,8 @@ def number(node: Any) -> float | None:
             with unset_fake_temporarily():
                 held = constant.item()
         else:
-            held = call.arguments["fill_value"] if call.name == "full" and held.is_floating_point() else None
+            is_filled = call.name == "full" and held.is_floating_point()
+            held = static(value(call.arguments["fill_value"])) if is_filled else None
     return float(held) if isinstance(held := hint(held), (int, float)) else None
 
 

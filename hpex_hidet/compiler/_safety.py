@@ -80,12 +80,11 @@ def _is_served(tensor: Any) -> bool:
 
 def symbolic_numbers(replacement: Replacement) -> list[Any]:
     """Those whose present values a recogniser has taken as constants."""
-    numbers = []
+    numbers: list[Any] = []
     for node in replacement.nodes:
         name, given, _ = nodes.read(node)
         if name not in _SHAPING:
-            ignored = nodes.value(given.get("normalized_shape", ()))
-            numbers += [nodes.value(one) for one in node.all_input_nodes if one not in ignored]
+            numbers += map(nodes.value, [given["eps"]] if "eps" in given else node.all_input_nodes)
         if name == "sum" and given["keepdim"] and replacement.kind.endswith("norm"):  # which was divided by the width
             numbers.append(nodes.value(given["input"]).shape[-1])
     return [number for number in numbers if isinstance(number, (torch.SymInt, torch.SymFloat))]

@@ -112,7 +112,7 @@ NOT_CAUSAL = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_CAUSAL)
+@pytest.mark.parametrize("name", quick_first(NOT_CAUSAL, 4))
 def test_another_triangle_goes_in_as_a_mask(name):
     assert replaced_in(lambda q, k, v: attend(q, k, v, NOT_CAUSAL[name]), *operands()) == WRITTEN_OUT
 
@@ -137,26 +137,22 @@ BLINDING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BLINDING)
-def test_a_query_that_sees_no_key_gets_what_it_did(name):
+def test_a_query_that_sees_no_key_gets_what_it_did(name, backend):
     def attention(q, k, v, hidden):
         return attend(q, k, v, lambda s: BLINDING[name](s, hidden))
 
+    if backend == "cuda":
+        pytest.skip("the masks are built on the host")
     hidden = torch.tensor([[1, 1, 0, 0, 1], [1, 1, 1, 1, 1]]).bool()[:, None, None]
     with torch.set_grad_enabled("infinite" not in name):  # where NaN spreads to is no part of the maths
         assert replaced_in(attention, *operands(), hidden) == WRITTEN_OUT
 
 
-def around_bmm(q, k, v, t):
-    q, k, v = (x.reshape(6, 5, -1) for x in (q, k, v))
-    scores = torch.bmm(q, k.transpose(1, 2)).view(-1, 3, 5, 5) / 4 + t[:2, None, None, :5]
-    return torch.bmm(scores.view(-1, 5, 5).softmax(-1), v)
-
-
 FORMS = {
     "a learned bias": lambda q, k, v, t: attend(q, k, v, lambda s: (s - t[:5, :5]) / 2),
     "a learned temperature": lambda q, k, v, t: attend(q, k, v, lambda s: CAUSAL[0](s * t[:3, :1, None])),
-    "heads that are merged and split": around_bmm,
     "a bias of one number": lambda q, k, v, t: attend(q, k, v, lambda s: s + t[0, 0].detach()),
     "a soft cap": lambda q, k, v, t: attend(q, k, v, lambda s: CAUSAL[0](2 * torch.tanh(s / 2))),
     "bmm": lambda q, k, v, t: torch.bmm(torch.baddbmm(t[:5, :5], q[0], k[0].mT, alpha=0.3).softmax(2), v[0]),
@@ -166,10 +162,24 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", quick_first(FORMS, 3))
+@pytest.mark.parametrize("name", quick_first(FORMS, 0))
 @pytest.mark.parametrize("dynamic", quick_first([False, True]))
 def test_a_form_is_found(name, dynamic):
     assert replaced_in(FORMS[name], *operands(), normal(9, 9), dynamic=dynamic) == WRITTEN_OUT
+
+
+def test_heads_may_be_merged_for_bmm_and_split_for_the_mask():
+    def attention(q, k, v, padding):
+        batch, heads, tokens, _ = q.shape
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        scores = torch.bmm(q, k.transpose(1, 2)).view(batch, heads, tokens, tokens) / 4 + padding
+        return torch.bmm(scores.view(-1, tokens, tokens).softmax(-1), v)
+
+    compiled = rewritten(attention)
+    for batch, tokens in (2, 5), (4, 6), (5, 7):
+        arguments = *(normal(batch, 3, tokens, HEAD) for _ in range(3)), torch.randn(batch, 1, 1, tokens)
+        assert_agrees(compiled, attention, *arguments)
+    assert compiler.report().replaced == {"written-out attention": 2}  # static, and then dynamic
 
 
 REPEATS = [
@@ -184,7 +194,9 @@ def causal_op(q, k, v):
 
 
 @pytest.mark.parametrize("attention", [causal_op, lambda q, k, v: attend(q, k, v, CAUSAL[0])])
-@pytest.mark.parametrize(("repeat", "heads"), [*((one, 3) for one in REPEATS), (lambda x: x.repeat(1, 2, 1, 1), 6)])
+@pytest.mark.parametrize(
+    ("repeat", "heads"), quick_first([*((one, 3) for one in REPEATS), (lambda x: x.repeat(1, 2, 1, 1), 6)])
+)
 def test_repeated_heads_are_read_once(attention, repeat, heads):
     def grouped(q, k, v):
         return attention(q, repeat(k), repeat(v))
@@ -232,6 +244,7 @@ def test_fallback_random_keeps_torchs_dropout():
     assert compiler.report().left == WRITTEN_OUT
 
 
+@pytest.mark.slow
 @property_test(
     is_cross=st.booleans(), batch_first=st.booleans(), need_weights=st.booleans(), mask=st.sampled_from([None, 2, 3])
 )

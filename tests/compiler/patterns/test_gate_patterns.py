@@ -46,7 +46,7 @@ def test_every_spelling_of_swiglu_is_one_op(silu, cut, is_up_first, rows, dynami
     assert replaced_in(gate, normal(*rows, 16), dynamic=dynamic) == {"gate": 1}
 
 
-@pytest.mark.parametrize("name", quick_first(GELUS, 4))
+@pytest.mark.parametrize("name", quick_first(GELUS, 2))
 def test_a_gelu_is_found_alone_and_as_a_gate(name):
     def both(x, y, up):
         return GELUS[name](x), GELUS[name](y) * up

@@ -44,7 +44,7 @@ def operands(batch=2, tokens=5):
     )
 
 
-@pytest.mark.parametrize("layer", [*LAYERS, lambda x, w, b: torch.addmm(b, flat(x), w.T)])
+@pytest.mark.parametrize("layer", quick_first([*LAYERS, lambda x, w, b: torch.addmm(b, flat(x), w.T)]))
 def test_a_linear_layer_is_found(layer):
     assert replaced_in(layer, *operands()[:3]) == {"linear": 1}
 
@@ -82,7 +82,7 @@ def test_a_layer_and_its_loss_are_one_op(layer, loss, batch, tokens, dynamic):
     assert replaced_in(head, *operands(batch, tokens), dynamic=dynamic) == {"linear_cross_entropy": 1}
 
 
-@pytest.mark.parametrize("loss", quick_first(LOSSES, 2))
+@pytest.mark.parametrize("loss", quick_first(LOSSES))
 def test_logits_that_are_returned_are_made_whole(loss):
     def head(x, w, b, target):
         return (logits := F.linear(x, w, b)), loss(logits, target)

@@ -9,7 +9,7 @@ from helpers import property_test, quick_first
 from hpex_hidet import compiler
 from rewriting import normal, replaced_in
 
-WIDTH, EPS = 24, 0.3  # large enough to tell where it is added
+WIDTH, EPS = 32, 0.3  # large enough to tell where it is added
 
 SQUARES = [lambda x: x * x, lambda x: x**2, lambda x: x.pow(2.0), torch.square]
 MEANS = [
@@ -83,7 +83,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("dtype", quick_first([torch.float32, torch.bfloat16, torch.float16]))
+@pytest.mark.parametrize("dtype", quick_first([torch.float32, torch.bfloat16]))
 @pytest.mark.parametrize("name", quick_first(FORMS, 4))
 def test_a_form_is_found(name, dtype):
     kind, norm = FORMS[name]

@@ -83,7 +83,7 @@ def test_a_norm_that_is_disturbed_is_left(norm):
     assert replaced_in(norm, normal(3, WIDTH)) == {}
 
 
-@pytest.mark.parametrize("inner", ["eager", "aot_eager"])
+@pytest.mark.parametrize("inner", quick_first(["aot_eager", "eager"]))
 def test_what_our_ops_save_may_change_afterwards(inner):
     def changes(x):
         x = x * 2
@@ -238,7 +238,7 @@ def as_function(model, call):
     return function, parameters
 
 
-@pytest.mark.parametrize("norm_first", quick_first([True, False]))
+@pytest.mark.parametrize("norm_first", quick_first([True, False], 0))
 def test_torchs_encoder_layer(norm_first):
     layer = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, 0.0, "gelu", batch_first=True, norm_first=norm_first)
     function, parameters = as_function(

@@ -59,7 +59,7 @@ def test_every_spelling_is_one_op(pairing, rotate, tokens, is_transposed, dynami
     assert replaced_in(rope, x, normal(tokens, HEAD), dynamic=dynamic) == {"rope": 1}
 
 
-@pytest.mark.parametrize("dtype", quick_first([torch.float32, torch.bfloat16]))
+@pytest.mark.parametrize("dtype", quick_first([torch.float32, torch.bfloat16], 0))
 def test_a_product_of_complex_numbers(dtype):
     def rope(x, angles):
         turns = torch.polar(torch.ones_like(angles), angles)[:, None]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from helpers import run_python
 from hpex_hidet import compiler
@@ -45,6 +46,23 @@ def test_a_model_of_hugging_faces_trains_as_it_did(family, settings, attention, 
     sum(losses).backward()
     assert_same_gradients(ours, stock)
     assert compiler.report().replaced == expected
+
+
+def test_a_checkpoint_drops_the_same_weights_again_with_dynamic_shapes():
+    def attend(q, v):
+        return F.dropout((q @ q.mT).softmax(-1), 0.25) @ v
+
+    compiled = torch.compile(
+        lambda q, v: checkpoint(attend, q, v, use_reentrant=False), backend="hpex_hidet", dynamic=True
+    )
+    compiler.report(clear=True)
+    for batch in 3, 5:
+        v = torch.eye(16).repeat(batch, 2, 1, 1).requires_grad_()
+        weights = compiled(torch.zeros_like(v), v)
+        weights.backward(v.detach())
+        assert (weights == 0).any()
+        torch.testing.assert_close(v.grad, weights.mT)
+    assert compiler.report().replaced == {"written-out attention": 1}
 
 
 class ThreeBuckets(nn.Module):
