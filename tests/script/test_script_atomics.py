@@ -12,9 +12,10 @@ from hpex_hidet.script import blocks, parallel, register_tensor, shared_tensor, 
 from tuning_helpers import own_results  # noqa: F401
 
 slow = pytest.mark.slow
-DTYPES = [torch.float32, torch.int64, torch.bfloat16]
-RARER_DTYPES = [torch.int32, torch.int16, torch.float16]
+DTYPES = [torch.float32, torch.bfloat16]
+RARER_DTYPES = [torch.int64, torch.int32, torch.int16, torch.float16]
 EACH_DTYPE = pytest.mark.parametrize("dtype", [*DTYPES, *(pytest.param(d, marks=slow) for d in RARER_DTYPES)], ids=str)
+ON_HOST = pytest.mark.parametrize("backend", ["cpu", "emulator"], indirect=True)  # a GPU reports its faults later
 
 
 @pytest.fixture
@@ -113,6 +114,7 @@ def test_tiles_add_up_a_product_that_is_split_along_its_depth(make):
     split.check(lambda a, b, c: c + a @ b, a, b, a.new_ones(37, 45))
 
 
+@slow
 def test_shared_memory_and_a_threads_own_array():
     @script.kernel
     def largest(x, out):
@@ -152,12 +154,26 @@ def test_an_operator_starts_from_its_zeros_at_each_replay():
     assert counts.tolist() == [1, 0, 2]
 
 
-@pytest.mark.parametrize("backend", ["emulator"], indirect=True)
+@ON_HOST
 def test_a_bad_index_is_reported_and_skipped(backend):
     memory = torch.zeros(12, dtype=torch.int64)
     with pytest.raises(script.KernelError, match="index 4 is out of bounds for axis 0 of counts"):
         histogram(torch.tensor([0, 4]), memory[4:8])
     assert not memory[5:].any()
+
+
+@ON_HOST
+@pytest.mark.parametrize("dtype", [torch.int64, pytest.param(torch.int16, marks=slow)], ids=str)
+def test_an_old_value_is_tested_as_an_index(backend, dtype):
+    @script.kernel
+    def append(x, cursor, out):
+        for i in parallel(len(x)):
+            out[script.atomic_add(cursor, 0, 1)] = x[i]
+
+    memory = torch.zeros(12)
+    with pytest.raises(script.KernelError, match="index 4 is out of bounds for axis 0 of out"):
+        append(torch.ones(8), torch.zeros(1, dtype=dtype), memory[:4])
+    assert not memory[4:].any()
 
 
 def test_deterministic_mode_refuses_what_depends_on_the_order():

@@ -13,7 +13,8 @@ from hpex_hidet import hpu, script, tuning
 from hpex_hidet.script import lanes, parallel
 from tuning_helpers import own_results  # noqa: F401
 
-FP8 = pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+slow = pytest.mark.slow
+FP8 = pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, pytest.param(torch.float8_e5m2, marks=slow)], ids=str)
 
 
 @script.kernel(space={"threads": [256, 32]})
@@ -49,6 +50,7 @@ def test_random_numbers_are_the_same_on_every_target_and_schedule_and_outside_ke
         torch.testing.assert_close(results, drawn(seed, 7, 50), rtol=0, atol=2e-6)
 
 
+@slow
 def test_a_tile_of_random_numbers_has_the_same_ones(make):
     @script.kernel
     def tile_of_noise(seed, out):
@@ -60,6 +62,7 @@ def test_a_tile_of_random_numbers_has_the_same_ones(make):
     assert torch.equal(out, script.rand(seed, index))
 
 
+@slow
 def test_a_helper_with_only_constants_draws_too_and_a_seed_is_one_number():
     def draw(index):
         return script.rand(7, index)
@@ -122,7 +125,7 @@ FLOATS = [-math.inf, -1.5, -0.0, 0.0, 1e-42, 2.0, math.inf, math.nan]
 INTS = [-(2**63), -1, 0, 2**62, 2**62 + 1, 2**63 - 1]
 
 
-@pytest.mark.parametrize("choices", [FLOATS, INTS], ids=["floats", "ints"])
+@pytest.mark.parametrize("choices", [FLOATS, pytest.param(INTS, marks=slow)], ids=["floats", "ints"])
 @property_test(width=st.sampled_from([0, 1, 2, 63, 65, 300]), seed=st.integers(0, 99))
 def test_argmax_and_argmin_give_torchs_indices(make, choices, width, seed):
     generator, choices = torch.Generator().manual_seed(seed), torch.tensor(choices)
@@ -171,6 +174,7 @@ def test_scans(make, width):
     scans.check(scanned, a, b, a.long(), *(torch.empty_like(a) for _ in range(3)))
 
 
+@slow
 def test_a_scan_can_skip_turns_and_end_early(make):
     @script.kernel
     def positives(x, packed, where_ten):
