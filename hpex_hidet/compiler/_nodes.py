@@ -86,6 +86,8 @@ def _spellings() -> dict[Any, tuple[str, Signature, bool]]:
         found[getattr(operator, word)] = found[f"__{word}__"] = name, _SIGNATURES[name], True
     found["where"] = "where", lambda input, condition, other: locals(), False
     found[getattr] = "attribute", lambda input, name: locals(), False
+    found[torch.ops.aten.mT] = "attribute", lambda input, name="mT": locals(), False  # from torch 2.14
+    found[torch.ops.aten.numpy_T] = "attribute", lambda input, name="T": locals(), False
     for name in "softmax", "log_softmax":
         found[getattr(functional, name)] = name, lambda input, dim, _stacklevel=3, dtype=None: locals(), False
     return found
