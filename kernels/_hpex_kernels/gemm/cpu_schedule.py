@@ -59,20 +59,23 @@ class CpuSchedule(NamedTuple):
         workers, groups = useful_workers(batches * rows, columns, depth, threads), ceil_div(columns, unit)
         least_down, least_waves = ceil_div(rows, self.bands * self.block_rows), self.pieces if workers > 1 else 1
 
-        def cut(down: int, more_waves: int) -> tuple[int, Tasks]:
+        def cut(down: int) -> tuple[int, Tasks]:
             height = min(ceil_div(ceil_div(rows, down), self.tile_rows) * self.tile_rows, rows)
             widest = min(WIDEST, self.capacity // self.block_rows) if height <= self.block_rows else self.block_columns
             stacked = batches * ceil_div(rows, height)
-            waves = max(ceil_div(stacked * ceil_div(groups, widest // unit), workers), least_waves) + more_waves
+            waves = max(ceil_div(stacked * ceil_div(groups, widest // unit), workers), least_waves)
             width = ceil_div(groups, waves * workers // stacked) * unit
-            time = waves * (height * width + _COLUMN_COST * width + _ROW_COST * height)
             count = stacked * ceil_div(columns, width)
+            # If the workers can share out the rows evenly, each also gets the narrow last task of its rows.
+            is_even = ceil_div(rows, height) % workers == 0
+            own_columns, own_tasks = (
+                (stacked // workers * columns, count // workers) if is_even else (waves * width, waves)
+            )
+            time = (height + _COLUMN_COST) * own_columns + _ROW_COST * height * own_tasks
             return time, Tasks(height, width, count if least_waves > 1 else min(workers, count))
 
         most_down = max(min(least_down + workers - 1, rows // 24), least_down)
-        # Widths are whole groups, so a wave or two more may share them out more evenly.
-        more_waves = range(3 if workers > 1 and rows > self.few_rows else 1)
-        return min(itertools.starmap(cut, itertools.product(range(least_down, most_down + 1), more_waves)))[1]
+        return min(map(cut, range(least_down, most_down + 1)))[1]
 
 
 def _varied(schedule: CpuSchedule, **choices: tuple[int, ...]) -> list[CpuSchedule]:
