@@ -112,12 +112,12 @@ class Report(Table):
 
     def _outcome(self, counts: Counter[Status]) -> list[str]:
         """What the run has changed, or why nothing."""
+        alone = f"By each case's own race, the kernels are together {self.speedup or 1:.3f}x as fast."
         if self.step:
-            return [str(self.step)]
+            return [alone, str(self.step)] if counts["tuned"] and not self.step.is_replay else [str(self.step)]
         if counts["tuned"] or counts["stored"]:
             untimed = counts["tuned"] and any(case.share for case in self.cases)
-            ending = " The run ended before it had timed the whole step." if untimed else ""
-            return [f"By each case's own race, the kernels are together {self.speedup:.2f}x as fast.{ending}"]
+            return [alone, "The run ended before it had timed the whole step."] if untimed else [alone]
         if counts["default"] and not counts["dropped"]:
             others = sum(case.tried - 1 for case in self.cases if case.status == "default")
             return [f"Nothing changed, as none of the {others} other schedules that ran was clearly over 2% faster."]

@@ -25,7 +25,7 @@ from hpex_hidet.tuning._recorder import Job, Wanted, costliest_first
 from hpex_hidet.tuning._report import LEAST_SHARE, Case, Report
 from hpex_hidet.tuning._whole_step import LEAST_PAIRS, RealStep, StepGain
 
-USUAL_SECONDS = 45.0
+USUAL_SECONDS = 40.0
 """What a run on a program aims at if it is given no budget."""
 _CHILD_VARIABLES = {"PT_HPU_AUTOLOAD": "0", SPOOL_VARIABLE: "", "HPEX_HIDET_BACKEND": "auto"}
 _BAR = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
@@ -198,10 +198,12 @@ class _Run:
                 entry.case = replace(entry.case, status="dropped", note=note)
 
     def tune_program(self, report: Report, function: Callable[[], object] | None) -> None:
+        step = RealStep(function) if function else None  # while the child starts
         for entry in self._entries:
             if entry.case.status != "stored" and entry.job.subject and entry.job.is_timeable:
                 self._survey(entry)
-        step = RealStep(function) if function else None
+        if step:
+            step.time_again()
         _share_out(self._entries, step.seconds if step else 0.0)
         self._entries.sort(key=lambda entry: -entry.seconds())
         self._skip_the_small()

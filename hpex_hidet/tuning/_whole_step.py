@@ -77,7 +77,10 @@ class RealStep:
         self.seconds = self._turn(())
         if self.seconds < _TURN_SECONDS:  # the clock then leaves out one more call, which plans afresh
             self._calls = max(int(_TURN_SECONDS / 4 / self.seconds), 2)
-            self.seconds = self._turn(())
+
+    def time_again(self) -> None:
+        """The first calls are often slow, as the allocator is still taking memory from the system."""
+        self.seconds = min(self.seconds, self._turn(()))
 
     @property
     def pair_seconds(self) -> float:

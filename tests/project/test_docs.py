@@ -25,7 +25,7 @@ EXCERPT = re.compile(r"# \S+\.py$", re.MULTILINE)  # the first line of a block t
 SLOW_PAGES = {"attention", "compile", "fp8", "transformer-engine"}  # for their compiles
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 # What a sample does that would reach the other tests, and the arguments of the Python that runs it apart.
-APART = {"autotune": [], "from_pretrained": [], "init_process_group": TORCHRUN}
+APART = {"autotune": [], "repeatable": [], "from_pretrained": [], "init_process_group": TORCHRUN}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: "index" if page == INDEX else page.stem)
 
