@@ -115,6 +115,9 @@ class _Run:
     def _pending(self) -> list[_Entry]:
         return [entry for entry in self._entries if entry.is_pending]
 
+    def _picks(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.case.status == "tuned"]
+
     def _tune(self, entry: _Entry, seconds: float) -> None:
         contest = self._contest(entry, "tuning", seconds)
         hints = [other.case.schedule for other in self._entries if other.case.kernel == entry.case.kernel]
@@ -124,7 +127,9 @@ class _Run:
         except Abandoned as reason:
             entry.case = replace(entry.case, status="failed", note=str(reason), candidates=contest.candidates())
             return
-        entry.case = replace(entry.case, candidates=contest.candidates(), torch_seconds=contest.torch_seconds())
+        entry.case = replace(
+            entry.case, note="", candidates=contest.candidates(), torch_seconds=contest.torch_seconds()
+        )
         _store_result(entry, verdict)  # last, so that an interrupted run reports what it has stored
 
     def tune_each(self) -> None:
@@ -181,7 +186,7 @@ class _Run:
         return StepGain.of([*zip(befores, afters, strict=True)], is_replay=True)
 
     def _judge_picks(self, report: Report, step: RealStep | None, seconds: float) -> None:
-        if not (picks := [entry for entry in self._entries if entry.case.status == "tuned"]):
+        if not (picks := self._picks()):
             return
         note = ""
         if step:
@@ -217,6 +222,8 @@ class _Run:
         if step:
             for_the_step = min(max(LEAST_PAIRS * step.pair_seconds, _MOST_STEP_SECONDS), left / 2)
         self._tune_by_share(spent + left - for_the_step)
+        if self._budget.limit is None and not self._picks():  # so far there is no step to time
+            self._tune_by_share(spent + left)
         self._judge_picks(report, step, for_the_step)
 
 
