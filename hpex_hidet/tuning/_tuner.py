@@ -32,7 +32,7 @@ _BAR = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
 _LEAST_CASE_SECONDS = 0.5
 _REPLAY_SHARE = 0.15  # of the time that is left after the survey
 _REPLAY_PAIRS, _REPLAY_SECONDS = 9, 0.5
-_MOST_STEP_SECONDS = 5.0  # unless the least pairs take longer
+_MOST_REPLAY_SECONDS, _STEP_SECONDS = 5.0, 15.0  # a real step gets more if its least pairs take longer
 
 
 @dataclass
@@ -218,9 +218,9 @@ class _Run:
             left = 0.95 * self._budget.limit - spent  # the last case may overrun its share a little
         else:  # a lone case takes as long as it needs
             left = max(USUAL_SECONDS - spent, USUAL_SECONDS / 2) if len(self._pending()) > 1 else math.inf
-        for_the_step = min(_REPLAY_SHARE * left, _MOST_STEP_SECONDS)
+        for_the_step = min(_REPLAY_SHARE * left, _MOST_REPLAY_SECONDS)
         if step:
-            for_the_step = min(max(LEAST_PAIRS * step.pair_seconds, _MOST_STEP_SECONDS), left / 2)
+            for_the_step = min(max(LEAST_PAIRS * step.pair_seconds, _STEP_SECONDS), left / 2)
         self._tune_by_share(spent + left - for_the_step)
         if self._budget.limit is None and not self._picks():  # so far there is no step to time
             self._tune_by_share(spent + left)

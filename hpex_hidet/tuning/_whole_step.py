@@ -45,7 +45,8 @@ class StepGain:
 
     @property
     def is_faster(self) -> bool:
-        return self.speedup > 1
+        """Beyond the noise, or half of the picks that gain nothing would be kept."""
+        return self.least > 1
 
     def __str__(self) -> str:
         what = "Replayed on scratch tensors, the step's kernels take" if self.is_replay else "The whole step takes"
@@ -53,9 +54,10 @@ class StepGain:
             f"{what} {time_text(self.default_seconds)} without the picks. With them the speedup is {self.speedup:.3f}x "
             f"({self.least:.3f}x to {self.most:.3f}x, at {self.confidence:.0%} confidence from {self.pairs} pairs)."
         )
-        if not self.is_faster:
-            return f"{text} That is no faster, so the picks are not kept."
-        return text if self.least > 1 else f"{text} The picks are kept, but the gain is within this machine's noise."
+        if self.is_faster:
+            return text
+        verdict = "within this machine's noise" if self.speedup > 1 else "no faster"
+        return f"{text} That is {verdict}, so the picks are not kept."
 
 
 @contextmanager

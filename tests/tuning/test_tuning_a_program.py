@@ -81,10 +81,10 @@ def test_the_real_step_decides_whether_the_picks_are_kept(seconds, status, monke
 def test_a_steps_gain_comes_with_its_uncertainty():
     few = StepGain.of([(ratio, 1.0) for ratio in (0.98, 1.02, 1.04, 1.5)], is_replay=False)
     assert (few.speedup, few.least, few.most, few.confidence) == pytest.approx((1.03, 0.98, 1.5, 0.875))
-    assert "within this machine's noise" in str(few)
+    assert "within this machine's noise" in str(few) and not few.is_faster
     many = StepGain.of([(1 + number / 100, 1.0) for number in range(1, 21)], is_replay=False)
     assert (many.least, many.most, many.confidence) == pytest.approx((1.06, 1.15, 0.9586), abs=1e-4)  # as in the tables
-    assert "noise" not in str(many)
+    assert "noise" not in str(many) and many.is_faster
 
 
 def test_a_decoding_product_is_timed_on_weights_that_have_left_the_cache():
