@@ -154,7 +154,8 @@ class Launcher:
             check_writable(name, tensors[name])
             overlaps.refuse_own(name, tensors[name], lowered, self.variant.body.location)
         if problem.is_aliased and not problem.is_checked:
-            overlaps.clear(self.call, lowered, functools.partial(self._try_overlap, plan))
+            with capture.unrecorded():
+                overlaps.clear(self.call, lowered, functools.partial(self._try_overlap, plan))
         with lowered.effects.around_launch(self.call.place, self.call.scalars) if lowered.effects else _PLAIN as logs:
             if problem.is_checked:
                 _start_watched(self.variant, plan, self.call, logs, list(tensors))

@@ -28,7 +28,7 @@ _REPEATS = 16
 def _mistake(function: Any) -> Mistake:
     return Mistake(
         f"{getattr(function, '__name__', 'this function')}() gives another value each time, and would run only at "
-        "compile time, for all workers; pass the value as an argument, or use script's own random numbers"
+        "compile time, for all workers; pass the value as an argument, or use script.rand"
     )
 
 
@@ -49,8 +49,11 @@ def call_pure(call: functools.partial[Any]) -> Any:
     """Refuses a call that draws from a generator, however deep inside, or that gives different numbers."""
     if str(getattr(call.func, "__module__", "")).partition(".")[0] in ("math", "builtins", "_operator", "hpex_hidet"):
         return call()
-    before, value = _states(call), call()
-    if _states(call) != before:
+    for _ in range(3):  # another thread may have drawn meanwhile
+        before, value = _states(call), call()
+        if _states(call) == before:
+            break
+    else:
         raise _mistake(call.func)
     if isinstance(value, int | float | numpy.number):
         deadline = time.perf_counter() + 0.01

@@ -3,10 +3,12 @@
 The stand-in replaces the driver for a whole process, so each scenario runs in one child that they all share.
 """
 
+import ctypes
 import dataclasses
 import functools
 import multiprocessing
 import pickle
+import re
 import struct
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -63,6 +65,30 @@ def a_device_is_described_by_its_attributes(driver):
     assert (open_gpu(1).target, open_gpu(1).processors()) == (Target("cuda", "sm_86", 99 << 10), 82)
     assert open_gpu(1).name == "Stand-in 1 (sm_86)"
     assert cuda.driver_version() == "13.0"
+
+
+@scenario
+def a_users_kernel_reports_through_mapped_memory_and_nothing_waits(driver):
+    from hpex_hidet import script
+
+    @script.kernel
+    def gather(x, places, out):
+        for i in script.parallel(len(out)):
+            out[i] = x[places[i]]
+
+    arguments = torch.ones(4), torch.zeros(4, dtype=torch.int64), torch.ones(4)
+    with host_tensors_on(driver, open_gpu()) as programs:
+        gather(*arguments)
+        assert driver.calls("allocate") == [["3"]]  # portable and mapped
+        gather(*arguments)
+        record = (ctypes.c_int64 * 8).from_address(driver.launches()[0].arguments[3])
+        site = re.search(r"in_bounds\(fault, (\d+)", programs[0].source)[1]
+        record[:4] = 1, int(site), 9, 4
+        ctypes.c_int64.from_address(record[7]).value = 1
+        with pytest.raises(script.KernelError, match="index 9 is out of bounds for axis 0 of x"):
+            gather(*arguments)
+        gather(*arguments)
+    assert len(driver.launches()) == 1
 
 
 @scenario

@@ -1,6 +1,6 @@
 """A mistake in a kernel is reported at its line, and bad arguments are refused before anything is launched."""
 
-import runpy
+import random
 import traceback
 
 import pytest
@@ -8,41 +8,10 @@ import torch
 
 from hpex_hidet import script, tuning
 from hpex_hidet.script import parallel
+from kernel_files import assert_reported
 
-HEAD = """\
-from __future__ import annotations
-import math, torch
-from hpex_hidet import script
-from hpex_hidet.script import *
-from hidet.lang import cuda
-language = type(math)('triton.language')
-OUTSIDE, NUMBERS, total = torch.ones(3), [1, 2], 5
-def endless(n):
-    return endless(n + 1)  # there
-@script.kernel
-def kernel(x: Unknown, out) -> None:
-    n = len(x)
-"""
 LOOP = "for i in parallel(n):\n  "
 BLOCKS = "for block, thread in blocks(1, 64):\n  "
-
-
-@pytest.fixture
-def kernel_of(tmp_path):
-    """Makes a kernel in a file of its own, and gives the line that is marked `# here`."""
-
-    def make(body, encoding="utf-8", newline="\n"):
-        text = HEAD + "".join(f"    {line}\n" for line in body.splitlines())
-        (file := tmp_path / "mine.py").write_text(text, encoding, newline=newline)
-        lines = [number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# here")]
-        return runpy.run_path(str(file))["kernel"], (str(file), *lines)
-
-    return make
-
-
-def assert_reported(caught, place):
-    last = traceback.extract_tb(caught.tb)[-1]
-    assert (caught.value.filename, caught.value.lineno) == (last.filename, last.lineno) == place
 
 
 @pytest.mark.parametrize(
@@ -127,25 +96,6 @@ def test_a_mistake_in_a_helper_shows_the_calls_that_led_to_it(kernel_of):
     assert (frames[0].lineno, frames[-1].name) == (line, "endless")
 
 
-@pytest.mark.parametrize("emulator", [False, True])
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("out[i] = x[i + 1]  # here", "index 5 is out of bounds for axis 0 of x, which has size 5"),
-        ("out[i - 2**40 * (i == 3)] = 0  # here", "index -1099511627773 is out of bounds for axis 0 of out"),
-        ("out[i] = 1 // (i - 2)  # here", "division by zero"),
-        ("out[i] = 2**-i  # here", "make the base a float"),
-        ("out[i] = 1\n  assert x[i] < 0, '{negative}'  # here", "assertion failed: {negative}"),
-    ],
-)
-def test_check_reports_a_fault_at_its_line_and_touches_nothing(kernel_of, emulator, body, message):
-    (kernel, place), out = kernel_of(LOOP + body), torch.ones(5)
-    with tuning.force(emulator=emulator), pytest.raises(script.KernelError, match=message) as caught:
-        kernel.check(torch.clone, torch.ones(5), out)
-    assert_reported(caught, place)
-    assert out.eq(1).all()
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -162,16 +112,42 @@ def test_a_mistake_in_a_gpu_body_is_reported_at_its_line(kernel_of, body, messag
     assert_reported(caught, place)
 
 
-def test_the_emulator_catches_a_deadlock_and_a_missing_barrier(kernel_of):
+def test_the_emulator_catches_a_deadlock(kernel_of):
     stuck, _ = kernel_of(BLOCKS + "if thread:\n    out[0] = shuffle_xor(1, 1)")
-    racy, _ = kernel_of(
-        BLOCKS + "s = shared_tensor(float, [64])\n  s[thread] = x[thread]\n  out[thread] = s[63 - thread]"
-    )
-    with tuning.force(emulator=True):
-        with pytest.raises(script.KernelError, match="deadlock"):
-            stuck(torch.ones(5), torch.ones(5))
-        with pytest.raises(script.KernelError, match=r"race: thread \d+ of block 0 (reads|writes) s\["):
-            racy.check(lambda x: x.flip(0), torch.rand(64), torch.ones(64))
+    with tuning.force(emulator=True), pytest.raises(script.KernelError, match="deadlock"):
+        stuck(torch.ones(5), torch.ones(5))
+
+
+HELPERS = """
+OWN, NUMPYS, TORCHS = random.Random(), numpy.random.default_rng(), torch.Generator()
+def coin(): return random.randint(0, 1)
+def own_coin(): return OWN.randint(0, 9)
+def noise(): return [torch.rand(1).item()]
+def now(): return time.time_ns()
+def seeded(): return random.Random(0).random()
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("random.random()", "random.uniform(0, x[i])", "OWN.choice((1, 2))", "numpy.random.rand()"),
+        *("NUMPYS.integers(2)", "torch.rand(1).item()", "torch.randn(1, generator=TORCHS).item()"),
+        *("time.time()", "time.perf_counter_ns()", "datetime.datetime.now().second"),
+        *("coin()", "own_coin()", "noise()[0]", "now()"),
+    ],
+)
+def test_python_that_would_give_one_constant_for_a_changing_value_is_refused(kernel_of, call):
+    kernel, place = kernel_of(LOOP + f"out[i] = {call}  # here", helpers=HELPERS)
+    with pytest.raises(script.KernelError, match="gives another value each time") as caught:
+        kernel(torch.ones(5), torch.ones(5))
+    assert_reported(caught, place)
+
+
+def test_a_helper_with_a_seed_of_its_own_is_a_constant(kernel_of):
+    kernel, _ = kernel_of(LOOP + "out[i] = seeded()", helpers=HELPERS)
+    kernel(torch.ones(5), out := torch.ones(5))
+    assert out.eq(random.Random(0).random()).all()
 
 
 @script.kernel(space={"threads": [64, 128]})

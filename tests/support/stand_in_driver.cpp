@@ -79,6 +79,12 @@ int load_module(Module **module, const char *image) {
     return logged("load", current() - FIRST_CONTEXT);
 }
 
+int host_alloc(void **memory, size_t bytes, unsigned flags) {
+    if (!current()) return INVALID_CONTEXT;
+    if (capture_mode != RELAXED_MODE) return CAPTURE_UNSUPPORTED;
+    return *memory = memset(new char[bytes], 0xff, bytes), logged("allocate", flags);
+}
+
 int get_function(Function **function, Module *module, const char *name) {
     return parameter_sizes.count(name) ? *function = new Function{name, module->context}, OK : NOT_FOUND;
 }
@@ -131,6 +137,7 @@ int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) 
         {"cuThreadExchangeStreamCaptureMode", (void *)exchange_mode},
         {"cuStreamCreate", (void *)create_stream},
         {"cuStreamSynchronize", (void *)wait_for_stream},
+        {"cuMemHostAlloc", (void *)host_alloc},
         {"cuModuleLoadData", (void *)load_module},
         {"cuModuleGetFunction", (void *)get_function},
         {"cuFuncSetAttribute", (void *)set_attribute},
