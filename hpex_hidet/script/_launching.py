@@ -154,7 +154,7 @@ class Launcher:
             check_writable(name, tensors[name])
             overlaps.refuse_own(name, tensors[name], lowered, self.variant.body.location)
         if problem.is_aliased and not problem.is_checked:
-            with capture.unrecorded():
+            with torch._C.DisableTorchFunction():  # a graph's recorder would warn of each `data_ptr`
                 overlaps.clear(self.call, lowered, functools.partial(self._try_overlap, plan))
         with lowered.effects.around_launch(self.call.place, self.call.scalars) if lowered.effects else _PLAIN as logs:
             if problem.is_checked:

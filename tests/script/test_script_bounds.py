@@ -258,3 +258,10 @@ def test_a_call_raises_just_where_python_would(kernel_of, seed):
                 kernel(*arguments)
                 assert out.tolist() == list(right.values())
         assert is_whole()
+
+
+@slow
+def test_the_tests_compile_for_a_gpu(kernel_of):
+    kernel, _ = kernel_of(LOOP + "j = i\n  while x[j] != 9:\n    j += 1\n  out[x[j]] = i // x[i]")
+    (info,) = tuning.inspect(kernel, torch.arange(5), torch.zeros(5), arch="sm_80")
+    assert "or_stop(script::in_bounds" in info.source and not info.spilled_bytes

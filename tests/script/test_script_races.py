@@ -207,6 +207,7 @@ def test_overlaps_are_found_between_dtypes_and_storages():
     assert not x.any()
 
 
+@pytest.mark.filterwarnings("error:replays of this HPU graph")
 def test_a_graph_does_not_replay_the_search_for_a_race():
     x = torch.arange(9.0).view(3, 3)
     with hpu.graph(graph := hpu.HPUGraph()):
@@ -215,3 +216,11 @@ def test_a_graph_does_not_replay_the_search_for_a_race():
     x[:, 0] = 5
     graph.replay()
     assert x[:, 1].eq(6).all()
+
+
+@slow
+def test_the_search_compiles_for_a_gpu():
+    """Nothing runs there, so the comparison that follows it fails."""
+    arguments = torch.ones(2, 2, 2, 2, dtype=torch.int64), torch.zeros(3, dtype=torch.int64)
+    with pytest.raises(AssertionError, match="differs from its reference on cuda"):
+        tuning.inspect(replay.check, lambda steps, out: out + 1, *arguments, arch="sm_80")

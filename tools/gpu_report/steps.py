@@ -22,6 +22,7 @@ from tools.gpu_report import (
     launches,
     ops,
     programs,
+    safety,
     sanitizer,
     sharing,
     shim,
@@ -180,7 +181,11 @@ class Checklist:
 
     def users_kernels(self) -> list[Step]:
         tasks = [self._task(name, users_kernels.check, name, seconds=90) for name in users_kernels.KERNELS]
-        return [Step(USERS_KERNELS, tasks)]
+        mistakes = [
+            self._task("a bad index in a CUDA graph is reported later", safety.reports_later, seconds=90),
+            self._task("check finds races on the GPU", safety.finds_races, seconds=90),
+        ]
+        return [Step(USERS_KERNELS, tasks), *self._gpu_only(_one_each(USERS_KERNELS, mistakes))]
 
     def fp8_layers(self) -> list[Step]:
         tasks = [

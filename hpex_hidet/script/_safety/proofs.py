@@ -18,6 +18,7 @@ from hpex_hidet.script._safety.prover import Formula, Junction, Prover, all_of, 
 NO_PROOFS = -1
 """Among the sites that must be tested, it stands for all."""
 _TESTS = "script::in_bounds", "script::holds"
+_MOST_REMEMBERED = 256
 _TRUE = values.convert(bool, True)
 _LOOPS = stmt.ForStmt, stmt.WhileStmt
 _EXITS = stmt.BreakStmt, stmt.ContinueStmt, stmt.ReturnStmt
@@ -65,14 +66,19 @@ class Proofs:
     """What the host must test before a launch, for the tests that a program lacks."""
 
     def __init__(self, conditions: dict[str, set[int]]) -> None:
-        self._sites = list(conditions.values())
+        self._sites, self._good = list(conditions.values()), set[tuple[float, ...]]()
         self._hold: Callable[[Sequence[Any]], list[bool]] = eval(
             f"lambda a: [{', '.join(conditions)}]", {"__builtins__": {}, "min": min, "max": max}
         )
 
     def failing(self, scalars: Sequence[float]) -> frozenset[int]:
         """The sites that this call needs tested after all. They may be mistakes, or a proof too rough."""
+        if (key := tuple(scalars)) in self._good:
+            return frozenset()
         if all(results := self._hold(scalars)):
+            if len(self._good) >= _MOST_REMEMBERED:
+                self._good.clear()
+            self._good.add(key)
             return frozenset()
         return frozenset().union(*(sites for sites, holds in zip(self._sites, results, strict=True) if not holds))
 

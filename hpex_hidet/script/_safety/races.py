@@ -138,7 +138,7 @@ def _worker(number: int, sizes: Sequence[Any], call: Call, scalars: Sequence[Var
         known = [0, *(as_test(size, scalars)(call.scalars) for size in sizes[1:])]
     except (Mistake, KeyError):
         return f"number {number}"
-    index = []
+    index: list[int] = []
     for size in reversed(known[1:]):
         number, last = divmod(number, size or 1)
         index.insert(0, last)
