@@ -16,7 +16,7 @@ from hpex_hidet.script import _reductions as reductions
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import Format
-from hpex_hidet.script._tiles.machine import Machine, format_of_total
+from hpex_hidet.script._tiles.machine import Machine, called, format_of_total
 from hpex_hidet.script._tiles.tile import FLOAT, TENSORS, Held, InMemory, Position, Product, Shape, Tile
 from hpex_hidet.script._tiles.windows import Window
 
@@ -46,6 +46,10 @@ class Matrix(Held, InMemory):
 
     def stored_item(self, position: Position) -> Expr:
         return self.memory[self.offset(position)]
+
+
+def exponential(base: float, power: Any) -> Expr:
+    return called(cpu_script.exponential(base), values.convert(float, power))
 
 
 class Cpu(Machine):

@@ -19,7 +19,7 @@ from hpex_hidet.script._formats import format_of
 from hpex_hidet.script._intrinsics import INTRINSICS
 from hpex_hidet.script._loops import NeedsTeam
 from hpex_hidet.script._tiles import cpu, cuda, vocabulary
-from hpex_hidet.script._tiles.machine import Machine, called
+from hpex_hidet.script._tiles.machine import Machine
 from hpex_hidet.script._tiles.tile import (
     FLOAT,
     TENSORS,
@@ -172,8 +172,7 @@ def call(builder: Builder, function: Any, arguments: tuple[Any, ...], keywords: 
     if function is pow:
         return operate(builder, ast.Pow, *arguments, **keywords)
     if function in _BASES and builder.target.is_cpu and len(arguments) == 1:
-        exp = cpu.cpu_script.exponential(_BASES[function])
-        return _formula(builder, lambda x: called(exp, values.convert(float, x)), *arguments)
+        return _formula(builder, functools.partial(cpu.exponential, _BASES[function]), *arguments)
     if function in _ON_EACH_ELEMENT or getattr(function, "__module__", None) in _MODULES_ON_EACH_ELEMENT:
         return _on_each_element(builder, functools.partial(INTRINSICS[function], builder, **keywords), arguments)
     return INTRINSICS[function](builder, *arguments, **keywords)

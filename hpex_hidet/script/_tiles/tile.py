@@ -124,7 +124,9 @@ class Converted(Tile):
         return self.format.decode(self.item(builder, position, self.format), builder.target)
 
     def item(self, builder: Builder, position: Position, form: Format) -> Expr:
-        return (self.original if form is self.format else super()).item(builder, position, form)
+        if form is self.format:  # which would otherwise be rounded twice
+            return self.original.item(builder, position, form)
+        return super().item(builder, position, form)
 
 
 @dataclass(frozen=True, eq=False)
