@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from hpex_hidet import script
+from hpex_hidet import script, tuning
 from hpex_hidet.script import arange, ceil_div, parallel, where
 
 
@@ -41,3 +41,5 @@ if __name__ == "__main__":
     q, k, v, out = (torch.randn(1, 8, 1024, 64, device=device) for _ in range(4))
     print(flash_attention.check(reference, q, k, v, out, width=64))
     print(flash_attention.tune(q, k, v, out, width=64))
+    contenders = {"torch": lambda: reference(q, k, v), "tiles": lambda: flash_attention(q, k, v, out, width=64)}
+    print(tuning.benchmark(contenders, check=False))

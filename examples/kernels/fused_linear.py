@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from hpex_hidet import script
+from hpex_hidet import functional, script, tuning
 from hpex_hidet.script import ceil_div, parallel
 
 
@@ -38,3 +38,5 @@ if __name__ == "__main__":
     bias = torch.randn(1024, device=device)
     print(fused_linear.check(reference, x, weight, bias, y))
     print(fused_linear.tune(x, weight, bias, y))
+    contenders = {"linear alone": functional.linear, "tiles": lambda *inputs: fused_linear(*inputs, y)}
+    print(tuning.benchmark(contenders, (x, weight, bias), check=False))

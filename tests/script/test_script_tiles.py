@@ -328,6 +328,18 @@ def test_a_mistake_is_reported_at_its_line(make, tmp_path, body, message):
     assert (caught.value.filename, caught.value.lineno) == (str(file), len(text.splitlines()))
 
 
+def test_check_finds_tiles_that_overlap(make):
+    @script.kernel
+    def doubled(x, step):
+        for i in parallel(ceil_div(len(x), step)):
+            x[i * step : i * step + 8, :8] *= 2
+
+    x = make.normal(20, 8, dtype=fp32)
+    doubled.check(lambda x, step: 2 * x, x, 8)
+    with pytest.raises(script.KernelError, match="race"):
+        doubled.check(lambda x, step: 2 * x, x, 7)
+
+
 def test_tiles_need_a_power_of_two_of_threads():
     @script.kernel
     def clear(x):

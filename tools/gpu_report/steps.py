@@ -26,6 +26,7 @@ from tools.gpu_report import (
     sanitizer,
     sharing,
     shim,
+    tiles,
     timings,
     tuner,
     users_kernels,
@@ -181,6 +182,7 @@ class Checklist:
 
     def users_kernels(self) -> list[Step]:
         tasks = [self._task(name, users_kernels.check, name, seconds=90) for name in users_kernels.KERNELS]
+        tasks += [self._task(f"tiles: {name}", tiles.check, name, seconds=90) for name in tiles.SHAPES]
         mistakes = [
             self._task("a bad index in a CUDA graph is reported later", safety.reports_later, seconds=90),
             self._task("check finds races on the GPU", safety.finds_races, seconds=90),

@@ -25,7 +25,7 @@ from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import Format
 from hpex_hidet.script._loops import WARP
 from hpex_hidet.script._tiles.machine import Machine, format_of_total
-from hpex_hidet.script._tiles.tile import FLOAT, TENSORS, Held, InMemory, Position, Product, Shape, Tile
+from hpex_hidet.script._tiles.tile import FLOAT, TENSORS, Converted, Held, InMemory, Position, Product, Shape, Tile
 from hpex_hidet.script._tiles.windows import Window
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Hidet's use of `ast`
@@ -203,7 +203,9 @@ class Gpu(Machine):
         with self._each(target.shape) as at:
             self._put(target, at, tile.at(self.builder, at.within(tile.shape)))
 
-    def _with_zero_padding(self, tile: Tile) -> Registers:
+    def _with_zero_padding(self, tile: Tile, form: Format = FLOAT) -> Registers:
+        """For `lib/` to round to `form`."""
+        tile = tile.original if isinstance(tile, Converted) and tile.format is form else tile
         padded = self._registers("padded", _spread(tile.shape), FLOAT)
         with self._each(padded.shape) as at:
             is_real = self._is_real(tile.shape, at)
@@ -245,7 +247,7 @@ class Gpu(Machine):
             if isinstance(tile, Window) and tile.format is target.format:
                 copies.append((target, tile))
             else:
-                computed.append((target, self._with_zero_padding(tile)))
+                computed.append((target, self._with_zero_padding(tile, target.format)))
         self.builder.barrier()
         for target, window in copies:
             self._copy(target, window)
@@ -354,7 +356,7 @@ class Gpu(Machine):
             layouts = staged.layout, staged.is_transposed, right.layout, right.is_transposed
             multiply = cuda_script.multiplier(shape, depth, *layouts)
         else:
-            operand = self._with_zero_padding(left).array
+            operand = self._with_zero_padding(left, form).array
             multiply = cuda_script.chained_multiplier(shape, depth, right.layout)
         if pairs:
             self._stage(pairs)
