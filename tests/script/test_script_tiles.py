@@ -174,10 +174,10 @@ def test_products_of_awkward_shapes(make):
 @pytest.mark.slow
 @hypothesis.settings(FIXTURE_IS_SHARED, max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(
-    sizes=st.tuples(*[st.sampled_from([48, 1, 7, 16, 33, 70])] * 3),
+    sizes=st.tuples(*[st.sampled_from([48, 1, 7, 16, 33, 64])] * 3),
     dtypes=st.sampled_from([(fp32, fp32), (bf16, bf16), (fp16, fp16), (bf16, fp32), (fp16, bf16)]),
     layouts=st.tuples(*[st.sampled_from(["transposed", "dense", "shifted"])] * 2),
-    threads=st.sampled_from([64, 128, 256]),
+    threads=st.sampled_from([32, 128, 256]),
 )
 def test_products_of_any_shapes(make, sizes, dtypes, layouts, threads):
     check_products(make, *sizes, dtypes, layouts, threads)
