@@ -265,6 +265,8 @@ class Expressions:
             parts = range(len(first))
             return tuple(self.merged(name, [(block, value[part]) for block, value in branches]) for part in parts)
         self.builder.require_worker("a choice that is made at run time")
+        if tiles.has_tile(tuple(results)):
+            raise Mistake("a run-time choice cannot give a tile; use script.where, or change a variable inside an `if`")
         if not all(map(values.is_number, results)):
             raise Mistake(f"a run-time choice is between numbers, got {' and '.join(map(values.describe, results))}")
         kind = values.widest(*map(values.kind, results))

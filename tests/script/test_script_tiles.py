@@ -202,7 +202,7 @@ def in_order(x, out, turns):
         out[0, :8, :8], out[1, :8, :8] = a, b
         x[1:9, :8] = x[:8, :8].T
         out[2, :8, :8] = x[:8, :8] + cleared(x)
-        out[3, :8, :8] = loaded + x[:8, :8]
+        out[3, :8, :8] = sum([loaded, x[:8, :8]])
 
 
 def test_a_tile_keeps_its_value_whatever_changes_later(make):
@@ -305,6 +305,7 @@ MISTAKES = [
     ("out[0, 0] = zeros(8, 8)[0, 0]", "a tile cannot be indexed"),
     ("out[0, 0] = x[arange(8), 0]", "a tile cannot be an index"),
     ("out[:8, :8] = 1 if x[:8, :8] > 0 else 0", "use script.where"),
+    ("out[:8, :8] = x[:8, :8] if i else 0", "a run-time choice cannot give a tile"),
     ("out[:8, :8] = zeros(8, 8).mean(1)", "but no mean"),
     ("out[:8, :8] = zeros(8, 8).sum(2)", "axis must be 0, 1 or left out, got the int 2"),
     ("out[:8, :8] = zeros(8, i)", "columns must be known at compile time"),

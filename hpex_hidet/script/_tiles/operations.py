@@ -37,7 +37,7 @@ from hpex_hidet.script._tiles.tile import (
 from hpex_hidet.script._tiles.windows import Cut, window
 from hpex_hidet.script._views import View, _flat
 
-_ON_EACH_ELEMENT = abs, round, min, max, bool, int, float
+_ON_EACH_ELEMENT = abs, round, sum, min, max, bool, int, float
 _MODULES_ON_EACH_ELEMENT = "math", "hpex_hidet.script._random"
 _BASES = {math.exp: math.e, math.exp2: 2.0}
 
