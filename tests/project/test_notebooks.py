@@ -30,3 +30,13 @@ def test_notebook(file, small):
     settings.source = settings.source.replace("SMALL = False", f"SMALL = {small}")
     notebooks.run(notebook)
     assert_shows_results(notebook)
+
+
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def test_it_is_stored_with_small_outputs(file):
+    """`make notebook-outputs` stores them."""
+    notebook = notebooks.read(file)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    assert_shows_results(notebook)
+    assert file.stat().st_size <= notebooks.MOST_BYTES and not notebooks.LOCAL_PATH.findall(file.read_text())
