@@ -61,7 +61,7 @@ def _placed(workload: Workload, place: torch.device) -> Workload:
     return model.to(place), (inputs.to(place), labels.to(place))
 
 
-def agrees(place: torch.device, name: str = "Llama") -> Finding:
+def agrees(name: str, place: torch.device) -> Finding:
     """A tiny model's loss and gradients in float32, with every kind but the linear layer replaced."""
     torch.manual_seed(0)
     compiler.report(clear=True)
@@ -84,7 +84,7 @@ def _two_layers(name: str, place: torch.device) -> Workload:
     return model, (tokens, labels)
 
 
-def gain(place: torch.device, trial: str = "written-out attention") -> Finding:
+def gain(trial: str, place: torch.device) -> Finding:
     """A training step under bfloat16 autocast, so that what Inductor fuses with a pattern's neighbours counts."""
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -9,10 +9,12 @@ from typing import TypeVar
 import torch
 
 from hpex_hidet._bench import machine
+from hpex_hidet._bench.models import WORKLOADS
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._cli import info
 from hpex_hidet._runtime.isolation import Finding, Outcome, Task
 from tools.gpu_report import (
+    compiled,
     first_use,
     fp8_layers,
     gaudi_mode,
@@ -41,6 +43,7 @@ SANITIZER, HIDET = "compute-sanitizer", "Hidet's torch.compile (not required)"
 HOPPER_DEFAULTS, HOPPER_OTHERS = "sm_90a, first schedules", "sm_90a, other schedules"
 HOPPER_BENCHMARKS, HOPPER_SANITIZER = "sm_90a, benchmarks", "sm_90a, compute-sanitizer"
 FIRST_USE, HOPPER_TRIALS = "First use", "sm_90a, trials at first use"
+BACKEND, BACKEND_GAINS = "Our torch.compile backend", "Our torch.compile backend, by pattern"
 COMPILE_AHEAD, BENCHMARKS = "Benchmarks compiled ahead", "Benchmarks"
 
 _OTHERS_A_SAMPLE = 2  # all of them on every sample would not fit in the time
@@ -188,6 +191,16 @@ class Checklist:
             self._task("check finds races on the GPU", safety.finds_races, seconds=90),
         ]
         return [Step(USERS_KERNELS, tasks), *self._gpu_only(_one_each(USERS_KERNELS, mistakes))]
+
+    def backend(self) -> list[Step]:
+        tasks = [
+            self._task(f"{name} trains as in eager mode", compiled.agrees, name, seconds=150) for name in WORKLOADS
+        ]
+        return self._gpu_only(_one_each(BACKEND, tasks))
+
+    def backend_gains(self) -> list[Step]:
+        tasks = [self._task(trial, compiled.gain, trial, seconds=150) for trial in compiled.TRIALS]
+        return self._gpu_only([Step(BACKEND_GAINS, tasks)])
 
     def fp8_layers(self) -> list[Step]:
         tasks = [
