@@ -15,7 +15,7 @@ from hpex_hidet.script import arange, ceil_div, parallel, where
 def flash_attention(q, k, v, out, *, width, queries, keys):
     batch, heads, tokens, _ = q.shape
     assert q.shape == k.shape == v.shape == out.shape and q.shape[3] == width
-    for b, h, block in parallel(batch, heads, ceil_div(tokens, queries)):
+    for b, h, block in parallel(batch, heads, ceil_div(tokens, queries), threads=2 * queries):  # 16 rows a warp
         first = block * queries
         own = q[b, h, first : first + queries, :width]
         top, total = script.full(queries, 1, -math.inf), script.zeros(queries, 1)

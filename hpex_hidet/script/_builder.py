@@ -110,7 +110,7 @@ class Builder:
         self.read, self.written = set[str](), set[str]()
         self.limits: dict[Var, Any] = {}
         """What each loop's counter stays below."""
-        self.barriers = 0
+        self.barriers = self.writes = 0
         self._equals: dict[Var, set[Var]] = {}
         self._arm: tuple[list[Stmt], list[Stmt]] | None = None
         self._chosen_by: list[Any] = []

@@ -69,7 +69,6 @@ def _is_python(value: Any) -> bool:
 class Expressions:
     def __init__(self, builder: Builder, scopes: Scopes) -> None:
         self.builder, self.scopes = builder, scopes
-        self._inlined_calls = 0
 
     def inline(self, helper: Helper, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -93,12 +92,12 @@ class Expressions:
     def after(self, earlier: Any, read: Callable[[], Any]) -> tuple[Any, Any]:
         """Both values, in Python's order. A helper's statements come before the expression that calls it, so `earlier`
         is worked out first, in case the helper writes what that reads."""
-        start, calls = len(self.builder.statements), self._inlined_calls
+        start, writes = len(self.builder.statements), self.builder.writes
         later = read()
         if statements := self.builder.statements[start:]:
             del self.builder.statements[start:]
             earlier = self.builder.settled("operand", earlier)
-            if calls != self._inlined_calls:  # a tile costs more to settle, and only a helper could change one
+            if writes != self.builder.writes:  # a tile costs too much to settle for nothing
                 earlier = tiles.read_early(self.builder, earlier)
             self.builder.statements += statements
         return earlier, later
@@ -179,7 +178,7 @@ class Expressions:
             case []:
                 return items
             case [_, _]:
-                return tiles.Cut(items)
+                return tiles.Cut.of(self.builder, items)
             case [Span(start, int(extent)) as span] if span is items[-1] and extent == self.builder.lanes:
                 return *items[:-1], Lanes(start)
         raise Mistake(
@@ -435,7 +434,6 @@ class Expressions:
     def _call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if isinstance(function, tiles.Method):
             return function.run(*arguments, **keywords)
-        self._inlined_calls += isinstance(function, Helper | FunctionType | MethodType)
         if isinstance(function, Helper):
             return self.inline(function, arguments, keywords)
         if isinstance(getattr(function, "__self__", None), TaskMapping) or any(function is f for f in _ON_TUPLES):

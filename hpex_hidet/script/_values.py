@@ -124,7 +124,8 @@ def _constant(wanted: type, value: Any) -> Expr:
     return Constant(wanted(value), TYPES[wanted])
 
 
-def _is_rounded_float(value: Expr) -> bool:
+def is_rounded_float(value: Any) -> bool:
+    """Such an int still has the float inside it, which may be NaN or beyond 2**63, until a variable takes it."""
     is_cast_call = isinstance(value, expr.Cast) and isinstance(value.expr, expr.Call) and kind(value) is int
     return is_cast_call and value.expr.func_var.name in _ROUNDINGS
 
@@ -136,7 +137,7 @@ def convert(wanted: type, value: Any) -> Expr:
         return value if found is Vector else splat(convert(float, value))
     if not isinstance(value, Expr):
         return _constant(wanted, value)
-    if wanted is float and _is_rounded_float(value):  # the trip through an int would lose NaN and all beyond 2**63
+    if wanted is float and is_rounded_float(value):  # the trip through an int would lose NaN and all beyond 2**63
         return value.expr
     return value if found is wanted else expr.Cast(value, TYPES[wanted])
 

@@ -123,6 +123,7 @@ class View:
 
     def note(self, builder: Builder, indices: tuple[Any, ...], use: Use, is_inside: Any) -> None:
         """Records an access that is made if `is_inside`. A span counts only where it lies inside its axis."""
+        builder.writes += use is not Use.READ
         if self.is_argument and use is not Use.WRITE:
             builder.read.add(self.name)
         if self.is_argument and use is not Use.READ:

@@ -14,10 +14,10 @@ from watching import watch
 fp32, bf16, fp16 = DTYPES
 
 
-def example(name, dtype, transposed=False):
+def example(name, dtype, transposed=False, width=64):
     kernel = runpy.run_path(str(ROOT / "examples" / "kernels" / f"{name}.py"))[name]
     if name == "flash_attention":
-        shapes, keywords = [(1, 1, 128, 64)] * 4, {"width": 64}
+        shapes, keywords = [(1, 1, 128, width)] * 4, {"width": width}
     else:
         shapes, keywords = [(128, 128), (128, 128), (128,), (128, 128)], {}
 
@@ -53,3 +53,16 @@ def test_the_examples_use_tensor_cores_and_do_not_spill(name, dtype, arch):
     ptx = nvrtc.compile_source(info.source, compiler.flags(Target("cuda", arch)), "PTX")[0].decode()
     assert "mma.sync" in ptx and "cp.async" in ptx
     assert ".local" not in ptx and not info.spilled_bytes
+    assert "st.global.v2" in ptx or dtype is not fp32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "largest"),
+    [("fused_linear", {"rows": 128, "columns": 128, "depth": 64}), ("flash_attention", {"queries": 128, "keys": 64})],
+)
+def test_the_largest_schedules_do_not_spill(name, largest):
+    sample = example(name, fp32, width=128)
+    with tuning.force(**largest):
+        (info,) = tuning.inspect(sample.function, *sample.arguments(Inputs("cpu")), arch="sm_90")
+    assert not info.spilled_bytes

@@ -219,6 +219,73 @@ def test_a_tile_keeps_its_value_whatever_changes_later(make):
     assert torch.equal(out, expected)
 
 
+def bumped(corner):
+    corner[0] += 8
+    return 1
+
+
+def test_a_tile_keeps_its_seed_its_corner_and_what_an_atomic_changes(make):
+    @script.kernel
+    def changing(seed, corner, x, out):
+        for _ in parallel(1):
+            kept = script.rand(seed, (arange(8).T, arange(8))) < 0.5
+            seed[0] += 1
+            out[0, :8, :8] = kept
+            out[1, :8, :8] = x[:8, :8] + script.atomic_add(x, (0, 0), 1.0)
+            x[corner[0] : corner[0] + 8, :8] += bumped(corner)
+
+    x, out = make.normal(16, 8, dtype=fp32).round(), make.normal(2, 8, 8, dtype=fp32)
+    numbers, expected = torch.arange(8, device=x.device), x.clone()
+    kept, added = script.rand(5, (numbers[:, None], numbers)) < 0.5, x[:8] + x[0, 0]
+    expected[0, 0] += 1
+    expected[:8] += 1
+    changing(numbers.new_tensor([5]), numbers.new_tensor([0]), x, out)
+    assert torch.equal(out, torch.stack([kept, added])) and torch.equal(x, expected)
+
+
+def test_what_is_added_to_a_product_broadcasts(make):
+    @script.kernel
+    def biased(a, b, out):
+        for _ in parallel(1):
+            out[0, :20, :20] = a[:20, :20] @ b[:20, :20] + b[None, 0, :20]
+            out[1, :20, :20] = a[:20, 0, None] + a[:20, :20] @ b[:20, :20]
+            out[2, :20, :20] = a[:20, :20] @ b[:20, :20] + a[:1, :20] @ b[:20, :20]
+
+    def reference(a, b):
+        return torch.stack([a @ b + addend for addend in (b[0], a[:, :1], a[:1] @ b)])
+
+    biased.check(reference, *(make.normal(*shape, dtype=fp32) for shape in [(20, 20), (20, 20), (3, 20, 20)]))
+
+
+def test_whole_numbers_and_what_is_not_finite(make):
+    @script.kernel
+    def mixed(x, whole, floats, ints, divisor):
+        for _ in parallel(1):
+            t, n = x[:5, :19], whole[:5, :19]
+            floats[0, :5, :19], floats[1, :5, :19] = t.max(1) + t.min(0), math.floor(t) * 2.0
+            ints[:5, :19] = n // divisor + n % -3 + (n.T * 2**33).T + n.sum() + n.to(torch.int8) + 7 // (n - n)
+
+    x = make.normal(5, 19, dtype=fp32)
+    whole, floats, ints = (x * 200).short(), make.normal(2, 5, 19, dtype=fp32), x.long()
+    x[1, 2], x[2, 18], x[3, 0], n = math.nan, -math.inf, 1e30, whole.long()
+    mixed(x, whole, floats, ints, 7)
+    torch.testing.assert_close(floats, torch.stack([x.amax(1, True) + x.amin(0), x.floor() * 2]), equal_nan=True)
+    assert torch.equal(ints, n // 7 + n % -3 + n * 2**33 + n.sum() + n.to(torch.int8))
+
+
+def test_a_long_hash_of_indices_stays_short():
+    def mixed(bits, rounds):
+        return mixed((bits ^ bits >> 7) * 31 & 0xFFFF, rounds - 1) if rounds else bits
+
+    @script.kernel
+    def hashed(out):
+        for _ in parallel(1):
+            out[:1, :8] = mixed(mixed(arange(8), 12), 12)
+
+    hashed(out := torch.zeros(1, 8, dtype=torch.int64))
+    assert torch.equal(out[0], mixed(torch.arange(8), 24))
+
+
 def test_an_array_joins_tiles_to_loops_over_elements(make):
     @script.kernel
     def reversed_rows(x, keep, y):
@@ -308,6 +375,10 @@ MISTAKES = [
     ("out[:8, :8] = x[:8, :8] if i else 0", "a run-time choice cannot give a tile"),
     ("out[:8, :8] = zeros(8, 8).mean(1)", "but no mean"),
     ("out[:8, :8] = zeros(8, 8).sum(2)", "axis must be 0, 1 or left out, got the int 2"),
+    ("out[:8, :8] = zeros(8, 8).sum(dim=1)", "takes only an axis, which it keeps with size 1, got dim"),
+    ("later = x[:8, :8].sum", "a tile's method, which needs its brackets"),
+    ("out[:8, :8] = any(x[:8, :8] > 0)", "any does not take a tile"),
+    ("out[None, i, :8] = whole[:1, :8] // i", "division by zero"),
     ("out[:8, :8] = zeros(8, i)", "columns must be known at compile time"),
     ("t = 0.0\nfor p in range(4):\n  t += x[:8, :8]", "cannot become a tile of 8 x 8"),
     ("t = zeros(8, 8)\nfor p in range(4):\n  t = t.sum(1)", "cannot become a tile of 8 x 1"),

@@ -125,8 +125,8 @@ class Cpu(Machine):
 
     def fill(self, target: Held, tile: Tile) -> None:
         assert isinstance(target, Matrix)
-        self._count(tile.shape[0] * tile.shape[1])
-        if isinstance(tile, Window) and tile.format is target.format:
+        self._count(target.shape[0] * target.shape[1])
+        if isinstance(tile, Window) and (tile.shape, tile.format) == (target.shape, target.format):
             self._gather(target, tile)
             return
         tile = self.readable(tile)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hidet.ir.dtypes import i32, i64
+from hidet.ir.dtypes import i32
 from hidet.ir.expr import Cast, Expr, Var
 from hidet.ir.stmt import AssignStmt, BufferStoreStmt, DeclareStmt, IfStmt, SeqStmt
 from hidet.ir.type import tensor_type
@@ -231,12 +231,8 @@ class Gpu(Machine):
         with builder.block() as by_chunks:
             load = cuda_script.chunk_loader(layout, self.threads)
             self.run(load, target.start, window.address(), rows.count, columns.count, rows.stride)
-        address, item_bytes = Cast(window.address(), i64), layout.item_bytes
-        odd_bytes = (
-            address | values.convert(int, rows.stride) * item_bytes | _i32(columns.count) * item_bytes
-        ) & CHUNK - 1
-        is_aligned = values.both(window.has_dense_rows(), values.negation(odd_bytes))
-        builder.emit(IfStmt(values.convert(bool, is_aligned), SeqStmt(by_chunks), SeqStmt(by_elements)))
+        is_aligned = values.convert(bool, window.is_in_runs_of(CHUNK))
+        builder.emit(IfStmt(is_aligned, SeqStmt(by_chunks), SeqStmt(by_elements)))
 
     def _stage(self, pairs: Sequence[tuple[Shared, Tile]]) -> None:
         """Fills tiles of shared memory, all between the same two barriers."""
@@ -283,9 +279,31 @@ class Gpu(Machine):
             self.write(copy := self._registers("stored", tile.shape, tile.format), tile)
             tile = copy
         builder.barrier()  # other threads may still be reading what was there
-        with self._each(_spread(window.shape)) as at, builder.when(window.has(at)):
-            window.put(builder, at, tile.item(builder, at.within(tile.shape), window.format))
+        if window.view.is_argument and window.format.name in _OPERANDS and window.has_dense_rows() is True:
+            self._store_pairs(window, tile)
+        else:
+            with self._each(_spread(window.shape)) as at, builder.when(window.has(at)):
+                window.put(builder, at, tile.item(builder, at.within(tile.shape), window.format))
         builder.barrier()
+
+    def _store_pairs(self, window: Window, tile: Tile) -> None:
+        """A thread's columns come in pairs of neighbours, and one instruction stores a pair that is aligned."""
+        builder, form, shape = self.builder, window.format, _spread(window.shape)
+        is_paired = builder.declare("is_paired", window.is_in_runs_of(2 * form.item.nbytes))
+        rows, columns = self._slots(shape)
+        with self._unrolled(rows) as row_slot, self._unrolled(columns // 2) as number:
+            places = [self._position(shape, row_slot, 2 * number + side) for side in range(2)]
+            builder.emit(DeclareStmt(pair := Var("pair", tensor_type(FLOAT.item, [2]))))
+            for side, at in enumerate(places):
+                value = values.convert(float, tile.at(builder, at.within(tile.shape)))
+                builder.emit(BufferStoreStmt(pair, [i32(side)], value))
+            with builder.block() as together, builder.when(window.has(places[0])):
+                self.run(cuda_script.pair_storer(form.name), window.address(places[0]), pair)
+            with builder.block() as apart:
+                for side, at in enumerate(places):
+                    with builder.when(window.has(at)):
+                        window.put(builder, at, form.encode(pair[side], builder.target))
+            builder.emit(IfStmt(is_paired, SeqStmt(together), SeqStmt(apart)))
 
     def _across_lanes(self, name: str, total: Var, distances: Sequence[int]) -> None:
         for distance in distances:

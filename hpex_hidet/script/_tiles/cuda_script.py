@@ -5,7 +5,9 @@ import functools
 from hidet.ir.func import Function
 from hidet.lang import i32, i64, meta, register_tensor, repeat, u32
 
+from _hpex_kernels.kernel import Dtype
 from _hpex_kernels.lib.cuda import warp_tile
+from _hpex_kernels.lib.cuda.elements import Elements
 from _hpex_kernels.lib.cuda.mma import MMA
 from _hpex_kernels.lib.cuda.operand import Operand, fragment_loader
 from _hpex_kernels.lib.cuda.reduce import WARP
@@ -32,6 +34,12 @@ def chunk_loader(tile: SharedTile, threads: int) -> Function:
         loader.load(start, loader.cursor(source, stride), rows, columns, stride)
 
     return load
+
+
+@scripted
+def pair_storer(dtype: Dtype) -> Function:
+    """`store(target, two_floats)`."""
+    return Elements(dtype, 2).store
 
 
 @scripted

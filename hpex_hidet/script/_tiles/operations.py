@@ -21,13 +21,13 @@ from hpex_hidet.script._loops import NeedsTeam
 from hpex_hidet.script._tiles import cpu, cuda, vocabulary
 from hpex_hidet.script._tiles.machine import Machine
 from hpex_hidet.script._tiles.tile import (
+    FIRST,
     FLOAT,
     TENSORS,
     Converted,
     Counting,
     Formula,
     Held,
-    Position,
     Product,
     Shape,
     Tile,
@@ -40,6 +40,7 @@ from hpex_hidet.script._views import View, _flat
 _ON_EACH_ELEMENT = abs, round, sum, min, max, bool, int, float
 _MODULES_ON_EACH_ELEMENT = "math", "hpex_hidet.script._random"
 _BASES = {math.exp: math.e, math.exp2: 2.0}
+_MOST_LAZY_LEAVES = 16  # as each step of a hash, such as `h ^ h >> 7`, doubles them
 
 
 def _machine(builder: Builder) -> Machine:
@@ -122,7 +123,10 @@ def operate(builder: Builder, op: type, a: Any, b: Any) -> Any:
     for product, other in ((b, a), (a, b)) if op is ast.Add else ():
         can_add = isinstance(product, Product) and product.addend is None and isinstance(other, Tile)
         if can_add and broadcast(a, b) == product.shape:
-            return dataclasses.replace(product, addend=other)
+            is_broadcast = other.shape != product.shape  # which another product could not be written as
+            return dataclasses.replace(product, addend=_machine(builder).readable(other) if is_broadcast else other)
+    if not isinstance(b, Tile):  # a divisor that is one number is no padding, so a zero is a mistake
+        builder.check_operands(op, a.format.kind(1), b := builder.settled("operand", b))
     return _formula(builder, functools.partial(values.binary, op), a, b)
 
 
@@ -133,10 +137,12 @@ def unary(builder: Builder, op: type, tile: Tile) -> Tile:
     return _formula(builder, values.negation if is_mask else functools.partial(values.unary, op), tile)
 
 
-def _reduce(name: str, builder: Builder, tile: Tile, axis: Any = None) -> Any:
+def _reduce(name: str, builder: Builder, tile: Tile, axis: Any = None, **others: Any) -> Any:
+    if others:
+        raise Mistake(f"a tile's {name} takes only an axis, which it keeps with size 1, got {', '.join(others)}")
     if axis is None:
         total = _reduce(name, builder, _reduce(name, builder, tile, 1), 0)
-        return builder.declare(name, total.at(builder, Position(0, 0)))
+        return builder.declare(name, total.at(builder, FIRST))
     if not isinstance(axis, int) or not -2 <= axis < 2:
         raise Mistake(f"axis must be 0, 1 or left out, got {values.describe(axis)}")
     if tile.shape[axis] == 1:
@@ -160,13 +166,17 @@ def _on_each_element(builder: Builder, function: Callable[..., Any], arguments: 
         return next(elements) if isinstance(value, Tile) else value
 
     found = [item for item in _flat(arguments) if isinstance(item, Tile)]
-    return _formula(builder, lambda *elements: function(*filled(arguments, iter(elements))), *found)
+    tile = _formula(builder, lambda *elements: function(*filled(arguments, iter(elements))), *found)
+    reads_seed = any(isinstance(item, View) for item in arguments)  # which a later statement could change
+    return _machine(builder).held(tile) if reads_seed else tile
 
 
 def call(builder: Builder, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """One of `INTRINSICS`, with a tile among its arguments."""
     if function in (sum, min, max) and len(arguments) == 1 and isinstance(arguments[0], Tile):
         raise Mistake(f"write tile.{function.__name__}(axis), or leave the axis out for one number")
+    if function in (any, all, len, math.prod) and isinstance(arguments[0], Tile):
+        raise Mistake(f"{function.__name__} does not take a tile, which has sum, max, min and shape")
     if function is lang.cast:
         return _converted(builder, *arguments, **keywords)
     if function is pow:
@@ -174,6 +184,7 @@ def call(builder: Builder, function: Any, arguments: tuple[Any, ...], keywords: 
     if function in _BASES and builder.target.is_cpu and len(arguments) == 1:
         return _formula(builder, functools.partial(cpu.exponential, _BASES[function]), *arguments)
     if function in _ON_EACH_ELEMENT or getattr(function, "__module__", None) in _MODULES_ON_EACH_ELEMENT:
+        keywords = {name: builder.settled(name, value) for name, value in keywords.items()}
         return _on_each_element(builder, functools.partial(INTRINSICS[function], builder, **keywords), arguments)
     return INTRINSICS[function](builder, *arguments, **keywords)
 
@@ -214,20 +225,24 @@ def settled(builder: Builder, name: str, value: Any) -> Any:
     """As the builder's, for tiles too. Indices and masks that read no memory stay lazy, and cost no registers."""
     if type(value) is tuple:
         return tuple(settled(builder, name, item) for item in value)
+    if isinstance(value, Method):  # its tile could change before the call
+        raise Mistake(f"expected a value, got {value.description}")
     if not isinstance(value, Tile):
         return builder.settled(name, value)
-    is_indices = value.format.kind is not float and all(isinstance(leaf, Counting | Formula) for leaf in value.leaves())
+    leaves = value.leaves()
+    is_cheap = len(leaves) <= _MOST_LAZY_LEAVES and all(isinstance(leaf, Counting | Formula) for leaf in leaves)
+    is_indices = is_cheap and value.format.kind is not float
     is_fixed = isinstance(value, Held) and not value.sources
     return value if is_indices or is_fixed else _machine(builder).held(value, name)
 
 
 def read_early(builder: Builder, value: Any) -> Any:
-    """Settles the tiles that read tensors, in statements that will go before a helper's, which were read already."""
+    """Settles the tiles that read tensors, in statements that will go before a write that was read already."""
     if type(value) is tuple:
         return tuple(read_early(builder, item) for item in value)
     if not isinstance(value, Tile) or TENSORS not in value.sources:
         return value
-    builder.stages[-1].free_shared = range(0)  # the helper has yet to use that
+    builder.stages[-1].free_shared = range(0)  # the later statements have yet to use that
     return _machine(builder).held(value)
 
 

@@ -35,6 +35,9 @@ class Position(NamedTuple):
         return Position(self.column, self.row)
 
 
+FIRST = Position(0, 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Tile:
     shape: Shape
@@ -105,7 +108,8 @@ class Formula(Tile):
 
     def at(self, builder: Builder, position: Position) -> Any:
         def element(tile: Tile) -> Expr:
-            return builder.declare("element", tile.at(builder, position.within(tile.shape)))
+            value = tile.at(builder, position.within(tile.shape))
+            return value if values.is_rounded_float(value) else builder.declare("element", value)
 
         return self.function(*(element(each) if isinstance(each, Tile) else each for each in self.operands))
 

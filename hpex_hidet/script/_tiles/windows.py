@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hidet.ir import expr
-from hidet.ir.dtypes import i32
+from hidet.ir.dtypes import i32, i64
 from hidet.ir.expr import Address, Cast, Expr, TensorElement, Var
 from hidet.ir.stmt import BufferStoreStmt, DeclareStmt
 
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder, Use
 from hpex_hidet.script._errors import Mistake
-from hpex_hidet.script._tiles.tile import TENSORS, InMemory, Position
+from hpex_hidet.script._tiles.tile import FIRST, TENSORS, InMemory, Position
 from hpex_hidet.script._views import Span, View, _flat
 
 
@@ -24,6 +24,17 @@ class Cut(NamedTuple):
     """
 
     items: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, builder: Builder, items: tuple[Any, ...]) -> "Cut":
+        """With its indices as they are now, so that `+=` stores where it read."""
+
+        def settled(item: Any) -> Any:
+            if isinstance(item, Span):
+                return item._replace(start=builder.settled("start", item.start))
+            return builder.settled("index", item)
+
+        return cls(tuple(map(settled, items)))
 
 
 class Axis(NamedTuple):
@@ -58,6 +69,13 @@ class Window(InMemory):
     def has_dense_rows(self) -> Any:
         return values.negation(values.subtract(self.axes[1].stride, 1))
 
+    def is_in_runs_of(self, run_bytes: int) -> Any:
+        """Whether its rows are dense, and made of whole, aligned runs of that power of two."""
+        rows, columns = self.axes
+        items = values.convert(int, rows.stride) | values.convert(int, columns.count)
+        odd_bytes = (Cast(self.address(), i64) | items * self.format.item.nbytes) & run_bytes - 1
+        return values.both(self.has_dense_rows(), values.negation(odd_bytes))
+
     def _offset(self, position: Position) -> Expr:
         down, across = (values.multiply(index, axis.stride) for index, axis in zip(position, self.axes, strict=False))
         return values.convert(int, values.add(values.add(self.corner, down), across))
@@ -66,8 +84,8 @@ class Window(InMemory):
         """Of an element that is inside the tensor."""
         return TensorElement(self.view.memory, (self._offset(position),))
 
-    def address(self) -> Expr:
-        return Address(self.inner_item(Position(0, 0)))
+    def address(self, position: Position = FIRST) -> Expr:
+        return Address(self.inner_item(position))
 
     def stored_item(self, position: Position) -> Expr:
         is_inside = values.convert(bool, self.has(position))
@@ -131,11 +149,11 @@ def window(builder: Builder, view: View, cut: Cut, use: Use) -> Window:
         if item is None:
             extents, strides = [*extents, 1], [*strides, 0]
         elif isinstance(item, Span):
-            start, extent = _with_extent(item, view.sizes[axis := len(indices)])
-            extents, strides = [*extents, extent], [*strides, view.strides[axis]]
-            indices.append(Span(builder.settled("start", start), extent))
+            span = _with_extent(item, view.sizes[axis := len(indices)])
+            extents, strides = [*extents, span.extent], [*strides, view.strides[axis]]
+            indices.append(span)
         else:
-            indices.append(builder.settled("index", item))
+            indices.append(item)
     is_inside, corner, of_spans = dataclasses.replace(view, taken=()).reach(builder, tuple(indices), use)
     left = iter(of_spans)
     rows, columns = (next(left) if item else 1 for item in items if item is None or isinstance(item, Span))
