@@ -12,7 +12,7 @@ from hpex_hidet import functional
 from hpex_hidet.compiler import _nodes as nodes
 from hpex_hidet.compiler._heads import Matrices, arranged, fit_our_op, keys_and_values
 from hpex_hidet.compiler._products import subscripts
-from hpex_hidet.compiler._replacement import Replacement, Step, stand_in
+from hpex_hidet.compiler._replacement import Replacement, Step, stand_in, stand_in_under_autocast
 from hpex_hidet.compiler._scores import LEAST_FILL, Scores, scores_of
 from hpex_hidet.compiler._triangles import triangles
 
@@ -20,6 +20,13 @@ from hpex_hidet.compiler._triangles import triangles
 @stand_in
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any], dtype: torch.dtype) -> Tensor:
     return functional.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, **options)
+
+
+@stand_in_under_autocast
+def autocast_mask(mask: Tensor) -> Tensor:
+    """Autocast rounds the mask of torch's op too. The lowest float32 becomes -inf, and a row of those gives zeros."""
+    is_rounded = mask.is_floating_point() and torch.is_autocast_enabled(mask.device.type)
+    return mask.to(torch.get_autocast_dtype(mask.device.type)) if is_rounded else mask
 
 
 def _with_future(hidden: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -46,6 +53,11 @@ def regrouped(x: Tensor, leading: Sequence[int]) -> Tensor:
     return x.reshape(*leading, *x.shape[-2:])
 
 
+@stand_in
+def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
 def _is_causal(mask: Node, q: Matrices, k: Matrices, coefficient: float = 1, least: float = LEAST_FILL) -> bool:
     """For a mask that is True where a query may look, or one that is added with this coefficient."""
     if not (found := triangles(mask, q.shape[-2], k.shape[-2])):
@@ -63,6 +75,7 @@ def _called(root: Node) -> Iterator[Replacement]:
         return
     if mask and _is_causal(mask, q, k):
         mask, causal = None, True
+    mask = mask and Step(autocast_mask, mask)
     keys, values, grouped = keys_and_values(q, k, v)
     options = dict(dropout_p=dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped or given["enable_gqa"])
     step = Step(attention, q.step(), keys, values, mask, options, nodes.value(root).dtype)
@@ -93,10 +106,8 @@ def _queries_and_keys(product: Node) -> tuple[Matrices, Matrices] | None:
     if not (letters := subscripts(product)):
         return None
     *operands, result = letters
-    channel, pairs = (
-        "".join(set("".join(operands)) - set(result)),
-        [*zip((given["left"], given["right"]), operands, strict=True)],
-    )
+    channel = "".join(set("".join(operands)) - set(result))
+    pairs = [*zip((given["left"], given["right"]), operands, strict=True)]
     for queries, keys in pairs, pairs[::-1]:
         if len(result) >= 2 and len(channel) == 1:
             q = Matrices.by_letters(*queries, result[:-1] + channel)
@@ -154,11 +165,15 @@ def _frames(found: Scores, weights: Node, *operands: Matrices) -> tuple[list[int
     )
     frame, *others = found.frames or [last]
     inner, outer = _spelled(frame), _spelled(last)
-    return (
-        None
-        if not is_whole or any(other != frame for other in others) or inner is None or outer is None
-        else (inner, outer)
-    )
+    if not is_whole or any(other != frame for other in others) or inner is None or outer is None:
+        return None
+    return inner, outer
+
+
+def _working_dtype(root: Node, product: Node, q: Matrices, k: Matrices) -> torch.dtype:
+    """The result's, unless that would round queries or keys that the model multiplies as they are."""
+    dtypes = {nodes.value(node).dtype for node in (root, nodes.unwidened(q.node), nodes.unwidened(k.node))}
+    return torch.float32 if len(dtypes) > 1 and nodes.value(product).dtype is torch.float32 else nodes.value(root).dtype
 
 
 def _one_op(root: Node, weights: Node, v: Matrices, found: Scores) -> Replacement | None:
@@ -177,15 +192,9 @@ def _one_op(root: Node, weights: Node, v: Matrices, found: Scores) -> Replacemen
         queries = Step(operation, queries, factor)
     function, mask, causal = masking
     options = dict(dropout_p=found.dropout_p, is_causal=causal, enable_gqa=grouped, softcap=found.softcap)
-    step = Step(
-        function,
-        queries,
-        keys,
-        values,
-        mask,
-        {**options, "scale": found.scale * q_scale * k_scale},
-        nodes.value(root).dtype,
-    )
+    options["scale"] = found.scale * q_scale * k_scale
+    step = Step(function, queries, keys, values, mask, options, dtype := _working_dtype(root, found.product, q, k))
+    step = step if dtype is nodes.value(root).dtype else Step(narrowed, step, nodes.value(root).dtype)
     step = Step(regrouped, step, frames[1]) if frames else step
     return Replacement("written-out attention", step, passed, draws=bool(found.dropout_p))
 

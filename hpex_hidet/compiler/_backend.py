@@ -10,6 +10,7 @@ from torch._inductor import config, list_mode_options, list_options
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
+from hpex_hidet.compiler._direct_calls import call_ops_directly
 from hpex_hidet.compiler._rewrite import rewrite
 
 
@@ -25,6 +26,7 @@ def backend(
     module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     chosen = rewrite(module, _inductors_options(mode, options or {}))
+    call_ops_directly()
     compiled: Any
     if chosen.get("max_autotune", config.max_autotune) or chosen.get("triton.cudagraphs", config.triton.cudagraphs):
         from hpex_hidet.compiler._modes import compile_graph

@@ -85,7 +85,7 @@ def put_in(root: Node, replacement: Replacement) -> list[Node]:
     for old, node in new.items():
         if nodes.is_written(old) and nodes.value(old).requires_grad:
             node = new[old] = _add(root, copied, node)
-        node.meta["example_value"] = nodes.value(old)
+        node.meta = dict(old.meta)
         old.replace_all_uses_with(node)
     for node in sorted(set(replacement.nodes), reverse=True):
         _erase(node)

@@ -15,9 +15,8 @@ from hpex_hidet.compiler._replacement import Step, stand_in
 @stand_in
 def arranged(x: Tensor, order: Sequence[int | None]) -> Tensor:
     """A permutation, in which None is a new axis."""
-    return x.permute([axis for axis in order if axis is not None])[
-        tuple(None if axis is None else slice(None) for axis in order)
-    ]
+    new_axes = tuple(None if axis is None else slice(None) for axis in order)
+    return x.permute([axis for axis in order if axis is not None])[new_axes]
 
 
 class Matrices(NamedTuple):
@@ -57,9 +56,8 @@ class Matrices(NamedTuple):
                     break
                 return Matrices(source, order).step(), nodes.value(source).shape[heads]
             if nodes.is_reshape(node) and (single := _before_expansion(node, source, heads)):
-                return Matrices(node, order).step(Step(torch.squeeze, single, heads + 1)), nodes.value(single).shape[
-                    heads
-                ]
+                once = Step(torch.squeeze, single, heads + 1)
+                return Matrices(node, order).step(once), nodes.value(single).shape[heads]
             if moved:
                 order = tuple(None if axis is None else moved[axis] for axis in order)
             elif not (nodes.is_copy(node) and nodes.value(node).itemsize >= nodes.value(source).itemsize):

@@ -16,7 +16,8 @@ from hpex_hidet.compiler._patterns import AnyOf, Op, Operand, Product, Reshaped,
 from hpex_hidet.compiler._products import layer_of
 from hpex_hidet.compiler._replacement import Replacement, Step, stand_in
 
-_NO_LABEL = -100
+_NO_LABEL = -(2**62)
+"""To ignore where the model ignores none. `gather` refuses -100, and so must we."""
 
 
 @stand_in

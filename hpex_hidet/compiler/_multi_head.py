@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from _hpex_kernels.attention.problem import MAX_HEAD
 from hpex_hidet.compiler import _nodes as nodes
-from hpex_hidet.compiler._attention import attention, attention_over_bias
+from hpex_hidet.compiler._attention import attention, attention_over_bias, autocast_mask
 from hpex_hidet.compiler._choice import reason_to_leave
 from hpex_hidet.compiler._products import linear
-from hpex_hidet.compiler._replacement import Replacement, Step, stand_in
+from hpex_hidet.compiler._replacement import Kind, Replacement, Step, stand_in
 
 _SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
 _UNUSUAL = "bias_k", "bias_v", "add_zero_attn", "use_separate_proj_weight", "static_k", "static_v"
@@ -67,21 +67,13 @@ def multi_head_attentions(root: Node) -> Iterator[Replacement]:
         return
     masks, is_written_out = (given["attn_mask"], given["key_padding_mask"]), bool(given["need_weights"])
     causal = bool(given["is_causal"]) and not masks[1] and not is_written_out  # when torch trusts the hint
-    mask = Step(one_bias, *masks, heads) if any(masks) and not causal else None
+    mask = Step(autocast_mask, Step(one_bias, *masks, heads)) if any(masks) and not causal else None
     inputs = given["query"], given["key"], given["value"]
     has_our_products = not reason_to_leave("linear", result.device, result.dtype)
     settings = heads, has_our_products, is_written_out, dict(dropout_p=dropout_p, is_causal=causal)
     inputs = (inputs[0], None, None) if len(set(inputs)) == 1 else inputs
-    step = Step(
-        multi_head_attention, *inputs, given["in_proj_weight"], given["in_proj_bias"], mask, settings, result.dtype
-    )
-    step = Step(
-        linear if has_our_products else torchs_linear,
-        step,
-        given["out_proj_weight"],
-        given["out_proj_bias"],
-        result.dtype,
-    )
-    yield Replacement(
-        "written-out attention" if is_written_out else "attention", step, [called, root], draws=bool(dropout_p)
-    )
+    first, last = ((given[f"{end}_proj_weight"], given[f"{end}_proj_bias"]) for end in ("in", "out"))
+    step = Step(multi_head_attention, *inputs, *first, mask, settings, result.dtype)
+    step = Step(linear if has_our_products else torchs_linear, step, *last, result.dtype)
+    kind: Kind = "written-out attention" if is_written_out else "attention"
+    yield Replacement(kind, step, [called, root], draws=bool(dropout_p))

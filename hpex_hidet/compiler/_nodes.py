@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.nn import functional
 
 Signature = Callable[..., dict[str, Any]]
@@ -109,7 +109,7 @@ class Call(NamedTuple):
 UNKNOWN = Call("", {})
 
 
-_UNUSUAL = "hpex_hidet_unusual"
+_UNUSUAL, _WRITTEN_UNSEEN = "hpex_hidet_unusual", "hpex_hidet_written_unseen"
 _ALTERING = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
     *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
@@ -130,6 +130,28 @@ def mark_unusual(graph: Graph) -> None:
     for node in graph.nodes:
         if _is_unusual(value(node)) or (isinstance(value(node), Tensor) and id(value(node)) in altered):
             node.meta[_UNUSUAL] = True
+
+
+def _writes_without_counting(node: Node) -> bool:
+    """A library's op or a Triton kernel need not raise the version of what it changes."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return "mutation" in node.target.__name__
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        return any(schema.is_mutable and not schema.name.startswith("aten") for schema in node.target._schemas.values())
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def mark_unseen_writes(graph: Graph) -> None:
+    """Those that a tensor's version does not show. A tensor's `data` counts its own."""
+    tensors, versions, written = [*filter(is_tensor, graph.nodes)], dict[int, int](), set[int]()
+    for node in tensors:
+        if versions.setdefault(storage(node), value(node)._version) != value(node)._version:
+            written.add(storage(node))
+    for node in filter(_writes_without_counting, graph.nodes):
+        written.update(map(storage, filter(is_tensor, node.all_input_nodes)))
+    for node in tensors:
+        if storage(node) in written:
+            node.meta[_WRITTEN_UNSEEN] = True
 
 
 def is_usual(node: Node) -> bool:
@@ -168,9 +190,13 @@ def storage(node: Node) -> int:
     return value(node).untyped_storage()._cdata
 
 
+def writes(node: Node) -> int | None:
+    """How often it changes in place anywhere in the graph, earlier or later. None if there is no telling."""
+    return None if _WRITTEN_UNSEEN in node.meta else value(node)._version
+
+
 def is_written(node: Node) -> bool:
-    """Whether it changes in place anywhere in the graph, earlier or later."""
-    return value(node)._version > 0
+    return writes(node) != 0
 
 
 def hint(number: Any) -> Any:
@@ -186,6 +212,12 @@ def static(number: Any) -> Any:
 
 def hints(sizes: Sequence[Any]) -> list[Any]:
     return [hint(size) for size in sizes]
+
+
+def are_same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    """In every call, with no guard. Equal hints are enough only where the graph broadcasts one against the other."""
+    pairs = zip(sizes, others, strict=True)
+    return len(sizes) == len(others) and all(statically_known_true(size == other) for size, other in pairs)
 
 
 def number(node: Any) -> float | None:
@@ -219,8 +251,10 @@ def is_copy(node: Any) -> bool:
 
 def may_bypass(node: Node, source: Node) -> bool:
     """Whether the source, read at any later time, still gives the node's values and gradient."""
-    is_unchanged = not (is_written(node) or is_written(source)) or value(node) is value(source)
-    return is_unchanged and value(node).requires_grad == value(source).requires_grad
+    if value(node) is value(source):
+        return True
+    # A view that was made under `no_grad` still says that it requires one.
+    return not (is_written(node) or is_written(source)) and value(node).is_leaf != value(source).requires_grad
 
 
 def unwidened(node: Any) -> Any:

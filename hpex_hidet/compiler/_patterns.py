@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from torch import Tensor
 from torch._inductor.pattern_matcher import (
     FailedMatch,
     Ignored,
@@ -242,26 +243,32 @@ class RowMean(PatternExpr):
 Share = Literal["first", "second", "even", "odd"]
 
 
+def _share_of(whole: Tensor, part: Tensor) -> Share | None:
+    half, step, offset = part.shape[-1], whole.stride(-1), part.storage_offset() - whole.storage_offset()
+    if not nodes.are_same(whole.shape[:-1], part.shape[:-1]) or whole.shape[-1] != 2 * half or step == 0:
+        return None
+    steps = zip(part.shape[:-1], part.stride(), whole.stride(), strict=False)
+    if whole.dtype is not part.dtype or any(size != 1 and own != other for size, own, other in steps):
+        return None
+    places: dict[Share, Any] = dict(
+        first=(0, step), second=(half * step, step), even=(0, 2 * step), odd=(step, 2 * step)
+    )
+    return next((share for share, place in places.items() if place == (offset, part.stride(-1))), None)
+
+
 def half_of(node: Any) -> tuple[Node, Share] | None:
     """The tensor of whose channels this is a view of half. Its place in memory tells which, however it was cut."""
     if not nodes.is_float(node) or not (part := nodes.value(node)).dim() or nodes.is_written(node):
         return None
-    source = node
+    view = source = node
     while (call := nodes.read(source)).name in nodes.VIEWS.split() and isinstance(source := call.input, Node):
         if not nodes.is_tensor(source):  # the pieces of a split
             continue
-        if nodes.storage(source) != nodes.storage(node) or not nodes.may_bypass(node, source):
+        if nodes.storage(source) != nodes.storage(node) or not nodes.may_bypass(view, source):
             return None
-        whole, half = nodes.value(source), part.shape[-1]
-        if nodes.hints(whole.shape) == nodes.hints([*part.shape[:-1], 2 * half]):
-            steps = zip(part.shape[:-1], part.stride(), whole.stride(), strict=False)
-            is_alike = whole.shape[-1] == 2 * half and all(size == 1 or own == other for size, own, other in steps)
-            step, offset = whole.stride(-1), part.storage_offset() - whole.storage_offset()
-            places: dict[Share, Any] = dict(first=(0, 1), second=(half, 1), even=(0, 2), odd=(1, 2))
-            for share, (start, stride) in places.items():
-                if is_alike and step != 0 and part.stride(-1) == stride * step and offset == start * step:
-                    return source, share
-            return None
+        view, whole = source, nodes.value(source)
+        if nodes.hints(whole.shape) == nodes.hints([*part.shape[:-1], 2 * part.shape[-1]]):
+            return (source, share) if (share := _share_of(whole, part)) else None
     return None
 
 

@@ -24,9 +24,8 @@ def subscripts(node: Node) -> list[str] | None:
     if not isinstance(given["equation"], str) or "->" not in (equation := given["equation"].replace(" ", "")):
         return None
     spare, found = "".join(letter for letter in string.ascii_letters if letter not in equation), []
-    for letters, tensor in zip(
-        equation.replace("->", ",").split(","), (given["left"], given["right"], node), strict=True
-    ):
+    tensors = given["left"], given["right"], node
+    for letters, tensor in zip(equation.replace("->", ",").split(","), tensors, strict=True):
         hidden = nodes.value(tensor).dim() - len(letters.replace("...", ""))
         found.append(letters.replace("...", spare[len(spare) - hidden :]))
     return found if all(len(set(letters)) == len(letters) for letters in found) else None

@@ -26,6 +26,11 @@ Result = TypeVar("Result")
 STAND_INS: set[Callable[..., Any]] = set()
 
 
+def stand_in_under_autocast(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    STAND_INS.add(function)
+    return function
+
+
 def stand_in(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Marks a function that graphs may call, and that takes any strides. AOTAutograd traces it down to our ops.
 
@@ -37,8 +42,7 @@ def stand_in(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
         with torch._C._DisableAutocast():
             return function(*arguments, **keywords)
 
-    STAND_INS.add(without_autocast)
-    return without_autocast
+    return stand_in_under_autocast(without_autocast)
 
 
 class Step:

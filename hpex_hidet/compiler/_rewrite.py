@@ -6,12 +6,13 @@ since tracing it to ATen once more would slow down each compile that Inductor's 
 
 import functools
 import hashlib
+import math
 import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
@@ -21,7 +22,7 @@ from hpex_hidet._runtime import settings
 from hpex_hidet._runtime.isolation import one_line
 from hpex_hidet.compiler import _nodes as nodes
 from hpex_hidet.compiler._attention import attentions
-from hpex_hidet.compiler._choice import reason_to_leave
+from hpex_hidet.compiler._choice import reason_to_leave, size_of
 from hpex_hidet.compiler._editing import keep_layout, put_in, tidy
 from hpex_hidet.compiler._gates import gates
 from hpex_hidet.compiler._losses import losses
@@ -41,6 +42,12 @@ _WRAPPERS = {"tag_activation_checkpoint", "invoke_subgraph", "wrap", "cond"}
 """The ops whose graphs are parts of the model, unlike FlexAttention's."""
 _DIFFERENTIATORS = re.compile(r"_(grad|jvp|vmap)_increment_nesting|_enter_dual_level|grad")
 """A graph that calls one of these may need second derivatives, which our ops do not have."""
+
+
+class _Options(NamedTuple):
+    keeps_random: bool
+    is_replayed: bool
+    """Then a call costs no Python, and none is too small."""
 
 
 def _name(node: Node) -> str:
@@ -67,18 +74,20 @@ def _place(node: Node) -> str:
     return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
 
-def _reason_to_leave(root: Node, replacement: Replacement, keeps_random: bool) -> str:
-    if replacement.draws and keeps_random:
+def _reason_to_leave(root: Node, replacement: Replacement, options: _Options) -> str:
+    if replacement.draws and options.keeps_random:
         return "fallback_random asks for torch's random numbers"
-    held = nodes.value(root)
-    return obstacle(root, replacement) or reason_to_leave(replacement.kind, held.device, held.dtype)
+    if reason := obstacle(root, replacement):
+        return reason
+    held, size = nodes.value(root), math.inf if options.is_replayed else size_of(root, replacement)
+    return reason_to_leave(replacement.kind, held.device, held.dtype, size)
 
 
-def _offers(root: Node, recognisers: Sequence[Recogniser], keeps_random: bool) -> Iterator[tuple[Replacement, Entry]]:
+def _offers(root: Node, recognisers: Sequence[Recogniser], options: _Options) -> Iterator[tuple[Replacement, Entry]]:
     for recognise in recognisers:
         try:
             for one in recognise(root):
-                yield one, Entry(one.kind, _place(root), _reason_to_leave(root, one, keeps_random))
+                yield one, Entry(one.kind, _place(root), _reason_to_leave(root, one, options))
         except Exception as error:  # it has only read the graph, which Inductor can still compile
             if settings.strict():
                 raise
@@ -87,15 +96,16 @@ def _offers(root: Node, recognisers: Sequence[Recogniser], keeps_random: bool) -
             )
 
 
-def _rewrite_graph(graph: Graph, keeps_random: bool) -> list[Entry]:
+def _rewrite_graph(graph: Graph, options: _Options) -> list[Entry]:
     nodes.mark_unusual(graph)
+    nodes.mark_unseen_writes(graph)
     tidy(graph)
     entries, results, left = list[Entry](), list[Node](), list[tuple[Entry, set[Node]]]()
     for recognisers in _SWEEPS:
         for root in reversed(list(graph.nodes)):  # so that the largest pattern is met first
             if root._erased or not nodes.is_float(root):
                 continue
-            for replacement, entry in _offers(root, recognisers, keeps_random):
+            for replacement, entry in _offers(root, recognisers, options):
                 if not entry.reason:
                     entries.append(entry)
                     results += put_in(root, replacement)
@@ -120,9 +130,10 @@ def _version() -> str:
 
 def rewrite(module: GraphModule, options: dict[str, Any]) -> dict[str, Any]:
     """Changes the module in place. From the options that are meant for Inductor, it gives those that it must get."""
-    entries = []
+    entries, is_replayed = [], options.get("triton.cudagraphs", config.triton.cudagraphs)
+    chosen = _Options(options.get("fallback_random", config.fallback_random), is_replayed)
     for part in _graphs(module):
-        entries += _rewrite_graph(part.graph, options.get("fallback_random", config.fallback_random))
+        entries += _rewrite_graph(part.graph, chosen)
         part.recompile()
     record(entries)
     # Inductor's caches pass over a graph that calls a function which is not listed here, and they hash this list.

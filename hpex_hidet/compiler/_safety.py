@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
@@ -39,17 +38,9 @@ def _storages(inputs: Collection[Node]) -> set[int]:
 
 
 def _written_by(node: Node) -> set[int]:
-    if is_pure(node):
-        return set()
-    is_opaque = isinstance(node.target, (torch._ops.HigherOrderOperator, torch._ops.OpOverloadPacket))
-    may_write_all = is_opaque or (node.op == "call_method" and is_mutation_op(node)) or _is_mutable_op(node)
-    return _storages(
-        [one for one in node.all_input_nodes if may_write_all or (nodes.is_tensor(one) and nodes.is_written(one))]
-    )
-
-
-def _is_mutable_op(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    inputs = [] if is_pure(node) else [*filter(nodes.is_tensor, node.all_input_nodes)]
+    is_opaque = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return _storages([one for one in inputs if is_opaque or nodes.is_written(one)])
 
 
 def _can_move(root: Node, going: set[Node], second: Node | None) -> bool:

@@ -125,10 +125,8 @@ def _before_copies(node: Node, found: Scores) -> tuple[Node, Scores]:
         shape, earlier = (nodes.value(one).shape for one in (node, source))
         if nodes.hints(shape[-2:]) != nodes.hints(earlier[-2:]) or shape[-2:] != earlier[-2:]:
             break
-        node, found = (
-            source,
-            found.past(node, is_regrouped=found.is_regrouped or nodes.hints(shape) != nodes.hints(earlier)),
-        )
+        is_regrouped = found.is_regrouped or not nodes.are_same(shape, earlier)
+        node, found = source, found.past(node, is_regrouped=is_regrouped)
     return node, found
 
 
@@ -145,11 +143,10 @@ def _follow(node: Node, found: Scores) -> Iterator[Scores]:
             biases = *found.biases, (given["input"], found.scale * beta)
             yield found.framed(node, product=node, scale=found.scale * alpha, biases=biases)
     elif len(found.frames) <= _MOST_MASKS:
+        shape = nodes.hints(nodes.value(node).shape)
         for earlier, further in _steps_back(node, found):
             # A mask that widened the scores would need more than one result for each query.
-            if nodes.is_float(earlier) and nodes.hints(nodes.value(earlier).shape) == nodes.hints(
-                nodes.value(node).shape
-            ):
+            if nodes.is_float(earlier) and nodes.hints(nodes.value(earlier).shape) == shape:
                 yield from _follow(earlier, further)
 
 

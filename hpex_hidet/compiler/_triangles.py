@@ -155,7 +155,7 @@ def _triangles(node: Any, is_overwritten: bool = False) -> Triangles | None:
         return Triangles(constant, constant)
     if not nodes.is_tensor(node) or not (call := nodes.read(node)).name:
         return None
-    if not is_overwritten and nodes.value(node)._version != _writes_before(node):  # something else changes it
+    if not is_overwritten and nodes.writes(node) != _writes_before(node):  # something else changes it
         return None
     found = _of_call(node, call)
     return found and _rounded(found, nodes.value(node).dtype)

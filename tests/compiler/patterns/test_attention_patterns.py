@@ -100,7 +100,14 @@ def spoilt_triangle(s):
     return s.masked_fill(mask == 0, -INF)
 
 
+def triangle_with_other_data(s):
+    mask = ones(s).tril()
+    mask.data[0] = 1
+    return s.masked_fill(mask == 0, -INF)
+
+
 NOT_CAUSAL = {
+    "changed through its data": triangle_with_other_data,
     "one key ahead": lambda s: s.masked_fill(ones(s).tril(1) == 0, -INF),
     "backwards": lambda s: s.masked_fill(ones(s).tril().T == 0, -INF),
     "changed through a view": spoilt_triangle,
@@ -222,6 +229,36 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left_alone(name):
     assert replaced_in(NEAR_MISSES[name], *operands()) == {}
+
+
+def narrows_its_weights(q, k, v):
+    return (q @ k.mT).softmax(-1).to(v.dtype) @ v
+
+
+def ends_under_autocast(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    with torch.autocast("cpu"):
+        return weights @ v
+
+
+@pytest.mark.parametrize(
+    ("attention", "dtype"), [(narrows_its_weights, torch.bfloat16), (ends_under_autocast, torch.float32)]
+)
+def test_scores_in_float32_stay_so_beside_narrower_values(attention, dtype):
+    q, k, v = operands()
+    assert replaced_in(attention, 4 * q, 4 * k, v.to(dtype)) == WRITTEN_OUT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inner", ["eager", "aot_eager"])
+def test_autocast_rounds_the_mask_of_torchs_op(inner):
+    def attention(q, k, v, mask):
+        with torch.autocast("cpu"):
+            return F.scaled_dot_product_attention(q, k, v, mask)
+
+    arguments = *operands(), torch.zeros(5, 5).index_fill(0, torch.tensor(2), torch.finfo(torch.float32).min)
+    torch.testing.assert_close(rewritten(attention, inner)(*arguments)[:, :, 2], attention(*arguments)[:, :, 2])
+    assert compiler.report().replaced == {"attention": 1}
 
 
 def with_dropout(q, k, v):

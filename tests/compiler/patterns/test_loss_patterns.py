@@ -102,6 +102,12 @@ def test_a_slice_of_the_classes_keeps_the_layer_apart():
     assert replaced_in(head, *operands()) == {"linear": 1, "cross_entropy": 1}
 
 
+def test_a_loss_that_gathers_ignores_no_label():
+    compiled = rewritten(lambda z, t: -z.log_softmax(1).gather(1, t[:, None]).mean())
+    with pytest.raises(Exception, match=r"target must be a class.* got -100"):
+        compiled(normal(2, CLASSES), torch.tensor([1, -100]))
+
+
 NEAR_MISSES = {
     "no logarithm": lambda z, t: F.nll_loss(z.softmax(1), t),
     "a softmax over the batch": lambda z, t: F.nll_loss(z.log_softmax(0), t),

@@ -83,6 +83,41 @@ def test_a_norm_that_is_disturbed_is_left(norm):
     assert replaced_in(norm, normal(3, WIDTH)) == {}
 
 
+_library = torch.library.Library("test_rewriting", "DEF")
+_library.define("negate_(Tensor(a!) x) -> ()")
+_library.impl("negate_", lambda x: x.data.__setitem__(..., -x), "CompositeExplicitAutograd")
+
+
+@pytest.mark.parametrize("negate", [lambda x: x.data.neg_(), lambda x: torch.ops.test_rewriting.negate_(x)])
+def test_a_change_that_no_version_shows_is_seen(negate):
+    def norm(x):
+        wide = (narrow := x.detach().bfloat16()).float()
+        negate(narrow)
+        return wide * scale_of(wide)
+
+    assert replaced_in(norm, normal(3, WIDTH)) == {"rms_norm": 1}
+
+
+def test_a_view_that_was_made_without_a_gradient_passes_none_on():
+    def gate(x):
+        with torch.no_grad():
+            first = x[:, :WIDTH]
+        return F.silu(first) * x[:, WIDTH:]
+
+    assert replaced_in(gate, normal(3, 2 * WIDTH)) == {"gate": 1}
+
+
+def test_a_slice_that_is_whole_in_the_first_call_is_still_a_slice():
+    def gate(buffer, tokens):
+        return F.silu(buffer[: len(tokens), :WIDTH]) * buffer[: len(tokens), WIDTH:]
+
+    compiled, buffer = rewritten(gate), torch.randn(9, 2 * WIDTH)
+    torch._dynamo.maybe_mark_dynamic(all_tokens := torch.ones(9), 0)
+    for tokens in all_tokens, torch.ones(4):
+        torch.testing.assert_close(compiled(buffer, tokens), gate(buffer, tokens))
+    assert compiler.report().replaced == {"gate": 1}
+
+
 @pytest.mark.parametrize("inner", quick_first(["aot_eager", "eager"]))
 def test_what_our_ops_save_may_change_afterwards(inner):
     def changes(x):
@@ -134,8 +169,32 @@ def test_a_gpu_keeps_what_torch_does_faster(monkeypatch):
     assert ours() == ["written-out attention"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"),
+    [
+        (3, {}, set()),
+        (3, {"triton.cudagraphs": True}, {"rms_norm", "linear", "activation"}),
+        (512, {}, {"activation"}),
+        (4096, {}, {"rms_norm", "linear", "activation"}),
+    ],
+)
+def test_a_call_that_is_too_small_to_gain_is_left_unless_it_is_replayed(rows, options, expected, monkeypatch):
+    def layer(x, w):
+        return F.gelu(x * scale_of(x) @ w)
+
+    monkeypatch.delenv("HPEX_HIDET_STRICT")
+    compiled, w = rewritten(layer, options=options), torch.randn(WIDTH, WIDTH) / 8
+    torch._dynamo.mark_dynamic(first := torch.randn(rows, WIDTH), 0)
+    for x in first, torch.randn(5, WIDTH), torch.randn(5000, WIDTH):  # one graph serves them all
+        torch.testing.assert_close(compiled(x, w), layer(x, w))
+    report = compiler.report()
+    assert report.replaced == dict.fromkeys(expected, 1) and (report.replaced + report.left).total() == 3
+    assert ("too small to gain" in str(report)) == (len(expected) < 3)
+
+
 def test_a_recogniser_that_fails_costs_only_its_own_pattern(monkeypatch):
     monkeypatch.delenv("HPEX_HIDET_STRICT")
+    monkeypatch.setattr(_choice, "_LEAST_SIZES", {})
     monkeypatch.setattr("hpex_hidet.compiler._gates.half_of", lambda node: 1 / 0)
     with pytest.warns(UserWarning, match=r"leaves test_rewriting.py:\d+ to Inductor, as reading it raised"):
         assert replaced_in(block, *operands()).keys() == IN_BLOCK.keys() - {"gate"}

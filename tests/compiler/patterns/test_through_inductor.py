@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from helpers import run_python
 from hpex_hidet import compiler
+from hpex_hidet._ops._core.shortcuts import Shortcuts
 from hpex_hidet.compiler import _backend
 
 pytestmark = pytest.mark.slow
@@ -63,6 +64,20 @@ def test_a_checkpoint_drops_the_same_weights_again_with_dynamic_shapes():
         assert (weights == 0).any()
         torch.testing.assert_close(v.grad, weights.mT)
     assert compiler.report().replaced == {"written-out attention": 1}
+
+
+def test_inductors_code_calls_our_ops_past_the_dispatcher_in_a_branch_too():
+    def branches(x, flag):
+        return torch.cond(flag, F.gelu, lambda x: F.rms_norm(x, (32,)), (F.layer_norm(x, (32,)),))
+
+    compiled, x = torch.compile(branches, backend="hpex_hidet"), torch.randn(3, 32)
+    for flag in map(torch.tensor, (True, False)):
+        compiled(x, flag)
+        with mock.patch.object(Shortcuts, "find", autospec=True, side_effect=Shortcuts.find) as find:
+            for _ in range(3):
+                find.reset_mock()
+                torch.testing.assert_close(compiled(x, flag), branches(x, flag))
+        assert not find.called
 
 
 class ThreeBuckets(nn.Module):
