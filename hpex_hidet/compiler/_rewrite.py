@@ -96,6 +96,15 @@ def _offers(root: Node, recognisers: Sequence[Recogniser], options: _Options) ->
             )
 
 
+def _still_left(offers: list[tuple[Entry, set[Node]]]) -> Iterator[Entry]:
+    """Those of which no part was replaced later. Of any that overlap, the first speaks for all."""
+    reported: set[Node] = set()
+    for entry, own in offers:
+        if not (own & reported or any(node._erased for node in own)):
+            reported |= own
+            yield entry
+
+
 def _rewrite_graph(graph: Graph, options: _Options) -> list[Entry]:
     nodes.mark_unusual(graph)
     nodes.mark_unseen_writes(graph)
@@ -110,12 +119,11 @@ def _rewrite_graph(graph: Graph, options: _Options) -> list[Entry]:
                     entries.append(entry)
                     results += put_in(root, replacement)
                     break
-                if not any(seen.intersection(replacement.nodes) for _, seen in left):
-                    left.append((entry, set(replacement.nodes)))
+                left.append((entry, set(replacement.nodes)))
     for node in results:
         if not node._erased:
             keep_layout(node)
-    return entries + [entry for entry, seen in left if not any(node._erased for node in seen)]
+    return [*entries, *_still_left(left)]
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from helpers import property_test, quick_first
+from hpex_hidet import compiler
 from rewriting import normal, replaced_in, rewritten
 
 WIDTH, CLASSES = 8, 11
@@ -100,6 +101,12 @@ def test_a_slice_of_the_classes_keeps_the_layer_apart():
         return F.cross_entropy(flat(F.linear(x, w, b)[..., 1:]), target.view(-1) // 2)
 
     assert replaced_in(head, *operands()) == {"linear": 1, "cross_entropy": 1}
+
+
+def test_a_loss_that_is_left_is_reported_beside_its_replaced_layer(monkeypatch):
+    monkeypatch.setenv("HPEX_HIDET_TORCH_OPS", "cross_entropy")
+    assert replaced_in(lambda x, w, b, target: LOSSES[0](F.linear(x, w, b), target), *operands()) == {"linear": 1}
+    assert compiler.report().left == {"cross_entropy": 1}
 
 
 def test_a_loss_that_gathers_ignores_no_label():
