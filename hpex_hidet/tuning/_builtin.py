@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import _hpex_kernels
-from _hpex_kernels.kernel import Kernel, Target, ceil_div
+from _hpex_kernels.kernel import LARGER_THAN_CACHE, Kernel, Target, ceil_div
 from hpex_hidet._bench import clocks
 from hpex_hidet._ops._core import catalog, comparison
 from hpex_hidet._ops._core.replay import Replay
@@ -76,9 +76,19 @@ class BuiltinSubject:
     def parts(self) -> int:
         return self.call.replay.parts
 
+    @property
+    def _space(self) -> Sequence[Any]:
+        return KERNELS[self.kernel_name].space(self.problem, self.target)
+
+    @property
+    def unfair(self) -> list[int]:
+        """Storing a small output past the cache is fast, but whatever reads it then has to go to memory."""
+        if self.call.replay.nbytes >= LARGER_THAN_CACHE:
+            return []
+        return [number for number, one in enumerate(self._space) if number and getattr(one, "streams_from", None) == 0]
+
     def build(self, number: int) -> Build:
-        kernel: Any = KERNELS[self.kernel_name]
-        return Build(kernel, self.problem, kernel.space(self.problem, self.target)[number], self.target)
+        return Build(KERNELS[self.kernel_name], self.problem, self._space[number], self.target)
 
     def compile(self, number: int) -> None:
         compiler.compiled(self.build(number))

@@ -19,6 +19,7 @@ from hpex_hidet.tuning._search import Samples
 
 _FIRST_SECONDS = 600  # for the reference and the default, before anything is known of the call's cost
 _LEAST_SECONDS, _PATIENCE = 10, 30  # a challenger hangs if it takes this long, and this many times the default's time
+_UNFAIR = "it would gain at the next kernel's cost"
 
 
 class Abandoned(Exception):
@@ -36,7 +37,7 @@ class Contest:
         self._job, self._subject, self._worker, self._file = job, job.subject, worker, file
         self._budget, self._tell, self._end = budget, tell, budget.spent() + seconds
         self.space, self.turn_seconds = job.space, math.nan
-        self._losses: dict[int, tuple[Any, str]] = {}
+        self._losses: dict[int, tuple[Any, str]] = dict.fromkeys(job.subject.unfair, ("not run", _UNFAIR))
         self._samples: dict[int, list[float]] = defaultdict(list)
         self._check_seconds: dict[int, float] = {}
         self._is_open = False
@@ -56,7 +57,7 @@ class Contest:
         self._check(0)
 
     def admit(self, numbers: Sequence[int]) -> list[int]:
-        self._compile(numbers)
+        self._compile(self._still_in(numbers))
         for number in self._still_in(numbers):
             self._check(number)
         return self._still_in(numbers)

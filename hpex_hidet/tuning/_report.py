@@ -52,6 +52,8 @@ class Case:
     """Of the whole op in PyTorch, if this run tuned the case."""
     share: float | None = None
     """Of the step's time if that was measured, and otherwise of all the kernels' time."""
+    parts: int = 1
+    """A call that is too large is timed on one of so many equal parts."""
 
     @property
     def tried(self) -> int:
@@ -102,8 +104,8 @@ class Report(Table):
     @property
     def speedup(self) -> float | None:
         """Of all the recorded calls together, in their kernels' time alone."""
-        default = sum(case.calls * (case.default_seconds or 0) for case in self.cases)
-        best = sum(case.calls * (case.seconds or case.default_seconds or 0) for case in self.cases)
+        default = sum(case.calls * case.parts * (case.default_seconds or 0) for case in self.cases)
+        best = sum(case.calls * case.parts * (case.seconds or case.default_seconds or 0) for case in self.cases)
         return default / best if default else None
 
     def _table(self) -> tuple[Sequence[str], Sequence[Sequence[str]]]:

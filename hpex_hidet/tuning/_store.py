@@ -38,9 +38,13 @@ def stamp_for(key: Key) -> float:
     return max(time.time(), math.nextafter(max(stored, default=0), math.inf))
 
 
+def _stem(key: Key) -> str:
+    digest = hashlib.sha256(repr(tuple(key)).encode()).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9]', '_', key.kernel)[:64]}-{digest[:16]}"
+
+
 def save(result: Result) -> None:
-    folder, digest = tuned.folder_for(result.key.device), hashlib.sha256(repr(tuple(result.key)).encode()).hexdigest()
-    stem = f"{re.sub(r'[^A-Za-z0-9]', '_', result.key.kernel)[:64]}-{digest[:16]}"
+    folder, stem = tuned.folder_for(result.key.device), _stem(result.key)
     own = folder / f"{stem}-{uuid.uuid4().hex[:12]}.json"
     folder.mkdir(parents=True, exist_ok=True)
     results.write(own, [result])
@@ -50,6 +54,23 @@ def save(result: Result) -> None:
             # Of two writers, each must come to the same view of which file goes.
             if [r.key for r in found] == [result.key] and (found[0].measured_at, file) < (result.measured_at, own):
                 file.unlink()
+
+
+def _skipped_file(key: Key) -> Path:
+    return tuned.folder_for(key.device) / "skipped" / f"{_stem(key)}.json"
+
+
+def note_skipped(result: Result) -> None:
+    """Keeps the default's time apart from the results, as the case may be worth tuning in another program."""
+    (file := _skipped_file(result.key)).parent.mkdir(parents=True, exist_ok=True)
+    results.write(file, [result])
+
+
+def seconds_when_skipped(key: Key) -> float | None:
+    try:
+        return next((result.seconds for result in results.read(_skipped_file(key)) if result.key == key), None)
+    except (OSError, UnreadableFile):  # it is only timed again
+        return None
 
 
 def everything() -> list[Result]:

@@ -37,6 +37,10 @@ class Subject(Protocol):
     def parts(self) -> int:
         """A call that is too large is timed on one of so many equal parts."""
 
+    @property
+    def unfair(self) -> Sequence[int]:
+        """The schedules that are not tried, as they would win their race at the next kernel's cost."""
+
     def compile(self, number: int) -> None:
         """Called from several threads at once. It leaves the program in the cache, or in the subject itself."""
 

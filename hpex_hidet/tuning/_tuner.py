@@ -4,8 +4,9 @@ import math
 import statistics
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import DEVNULL
@@ -22,7 +23,7 @@ from hpex_hidet.tuning import _search, _store
 from hpex_hidet.tuning._budget import Budget, OutOfTime
 from hpex_hidet.tuning._contest import Abandoned, Contest
 from hpex_hidet.tuning._recorder import Job, Wanted, costliest_first
-from hpex_hidet.tuning._report import LEAST_SHARE, Case, Report
+from hpex_hidet.tuning._report import LEAST_SHARE, Case, Report, Status
 from hpex_hidet.tuning._whole_step import LEAST_PAIRS, RealStep, StepGain
 
 USUAL_SECONDS = 40.0
@@ -42,15 +43,24 @@ class _Entry:
     job: Job
     case: Case
     turn_seconds: float = 0.0
+    result: Result | None = None
+    """What this run has stored."""
 
     @property
     def is_pending(self) -> bool:
         return self.case.status == "unfinished"
 
+    @property
+    def needs_timing(self) -> bool:
+        return self.case.status != "stored" and self.job.subject is not None and self.job.is_timeable
+
+    def store(self, result: Result, status: Status) -> None:
+        _store.save(result)
+        self.result, self.case = result, replace(_with_result(self.case, result), status=status)
+
     def seconds(self, each: float | None = None) -> float:
         """Of all its calls, if a timed one takes `each`, or else what it takes now."""
-        parts = self.job.subject.parts if self.job.subject else 1
-        return self.job.calls * parts * (each or self.case.seconds or self.case.default_seconds or 0.0)
+        return self.case.calls * self.case.parts * (each or self.case.seconds or self.case.default_seconds or 0.0)
 
     @property
     def least_seconds(self) -> float:
@@ -63,8 +73,8 @@ def _with_result(case: Case, result: Result) -> Case:
 
 
 def _untried(job: Job, wanted: Wanted) -> Case:
-    default = dict(job.space[0])
-    case = Case(job.key.kernel, job.label, job.key.device, job.calls, "unfinished", default, default)
+    default, parts = dict(job.space[0]), job.subject.parts if job.subject else 1
+    case = Case(job.key.kernel, job.label, job.key.device, job.calls, "unfinished", default, default, parts=parts)
     if job.obstacle:
         return replace(case, status="skipped", note=job.obstacle)
     return case if job.is_wanted(wanted) or not job.stored else replace(_with_result(case, job.stored), status="stored")
@@ -77,11 +87,38 @@ def _share_out(entries: Sequence[_Entry], step_seconds: float = 0.0) -> None:
             entry.case = replace(entry.case, share=entry.seconds() / total)
 
 
-def _store_result(entry: _Entry, verdict: _search.Verdict) -> None:
-    job, (number, seconds, default_seconds) = entry.job, verdict
-    result = Result(job.key, job.space[number], job.label, seconds, default_seconds, _store.stamp_for(job.key))
-    _store.save(result)
-    entry.case = replace(_with_result(entry.case, result), status="tuned" if number else "default")
+def _skip_the_small(entries: Sequence[_Entry]) -> None:
+    for entry in entries:
+        if entry.is_pending and entry.case.share is not None and entry.case.share < LEAST_SHARE:
+            entry.case = replace(entry.case, status="skipped")
+
+
+def _note_the_skipped(entries: Sequence[_Entry]) -> None:
+    for entry in entries:
+        if entry.case.status == "skipped" and (seconds := entry.case.default_seconds):
+            job = entry.job
+            _store.note_skipped(Result(job.key, job.space[0], job.label, seconds, seconds, time.time()))
+
+
+def _as_noted(entries: list[_Entry]) -> list[_Entry]:
+    """If all that is left was skipped before and is still too small, nothing need be timed again."""
+    noted = [replace(entry) for entry in entries]
+    for entry in noted:
+        if entry.needs_timing:
+            entry.case = replace(entry.case, default_seconds=_store.seconds_when_skipped(entry.job.key))
+    _share_out(noted)
+    _skip_the_small(noted)
+    return entries if any(entry.is_pending for entry in noted) else noted
+
+
+def _drop(entry: _Entry, is_slower: bool) -> None:
+    """Puts back what was stored before the run, unless that is the very pick, and it has slowed the step."""
+    assert entry.result
+    pick, earlier = entry.result, entry.job.stored
+    if not earlier or (is_slower and earlier.schedule == pick.schedule):
+        earlier = replace(pick, schedule=entry.job.space[0], seconds=pick.default_seconds)
+    # Only just later than the pick, so that what another process has stored since then still counts.
+    entry.store(replace(earlier, measured_at=math.nextafter(pick.measured_at, math.inf)), "dropped")
 
 
 def _medians_of_runs(values: Sequence[float], runs: int) -> list[float]:
@@ -119,18 +156,19 @@ class _Run:
         return [entry for entry in self._entries if entry.case.status == "tuned"]
 
     def _tune(self, entry: _Entry, seconds: float) -> None:
-        contest = self._contest(entry, "tuning", seconds)
+        job, contest = entry.job, self._contest(entry, "tuning", seconds)
         hints = [other.case.schedule for other in self._entries if other.case.kernel == entry.case.kernel]
         try:
             contest.begin()
-            verdict = self._search(contest, hints)
+            number, best, default = self._search(contest, [job.stored.schedule] if job.stored else hints)
         except Abandoned as reason:
             entry.case = replace(entry.case, status="failed", note=str(reason), candidates=contest.candidates())
             return
         entry.case = replace(
             entry.case, note="", candidates=contest.candidates(), torch_seconds=contest.torch_seconds()
         )
-        _store_result(entry, verdict)  # last, so that an interrupted run reports what it has stored
+        result = Result(job.key, job.space[number], job.label, best, default, _store.stamp_for(job.key))
+        entry.store(result, "tuned" if number else "default")  # last, so that an interrupted run reports what it stored
 
     def tune_each(self) -> None:
         """For calls that make up no program, so that none has a share."""
@@ -146,11 +184,6 @@ class _Run:
                 entry.case = replace(entry.case, status="failed", note=str(reason), candidates=contest.candidates())
             return
         entry.turn_seconds, entry.case = contest.turn_seconds, replace(entry.case, default_seconds=seconds)
-
-    def _skip_the_small(self) -> None:
-        for entry in self._pending():
-            if (entry.case.share or 0) < LEAST_SHARE:
-                entry.case = replace(entry.case, status="skipped")
 
     def _tune_by_share(self, end: float) -> None:
         """What one case leaves goes to the rest. Calls that are too long for their share pool theirs, and go last."""
@@ -199,19 +232,20 @@ class _Run:
                 note = f"the step could not be replayed: {reason}"
         if not (report.step and report.step.is_faster):
             for entry in picks:
-                _store_result(entry, _search.Verdict(0, *[entry.case.default_seconds or 0.0] * 2))
-                entry.case = replace(entry.case, status="dropped", note=note)
+                entry.case = replace(entry.case, note=note)
+                _drop(entry, is_slower=report.step is not None and report.step.most < 1)
 
     def tune_program(self, report: Report, function: Callable[[], object] | None) -> None:
         step = RealStep(function) if function else None  # while the child starts
         for entry in self._entries:
-            if entry.case.status != "stored" and entry.job.subject and entry.job.is_timeable:
+            if entry.needs_timing:
                 self._survey(entry)
         if step:
             step.time_again()
         _share_out(self._entries, step.seconds if step else 0.0)
         self._entries.sort(key=lambda entry: -entry.seconds())
-        self._skip_the_small()
+        _skip_the_small(self._entries)
+        _note_the_skipped(self._entries)
 
         spent = self._budget.spent()
         if self._budget.limit is not None:
@@ -221,7 +255,8 @@ class _Run:
         for_the_step = min(_REPLAY_SHARE * left, _MOST_REPLAY_SECONDS)
         if step:
             for_the_step = min(max(LEAST_PAIRS * step.pair_seconds, _STEP_SECONDS), left / 2)
-        self._tune_by_share(spent + left - for_the_step)
+        with suppress(OutOfTime):  # a real step is timed even then
+            self._tune_by_share(spent + left - for_the_step)
         if self._budget.limit is None and not self._picks():  # so far there is no step to time
             self._tune_by_share(spent + left)
         self._judge_picks(report, step, for_the_step)
@@ -255,6 +290,8 @@ def run(
     """After Ctrl-C the report still says what is finished. `step` makes the jobs' calls, and may be called freely."""
     entries, budget = [_Entry(job, _untried(job, wanted)) for job in costliest_first(jobs)], Budget(limit)
     try:
+        if is_program and wanted == "new":
+            entries = _as_noted(entries)
         if not any(entry.is_pending for entry in entries):
             return _share_out(entries if is_program else [])
         _store.check_writable()

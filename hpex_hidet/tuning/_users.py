@@ -94,7 +94,7 @@ class UserSubject:
     expected: list[Expected] | None
     """None if there is no reference, so that the default schedule's results stand for it."""
 
-    parts = 1
+    parts, unfair = 1, ()
 
     @property
     def label(self) -> str:

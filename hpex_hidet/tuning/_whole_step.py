@@ -57,7 +57,7 @@ class StepGain:
         if self.is_faster:
             return text
         verdict = "within this machine's noise" if self.speedup > 1 else "no faster"
-        return f"{text} That is {verdict}, so the picks are not kept."
+        return f"{text} That is {verdict}, so the picks are not kept. Only retuning tries them again."
 
 
 @contextmanager
@@ -95,6 +95,7 @@ class RealStep:
     def gain(self, picks: Collection[Key], seconds: float, tell: Callable[[str], None]) -> StepGain:
         """Each side goes first in every other pair, so that a steady drift favours neither."""
         pairs, last_start = list[Pair](), time.monotonic() + seconds - self.pair_seconds
+        self._function()  # it loads the picks, and one slow turn among a few would drop them
         while len(pairs) < LEAST_PAIRS or (len(pairs) < _MOST_PAIRS and time.monotonic() < last_start):
             tell(f"pair {len(pairs) + 1}")
             order = -1 if len(pairs) % 2 else 1

@@ -53,7 +53,7 @@ class Actor:
     roles_on_replay: list | None = None
     """What they are the third time that a process opens the subject."""
 
-    parts = 1
+    parts, unfair = 1, ()
 
     def job(self, calls=1):
         key = Key("stage", 1, "actor", "1", self.label, ())

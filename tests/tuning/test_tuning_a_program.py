@@ -1,5 +1,9 @@
 """How a run shares out its budget, and how it judges the whole step."""
 
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,14 +12,19 @@ from hpex_hidet import functional, tuning
 from hpex_hidet._bench import clocks
 from hpex_hidet._runtime import events, results
 from hpex_hidet.tuning import _search, _store, _tuner
+from hpex_hidet.tuning._budget import OutOfTime
 from hpex_hidet.tuning._whole_step import StepGain
-from tuning_helpers import Actor, jobs_of, own_results  # noqa: F401
+from tuning_helpers import Actor, jobs_of, own_results, store  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("own_results")
 
 
-def run(*jobs, budget=None, search=lambda track, hints: _search.Verdict(1, 1e-3, 2e-3), **options):
-    _tuner.run(jobs, report := tuning.Report(), budget, "new", search, **options)
+def pick_the_second(track, hints):
+    return _search.Verdict(1, 1e-3, 2e-3)
+
+
+def run(*jobs, budget=None, wanted="new", search=pick_the_second, **options):
+    _tuner.run(jobs, report := tuning.Report(), budget, wanted, search, **options)
     return report
 
 
@@ -36,6 +45,12 @@ def test_the_budget_goes_by_share_and_the_smallest_are_skipped():
     assert a.torch_seconds is None and b.torch_seconds
     assert {result.label for result in _store.everything()} == {"a", "b"}
     assert "under 1% of the time: 1," in str(report) and "Nothing changed" in str(report) and report.step is None
+
+    for job, result in zip(jobs, _store.everything(), strict=False):
+        job.stored = result
+    again = run(*jobs, search=pytest.fail)
+    assert sorted(case.status for case in again.cases) == ["skipped", "stored", "stored"] and again.seconds == 0
+    assert run(jobs[2], budget=1e-9).cases[0].status == "unfinished"  # alone, it is worth tuning
 
 
 @pytest.mark.slow
@@ -59,23 +74,96 @@ def test_a_pick_that_does_not_speed_up_the_replayed_step_is_dropped():
     assert [result.schedule for result in _store.everything()] == [{"part": 8}]
 
 
-@pytest.mark.parametrize(("seconds", "status"), [(0.5, "dropped"), pytest.param(0.1, "tuned", marks=pytest.mark.slow)])
-def test_the_real_step_decides_whether_the_picks_are_kept(seconds, status, monkeypatch):
-    def step():
-        functional.rms_norm(torch.ones(40, 64), (64,))
+def step():
+    functional.rms_norm(torch.ones(40, 64), (64,))
 
-    def clock(calls):
-        with recorded(events.Launched) as launches:
-            calls[0]()
-        return len(calls) * (0.3 if results.fields_of(launches[0].build.schedule) == job.space[0] else seconds)
 
-    [job] = jobs_of(step)
-    monkeypatch.setattr(clocks, "wall_time", clock)
-    monkeypatch.setattr(_tuner, "LEAST_SHARE", 0)
-    report = run(job, step=step)
-    assert report.cases[0].status == status and report.cases[0].share < 0.5
-    assert report.step.speedup == pytest.approx(0.3 / seconds) and not report.step.is_replay
-    assert clock([step]) == min(seconds, 0.3)
+def schedule_in_use():
+    with recorded(events.Launched) as launches:
+        step()
+    return results.fields_of(launches[0].build.schedule)
+
+
+@pytest.fixture
+def job_whose_picks_take(monkeypatch):
+    """By a made-up clock, on which the step takes 0.3 s with the default."""
+
+    def job_for(seconds):
+        def clock(calls):
+            return len(calls) * (0.3 if schedule_in_use() == job.space[0] else seconds)
+
+        [job] = jobs_of(step)
+        monkeypatch.setattr(clocks, "wall_time", clock)
+        monkeypatch.setattr(_tuner, "LEAST_SHARE", 0)
+        return job
+
+    return job_for
+
+
+def test_picks_that_slow_the_real_step_are_dropped(job_whose_picks_take):
+    report = run(job := job_whose_picks_take(0.5), step=step)
+    assert report.cases[0].status == "dropped" and report.cases[0].share < 0.5
+    assert report.step.speedup == pytest.approx(0.6) and not report.step.is_replay
+    assert schedule_in_use() == job.space[0]
+
+
+_IN_A_FRESH_PROCESS = """
+import torch
+from hpex_hidet import functional, tuning
+torch.set_num_threads({})
+[case] = tuning.tune(functional.rms_norm, torch.ones(40, 64), (64,)).cases
+print(case.status, case.schedule)
+"""
+
+
+@pytest.mark.slow
+def test_picks_that_speed_up_the_real_step_are_reported_and_reach_a_fresh_process(job_whose_picks_take):
+    report = run(job := job_whose_picks_take(0.1), step=step)
+    assert report.cases[0].status == "tuned" and "the speedup is 3.000x" in str(report) and report.step.is_faster
+    assert schedule_in_use() == job.space[1]
+    program = _IN_A_FRESH_PROCESS.format(torch.get_num_threads())
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"stored {job.space[1]}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("earlier", "seconds", "left"), [(2, 0.5, 2), (1, 0.3, 1), (1, 0.5, 0)])
+def test_a_dropped_pick_gives_way_to_the_earlier_one_unless_that_was_slower(
+    earlier, seconds, left, job_whose_picks_take
+):
+    store(job := job_whose_picks_take(seconds), job.space[earlier])
+    assert run(*jobs_of(step), wanted="all", step=step).cases[0].status == "dropped"
+    assert schedule_in_use() == job.space[left] and len(_store.everything()) == 1
+
+
+@pytest.mark.slow
+def test_a_dropped_pick_leaves_what_another_process_has_stored_since(job_whose_picks_take):
+    def step_beside_another_run():
+        for result in _store.everything():
+            if result.schedule == job.space[1]:
+                _store.save(replace(result, schedule=job.space[2], measured_at=_store.stamp_for(job.key)))
+
+    job = job_whose_picks_take(0.5)
+    assert run(job, step=step_beside_another_run).cases[0].status == "dropped"
+    assert schedule_in_use() == job.space[2]
+
+
+@pytest.mark.slow
+def test_the_real_step_is_timed_even_if_the_budget_has_run_out(job_whose_picks_take):
+    def search_once(track, hints):
+        if _store.everything():
+            raise OutOfTime
+        return pick_the_second(track, hints)
+
+    job, other = job_whose_picks_take(0.5), Actor([1, 1]).job()
+    job.calls = 10**6
+    report = run(job, other, budget=1000, search=search_once, step=step)
+    assert [case.status for case in report.cases] == ["dropped", "unfinished"]
+
+
+def test_only_a_large_call_tries_to_store_its_output_past_the_cache():
+    small, large = (jobs_of(functional.rms_norm, torch.ones(rows, 64), (64,))[0] for rows in (40, 1 << 16))
+    assert [small.space[number]["streams_from"] for number in small.subject.unfair] == [0, 0]
+    assert not large.subject.unfair
 
 
 def test_a_steps_gain_comes_with_its_uncertainty():
