@@ -120,7 +120,9 @@ class Report(Table):
         if counts["tuned"] or counts["stored"]:
             untimed = counts["tuned"] and any(case.share for case in self.cases)
             return [alone, "The run ended before it had timed the whole step."] if untimed else [alone]
-        if counts["default"] and not counts["dropped"]:
+        if counts["dropped"]:
+            return ["Nothing changed, as the picks were dropped."]
+        if counts["default"]:
             others = sum(case.tried - 1 for case in self.cases if case.status == "default")
             return [f"Nothing changed, as none of the {others} other schedules that ran was clearly over 2% faster."]
         return []

@@ -111,12 +111,13 @@ def _as_noted(entries: list[_Entry]) -> list[_Entry]:
     return entries if any(entry.is_pending for entry in noted) else noted
 
 
-def _drop(entry: _Entry, is_slower: bool) -> None:
+def _drop(entry: _Entry, note: str, is_slower: bool) -> None:
     """Puts back what was stored before the run, unless that is the very pick, and it has slowed the step."""
     assert entry.result
     pick, earlier = entry.result, entry.job.stored
     if not earlier or (is_slower and earlier.schedule == pick.schedule):
         earlier = replace(pick, schedule=entry.job.space[0], seconds=pick.default_seconds)
+    entry.case = replace(entry.case, note=note)
     # Only just later than the pick, so that what another process has stored since then still counts.
     entry.store(replace(earlier, measured_at=math.nextafter(pick.measured_at, math.inf)), "dropped")
 
@@ -218,10 +219,17 @@ class _Run:
                     totals[pair] += entry.seconds(each)
         return StepGain.of([*zip(befores, afters, strict=True)], is_replay=True)
 
+    def _promise(self) -> float:
+        """The share of the time that the picks should save, by their own races."""
+        return sum((entry.case.share or 0) * (1 - 1 / (entry.case.speedup or 1)) for entry in self._picks())
+
+    def _drop_picks(self, note: str, is_slower: bool = False) -> None:
+        for entry in self._picks():
+            _drop(entry, note, is_slower)
+
     def _judge_picks(self, report: Report, step: RealStep | None, seconds: float) -> None:
         if not (picks := self._picks()):
             return
-        note = ""
         if step:
             self._worker.close()  # its memory is the step's again
             report.step = step.gain([entry.job.key for entry in picks], seconds, self._teller("timing the step"))
@@ -229,11 +237,9 @@ class _Run:
             try:
                 report.step = self._replayed_gain(picks, seconds)
             except Abandoned as reason:
-                note = f"the step could not be replayed: {reason}"
-        if not (report.step and report.step.is_faster):
-            for entry in picks:
-                entry.case = replace(entry.case, note=note)
-                _drop(entry, is_slower=report.step is not None and report.step.most < 1)
+                return self._drop_picks(f"the step could not be replayed: {reason}")
+        if not report.step.is_faster:
+            self._drop_picks("", is_slower=report.step.most < 1)
 
     def tune_program(self, report: Report, function: Callable[[], object] | None) -> None:
         step = RealStep(function) if function else None  # while the child starts
@@ -257,8 +263,10 @@ class _Run:
             for_the_step = min(max(LEAST_PAIRS * step.pair_seconds, _STEP_SECONDS), left / 2)
         with suppress(OutOfTime):  # a real step is timed even then
             self._tune_by_share(spent + left - for_the_step)
-        if self._budget.limit is None and not self._picks():  # so far there is no step to time
-            self._tune_by_share(spent + left)
+        if self._budget.limit is None and self._pending() and self._promise() < LEAST_SHARE:
+            self._tune_by_share(spent + left)  # the step's time is better spent on them
+            if step and self._promise() < LEAST_SHARE:
+                self._drop_picks(f"the picks would save {self._promise():.1%} of the step, too little to measure")
         self._judge_picks(report, step, for_the_step)
 
 

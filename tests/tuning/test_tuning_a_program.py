@@ -160,6 +160,19 @@ def test_the_real_step_is_timed_even_if_the_budget_has_run_out(job_whose_picks_t
     assert [case.status for case in report.cases] == ["dropped", "unfinished"]
 
 
+@pytest.mark.slow
+def test_picks_that_promise_too_little_leave_the_steps_time_to_long_calls(monkeypatch):
+    def search(track, hints):
+        return _search.Verdict(int(len(track.space) == 2), 0.999, 1.0)
+
+    monkeypatch.setattr(_tuner, "USUAL_SECONDS", 10_000)
+    monkeypatch.setattr(_tuner, "_STEP_SECONDS", 10_000)
+    monkeypatch.setattr(_search, "LEAST_TURNS", 10_000)  # the long call needs over half of the time
+    report = run(Actor([1, 1], "short").job(900), Actor([550] * 3, "long").job(), search=search, step=step)
+    assert [case.status for case in report.cases] == ["dropped", "default"] and report.step is None
+    assert "too little to measure" in str(report) and "Nothing changed" in str(report)
+
+
 def test_only_a_large_call_tries_to_store_its_output_past_the_cache():
     small, large = (jobs_of(functional.rms_norm, torch.ones(rows, 64), (64,))[0] for rows in (40, 1 << 16))
     assert [small.space[number]["streams_from"] for number in small.subject.unfair] == [0, 0]
