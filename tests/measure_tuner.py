@@ -2,6 +2,7 @@
 
 python tests/measure_tuner.py step          tunes a SmolLM2-135M training step, and times it in a fresh process
 python tests/measure_tuner.py decoding      the same for generating, in bfloat16 or with --weights int4
+python tests/measure_tuner.py norm          the same for one large RMSNorm, forward and backward
 python tests/measure_tuner.py exhaustive    compares the tuner with an exhaustive search
 
 It shares your compiled kernels, and keeps its tuning results apart.
@@ -68,15 +69,30 @@ def decoding(given):
     return lambda: model.generate(prompt, min_new_tokens=64, max_new_tokens=64, do_sample=False, pad_token_id=0)
 
 
+def norm(given):
+    """On [2048, 4096] in float32. Both results are read, so that storing them past the cache is paid for."""
+    x, weight = (torch.randn(shape, device=PLACE, requires_grad=True) for shape in [(2048, 4096), 4096])
+    incoming = torch.randn_like(x)
+
+    def step():
+        (y := functional.rms_norm(x, (4096,), weight)).detach().sum()
+        torch.autograd.grad(y, (x, weight), incoming)[0].sum()
+
+    return step
+
+
+STEPS = {"step": training_step, "decoding": decoding, "norm": norm}
+
+
 def confirm(step, seconds):
     picks = [result.key for result in _store.everything() if result.seconds < result.default_seconds]
     if not picks:
         print("No pick was kept, so there is nothing to confirm.")
         return
-    step()
-    gain = RealStep(step).gain(picks, seconds, lambda activity: None)
+    (real := RealStep(step)).time_again()
+    gain = real.gain(picks, seconds, lambda activity: None)
     print(
-        f"In a fresh process the step takes {gain.default_seconds:.3f} s, and {len(picks)} picks gain "
+        f"In a fresh process the step takes {gain.default_seconds:.4f} s, and {len(picks)} picks gain "
         f"{gain.speedup:.3f}x ({gain.least:.3f}x to {gain.most:.3f}x, {gain.confidence:.0%}, {gain.pairs} pairs)"
     )
 
@@ -151,13 +167,13 @@ def exhaustive():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["step", "decoding", "exhaustive"])
+    parser.add_argument("what", choices=[*STEPS, "exhaustive"])
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--weights", choices=["int8", "int4"])
     parser.add_argument("--seconds", type=float, default=50, help="for which the fresh process times the step")
     parser.add_argument("--stage", choices=["tune", "confirm"], help=argparse.SUPPRESS)
     if (given := parser.parse_args()).stage:
-        step = (training_step if given.what == "step" else decoding)(given)
+        step = STEPS[given.what](given)
         return print(tuning.tune(step, repeatable=True)) if given.stage == "tune" else confirm(step, given.seconds)
     (kernels := cache.folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,7 @@ from hpex_hidet.tuning._search import median_bounds
 LEAST_PAIRS, _MOST_PAIRS = 4, 40
 _DOUBT = 0.025  # on each side
 _TURN_SECONDS = 0.25
+_SETTLING_TURNS, _SETTLING_SECONDS = 8, 1.0
 
 Pair = tuple[float, float]
 """The step's seconds without the picks, and with them."""
@@ -75,14 +76,21 @@ class RealStep:
     """A function that its owner allows to be called again and again."""
 
     def __init__(self, function: Callable[[], object]) -> None:
-        self._function, self._calls = function, 1
+        self._function, self.seconds = function, math.inf
         self.seconds = self._turn(())
-        if self.seconds < _TURN_SECONDS:  # the clock then leaves out one more call, which plans afresh
-            self._calls = max(int(_TURN_SECONDS / 4 / self.seconds), 2)
 
     def time_again(self) -> None:
         """The first calls are often slow, as the allocator is still taking memory from the system."""
-        self.seconds = min(self.seconds, self._turn(()))
+        end = time.monotonic() + _SETTLING_SECONDS
+        for _ in range(_SETTLING_TURNS):
+            self.seconds = min(self.seconds, self._turn(()))
+            if time.monotonic() > end:
+                break
+
+    @property
+    def _calls(self) -> int:
+        """In a turn. With several, the clock leaves out one more, which plans afresh."""
+        return max(int(_TURN_SECONDS / 4 / self.seconds), 2) if self.seconds < _TURN_SECONDS else 1
 
     @property
     def pair_seconds(self) -> float:

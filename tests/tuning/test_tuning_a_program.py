@@ -13,7 +13,7 @@ from hpex_hidet._bench import clocks
 from hpex_hidet._runtime import events, results
 from hpex_hidet.tuning import _search, _store, _tuner
 from hpex_hidet.tuning._budget import OutOfTime
-from hpex_hidet.tuning._whole_step import StepGain
+from hpex_hidet.tuning._whole_step import RealStep, StepGain
 from tuning_helpers import Actor, jobs_of, own_results, store  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("own_results")
@@ -177,6 +177,13 @@ def test_only_a_large_call_tries_to_store_its_output_past_the_cache():
     small, large = (jobs_of(functional.rms_norm, torch.ones(rows, 64), (64,))[0] for rows in (40, 1 << 16))
     assert [small.space[number]["streams_from"] for number in small.subject.unfair] == [0, 0]
     assert not large.subject.unfair
+
+
+def test_a_steps_slow_first_calls_do_not_shrink_its_kernels_shares(monkeypatch):
+    times = iter([0.9, 0.06, 0.05])
+    monkeypatch.setattr(clocks, "wall_time", lambda calls: len(calls) * next(times, 0.01))
+    (real := RealStep(step)).time_again()
+    assert real.seconds == pytest.approx(0.01)
 
 
 def test_a_steps_gain_comes_with_its_uncertainty():
