@@ -87,7 +87,8 @@ class Case:
 
     def _notes(self) -> list[str]:
         lost = [candidate for candidate in self.candidates[1:] if candidate.status not in ("timed", "not run")]
-        notes = [f"{self.status}, as {self.note}"] if self.note and not self._is_too_small else []
+        is_summed_up = self._is_too_small or self.status == "dropped"
+        notes = [f"{self.status}, as {self.note}"] if self.note and not is_summed_up else []
         notes += [f"{self._changes(candidate.schedule)} {candidate.status}: {candidate.detail}" for candidate in lost]
         return [f"{self.kernel} {self.label}: {note}" for note in notes]
 
@@ -117,11 +118,11 @@ class Report(Table):
         alone = f"By each case's own race, the kernels are together {self.speedup or 1:.3f}x as fast."
         if self.step:
             return [alone, str(self.step)] if counts["tuned"] and not self.step.is_replay else [str(self.step)]
+        if counts["dropped"]:
+            return [f"The picks are not kept, as {next(case.note for case in self.cases if case.status == 'dropped')}."]
         if counts["tuned"] or counts["stored"]:
             untimed = counts["tuned"] and any(case.share for case in self.cases)
             return [alone, "The run ended before it had timed the whole step."] if untimed else [alone]
-        if counts["dropped"]:
-            return ["Nothing changed, as the picks were dropped."]
         if counts["default"]:
             others = sum(case.tried - 1 for case in self.cases if case.status == "default")
             return [f"Nothing changed, as none of the {others} other schedules that ran was clearly over 2% faster."]

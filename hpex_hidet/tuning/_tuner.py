@@ -237,8 +237,8 @@ class _Run:
             try:
                 report.step = self._replayed_gain(picks, seconds)
             except Abandoned as reason:
-                return self._drop_picks(f"the step could not be replayed: {reason}")
-        if not report.step.is_faster:
+                self._drop_picks(f"the step could not be replayed: {reason}")
+        if report.step and not report.step.is_faster:
             self._drop_picks("", is_slower=report.step.most < 1)
 
     def tune_program(self, report: Report, function: Callable[[], object] | None) -> None:
@@ -266,7 +266,7 @@ class _Run:
         if self._budget.limit is None and self._pending() and self._promise() < LEAST_SHARE:
             self._tune_by_share(spent + left)  # the step's time is better spent on them
             if step and self._promise() < LEAST_SHARE:
-                self._drop_picks(f"the picks would save {self._promise():.1%} of the step, too little to measure")
+                self._drop_picks(f"they would save {self._promise():.1%} of the step, too little to measure")
         self._judge_picks(report, step, for_the_step)
 
 

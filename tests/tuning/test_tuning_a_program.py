@@ -170,7 +170,7 @@ def test_picks_that_promise_too_little_leave_the_steps_time_to_long_calls(monkey
     monkeypatch.setattr(_search, "LEAST_TURNS", 10_000)  # the long call needs over half of the time
     report = run(Actor([1, 1], "short").job(900), Actor([550] * 3, "long").job(), search=search, step=step)
     assert [case.status for case in report.cases] == ["dropped", "default"] and report.step is None
-    assert "too little to measure" in str(report) and "Nothing changed" in str(report)
+    assert "not kept, as they would save 0.1% of the step" in str(report)
 
 
 def test_only_a_large_call_tries_to_store_its_output_past_the_cache():
