@@ -16,7 +16,7 @@ from hpex_hidet.script._effects import Unordered
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._intrinsics import INTRINSICS
 from hpex_hidet.script._loops import Parallel
-from hpex_hidet.script._views import Span, View, _by_one_thread, _flat, new_array
+from hpex_hidet.script._views import Span, View, _flat, by_one_thread, new_array
 
 _DTYPES = "float32", "float16", "bfloat16", "int64", "int32", "int16"
 """A GPU has no atomic access to a single byte."""
@@ -109,7 +109,7 @@ def _atomic(name: str, builder: Builder, tensor: Any, index: Any, *given: Any) -
     index, operands = builder.settled("operand", (index, _operands(name, tensor, given)))
     if builder.place is Place.TEAM:  # one thread acts for the block, and tells the others what it found
         found = new_array(builder, "found", tensor.format.kind, (1,))
-        with _by_one_thread(builder):
+        with by_one_thread(builder):
             found.store(builder, 0, _change(builder, name, tensor, index, operands))
         old = builder.declare("old", found.load(builder, 0))
     else:

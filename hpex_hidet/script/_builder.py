@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hidet.ir.dtypes import i64
-from hidet.ir.expr import Equal, Expr, LogicalAnd, TensorElement, Var
+from hidet.ir.expr import Div, Equal, Expr, LogicalAnd, Mod, TensorElement, Var
 from hidet.ir.stmt import (
     AssignStmt,
     BlackBoxStmt,
+    BreakStmt,
+    ContinueStmt,
     DeclareStmt,
     EvaluateStmt,
     ForStmt,
@@ -28,7 +30,9 @@ from hpex_hidet.script import _values as values
 from hpex_hidet.script._effects import Effects
 from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._on_host import as_test
+from hpex_hidet.script._safety import trees
 
+BARRIER = "__syncthreads();"
 _GUESSED_TURNS = 256  # of a loop whose length the host cannot tell
 
 
@@ -111,6 +115,9 @@ class Builder:
         self.limits: dict[Var, Any] = {}
         """What each loop's counter stays below."""
         self.barriers = self.writes = 0
+        self.exits = 0
+        """How many `break`, `continue` and `return` statements may have skipped the code that comes next."""
+        self.open_blocks: tuple[object, ...] = ()
         self._equals: dict[Var, set[Var]] = {}
         self._arm: tuple[list[Stmt], list[Stmt]] | None = None
         self._chosen_by: list[Any] = []
@@ -127,15 +134,17 @@ class Builder:
 
     def emit(self, statement: Stmt) -> None:
         self.statements.append(statement)
+        self.exits += isinstance(statement, BreakStmt | ContinueStmt)
 
     @contextmanager
     def block(self) -> Iterator[list[Stmt]]:
         """Gathers statements apart, for the caller to place."""
-        outer, self.statements = self.statements, []
+        outer = self.statements, self.open_blocks
+        self.statements, self.open_blocks = [], (*self.open_blocks, object())
         try:
             yield self.statements
         finally:
-            self.statements = outer
+            self.statements, self.open_blocks = outer
 
     @contextmanager
     def arm(self, condition: Any) -> Iterator[list[Stmt]]:
@@ -213,6 +222,11 @@ class Builder:
                 group = self._equals.get(part.a, {part.a}) | self._equals.get(part.b, {part.b})
                 self._equals.update(dict.fromkeys(group, group))
 
+    @property
+    def is_unconditional(self) -> bool:
+        """Whether every call comes to this point, before its launch."""
+        return self.place is Place.HOST and not self._chosen_by
+
     def is_within(self, indices: Sequence[Any], sizes: Sequence[Any]) -> bool:
         """Whether each index is the counter of a loop over its axis, and so is good whatever branch is taken."""
         limits = [self.limits.get(index) if isinstance(index, Var) else None for index in indices]
@@ -284,6 +298,15 @@ class Builder:
             overflows = values.both(values.binary(ast.Eq, b, -1), values.binary(ast.Eq, a, -(2**63)))
             self.check(values.negation(overflows), "-2**63 // -1 does not fit in 64 bits")
 
+    def with_safe_divisions(self, value: Any) -> Any:
+        """Hidet's task mappings divide by their sizes as C does, which ends the process if one is zero."""
+        value = trees.with_children(value, self.with_safe_divisions)
+        if not isinstance(value, Div | Mod):
+            return value
+        operation = (ast.FloorDiv if isinstance(value, Div) else ast.Mod), values.plain(value.a), values.plain(value.b)
+        self.check_operands(*operation)
+        return values.convert(int, values.binary(*operation))
+
     def next_round(self) -> None:
         """What a worker's threads do from here on cannot race with what they did before."""
         if self.is_checked:
@@ -299,7 +322,7 @@ class Builder:
 
     def barrier(self) -> None:
         self.barriers += 1
-        self.emit(BlackBoxStmt("__syncthreads();"))
+        self.emit(BlackBoxStmt(BARRIER))
         if self.place is Place.THREAD:
             self.next_round()
 

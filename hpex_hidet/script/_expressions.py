@@ -376,7 +376,7 @@ class Expressions:
             clause = node.generators[position]
             with self.scopes.block():
                 self.bind(clause.target, item, self.scopes.define_counter)
-                with self._only_if(clause.ifs) as is_possible:
+                with self.only_if(clause.ifs) as is_possible:
                     if is_possible and clause is node.generators[-1]:
                         term = self.visit(node.elt)
                         accumulate(values.truth(term) if is_logical else term)
@@ -401,13 +401,13 @@ class Expressions:
         return values.less(0, total) if is_logical else total
 
     @contextmanager
-    def _only_if(self, tests: Sequence[ast.expr]) -> Iterator[bool]:
+    def only_if(self, tests: Sequence[ast.expr]) -> Iterator[bool]:
         if not tests:
             yield True
         elif (condition := values.truth(self.visit(tests[0]))) is False:
             yield False
         else:
-            with self.builder.when(condition), self._only_if(tests[1:]) as is_possible:
+            with self.builder.when(condition), self.only_if(tests[1:]) as is_possible:
                 yield is_possible
 
     def visit_Call(self, node: ast.Call) -> Any:
@@ -429,17 +429,20 @@ class Expressions:
             return tiles.call(self.builder, function, arguments, keywords)
         if is_known:
             return INTRINSICS[function](self.builder, *arguments, **keywords)
-        return self._call(function, arguments, keywords)
+        return self.call(function, arguments, keywords)
 
-    def _call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def call(self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if isinstance(function, tiles.Method):
             return function.run(*arguments, **keywords)
         if isinstance(function, Helper):
             return self.inline(function, arguments, keywords)
-        if isinstance(getattr(function, "__self__", None), TaskMapping) or any(function is f for f in _ON_TUPLES):
+        is_of_mapping = isinstance(getattr(function, "__self__", None), TaskMapping)
+        if is_of_mapping or any(function is f for f in _ON_TUPLES):
             if function is not isinstance and any(isinstance(given, View | loops.Loop) for given in arguments):
                 raise Mistake(f"{function.__name__} needs a length that is known at compile time; loop over a range")
             result = function(*self.builder.settled("argument", arguments), **keywords)
+            if is_of_mapping:
+                return self.builder.with_safe_divisions(result)
             return self.unpacked(result) if isinstance(result, Iterator) else result
         refuse_impure(function)
         if _is_python((*arguments, *keywords.values())) and not isinstance(function, Expr | View):
@@ -449,7 +452,7 @@ class Expressions:
                 pass
         if isinstance(function, functools.partial):
             given = values.plain((*function.args, *arguments))
-            return self._call(function.func, given, {**function.keywords, **keywords})
+            return self.call(function.func, given, {**function.keywords, **keywords})
         if isinstance(function, MethodType):
             function, arguments = function.__func__, (function.__self__, *arguments)
         if not isinstance(function, FunctionType) or re.match(r"(torch|numpy)\b", str(function.__module__)):

@@ -10,7 +10,7 @@ from typing import Any
 from hidet.ir.dtypes import i64
 from hidet.ir.expr import Div, Expr, Mod, Var
 from hidet.ir.mapping import TaskMapping
-from hidet.ir.stmt import AssignStmt, DeclareStmt, SeqStmt, WhileStmt
+from hidet.ir.stmt import AssignStmt, DeclareStmt, ReturnStmt, SeqStmt, WhileStmt
 from hidet.transforms.lower_task_mapping import TaskMappingExpander
 
 from hpex_hidet.script import _values as values
@@ -55,6 +55,15 @@ def _counter(builder: Builder, name: str, value: Expr, limit: Any) -> Var:
     counter = builder.declare(name, value)
     builder.limits[counter] = limit
     return counter
+
+
+def _own_block(builder: Builder, count: Any) -> Expr:
+    """The host counts blocks with Python's numbers, and so may find more than the kernel's, on which proofs rest."""
+    block = values.from_header("block", int)
+    if isinstance(count, Expr):
+        with builder.when(values.negation(values.less(block, count))):
+            builder.emit(ReturnStmt(None))
+    return block
 
 
 @contextmanager
@@ -192,7 +201,7 @@ class Parallel(Loop):
 
     def _on_gpu_blocks(self, builder: Builder, body: Body, threads: int) -> None:
         with _stage(builder, self._count(), threads, Place.TEAM):
-            body(self._limited(builder, _unflattened(builder, values.from_header("block", int), self.sizes)))
+            body(self._limited(builder, _unflattened(builder, _own_block(builder, self._count()), self.sizes)))
 
     def run_inside(self, builder: Builder, body: Body, lane: tuple[Var, int] | None = None) -> None:
         """On the CPU, `lane` is a counter and its extent, for a last loop that takes that many workers at a time."""
@@ -242,7 +251,7 @@ class Blocks(Loop):
         if builder.place is not Place.HOST:
             raise Mistake(f"blocks(...) cannot be {builder.place.value}")
         with _stage(builder, values.extreme("max", self.count, 0), self.threads, Place.THREAD):
-            block = _counter(builder, "block", values.from_header("block", int), self.count)
+            block = _counter(builder, "block", _own_block(builder, self.count), self.count)
             thread, stage = _counter(builder, "thread", builder.thread(), self.threads), builder.stages[-1]
             stage.workers, stage.has_blocks = Workers((block,), (self.count,)), True
             with builder.shared_among(Workers((thread,), (self.threads,))):

@@ -16,7 +16,7 @@ from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._expressions import Expressions
 from hpex_hidet.script._intrinsics import SPECIAL_FORMS
 from hpex_hidet.script._on_host import as_test
-from hpex_hidet.script._views import _by_one_thread
+from hpex_hidet.script._views import by_one_thread
 
 Piece = Callable[[Iterator[Any]], Any]
 """Rebuilds a value, taking as many of the line's run-time numbers as it needs."""
@@ -88,7 +88,7 @@ def _log(builder: Builder, words: list[Expr]) -> None:
     def take(counter: int, count: int) -> Expr:
         return values.from_header("fetch_add", int, Address(log[counter]), values.convert(int, count))
 
-    with _by_one_thread(builder), builder.when(values.less(take(PRINTED, 1), log[ROOM])):
+    with by_one_thread(builder), builder.when(values.less(take(PRINTED, 1), log[ROOM])):
         start = builder.declare("start", take(USED, len(words)))
         for position, word in enumerate(words, RECORDS):
             builder.emit(BufferStoreStmt(log, [values.add(start, position)], word))

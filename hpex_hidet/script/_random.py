@@ -21,7 +21,7 @@ from hpex_hidet.script._formats import call_library
 from hpex_hidet.script._intrinsics import INTRINSICS
 from hpex_hidet.script._kernel import Kernel
 from hpex_hidet.script._loops import product
-from hpex_hidet.script._views import View
+from hpex_hidet.script._views import View, _flat
 from hpex_hidet.script._vocabulary import OutsideKernel, parallel
 
 _FLOAT_BITS = 24
@@ -65,10 +65,6 @@ def _philox() -> Function:
             return cast(words[1], i64) << 32 | cast(words[0], i64)
 
     return random_bits
-
-
-def _flat(index: Any) -> list[Any]:
-    return [part for item in index for part in _flat(item)] if isinstance(index, tuple) else [index]
 
 
 def _key(builder: Builder, seed: Any) -> Any:
@@ -126,7 +122,7 @@ _filler = functools.cache(lambda: Kernel(_fill))
 
 
 def _for_tensors(name: str, seed: Any, index: Any) -> Tensor:
-    parts = _flat(index) or [-1]
+    parts = _flat(values.plain(index)) or (-1,)
     device = next((value.device for value in (seed, *parts) if isinstance(value, Tensor)), None)
     if device is None:  # which also makes a kernel write out a helper that has only constants
         raise OutsideKernel(f"outside a kernel, {name}() needs a tensor for its seed or in its index")

@@ -156,7 +156,7 @@ def _combiner(reader: Expressions, combine: Any = operator.add) -> Callable[[Any
         return _OPERATORS[combine]
     if combine in INTRINSICS:
         return lambda a, b: INTRINSICS[combine](reader.builder, a, b)
-    return lambda a, b: values.plain(reader._call(combine, (a, b), {}))
+    return lambda a, b: values.plain(reader.call(combine, (a, b), {}))
 
 
 def _scan(reader: Expressions, call: ast.Call) -> Scan:

@@ -10,7 +10,7 @@ from hidet.ir.stmt import BlackBoxStmt, BreakStmt, ContinueStmt, IfStmt, ReturnS
 
 from hpex_hidet.script import _loops as loops
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder, Place
+from hpex_hidet.script._builder import Builder
 from hpex_hidet.script._errors import Location, Mistake
 from hpex_hidet.script._expressions import Expressions, Helper
 from hpex_hidet.script._reads import Reads
@@ -53,12 +53,13 @@ def inline(builder: Builder, reads: Reads, helper: Helper, arguments: Sequence[A
     for name, value in bound.arguments.items():
         scopes.define(name, values.plain(value))
     builder.location = helper.location._replace(caller=None if caller == helper.location else caller)
+    exits = builder.exits
     try:
         reader = Statements(builder, scopes)
         with builder.block() as body:
             has_returned = reader.run(body_of(helper.definition))
     finally:
-        builder.location = caller
+        builder.location, builder.exits = caller, exits
     return reader.result(body, has_returned)
 
 
@@ -96,6 +97,7 @@ class Statements(Expressions):
         later = _Later()
         if self._returns_early:
             self.builder.emit(later)
+            self.builder.exits += 1
         self._returns.append((later.seq, value))
         return True
 
@@ -134,11 +136,11 @@ class Statements(Expressions):
         builder, condition = self.builder, values.truth(self.visit(node.test))
         note = str(node.msg.value) if isinstance(node.msg, ast.Constant) else ast.unparse(node.msg or node.test)
         message = f"assertion failed: {note}"
-        if condition is False and len(self.scopes.blocks) == 1 and builder.place is Place.HOST:
+        if condition is False and len(self.scopes.blocks) == 1 and builder.is_unconditional:
             raise Mistake(message)
-        if condition is not True and builder.place is Place.HOST:
+        if condition is not True and builder.is_unconditional:
             builder.assume(condition, message)
-        elif condition is not True:
+        else:
             builder.check(condition, message)
 
     def _branch(self, body: Sequence[ast.stmt]) -> tuple[list[Stmt], dict[str, Any], bool]:

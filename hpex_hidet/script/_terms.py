@@ -35,5 +35,5 @@ class Terms:
         reader = self._reader
         with reader.scopes.block():
             reader.bind(self._clause.target, item, reader.scopes.define_counter)
-            with reader._only_if(self._clause.ifs) as is_possible:
+            with reader.only_if(self._clause.ifs) as is_possible:
                 yield reader.visit(self._term) if is_possible else None

@@ -169,7 +169,7 @@ class View:
         indices = self._indices(index)
         if builder.place is Place.TEAM:  # every thread has read the old value before one of them writes
             value, indices = builder.settled("value", (value, indices))
-        with _by_one_thread(builder):
+        with by_one_thread(builder):
             if indices and isinstance(indices[-1], Lanes):
                 self._store_lanes(builder, indices, value)
             else:
@@ -243,7 +243,7 @@ def _as_i32(count: Any) -> Expr:
 
 
 @contextmanager
-def _by_one_thread(builder: Builder) -> Iterator[None]:
+def by_one_thread(builder: Builder) -> Iterator[None]:
     if builder.place is not Place.TEAM:
         yield
         return
@@ -282,7 +282,7 @@ def _fill(builder: Builder, array: View, count: int, fill: Any) -> None:
         with builder.loop(counter, count // builder.lanes):
             flat.store(builder, Lanes(values.multiply(counter, builder.lanes)), fill)
     else:
-        with _by_one_thread(builder), builder.loop(counter, count):
+        with by_one_thread(builder), builder.loop(counter, count):
             flat.store(builder, counter, fill)
 
 

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 LEAST, MOST = -(2**63), 2**63 - 1
 
+_LARGEST_FORMULA = 40
+"""In atoms. A hash uses each value twice in making the next, so that its formula would double with every round."""
+
 _serial = itertools.count()
 
 
@@ -35,6 +38,8 @@ class Atom:
     function: str = ""
     """The one in `script.h` that gives it from `operands`."""
     operands: tuple["Poly", ...] = ()
+    size: int = 1
+    """Of the formula that those make."""
     bounds: list[Bound] = field(default_factory=list)
     cases: Sequence[Case] = ()
     """If there are any, it equals one of them."""
@@ -129,6 +134,14 @@ _PYTHON = {
 }
 
 
+def _python(function: str, operands: tuple[Poly, ...]) -> str | None:
+    if function not in _PYTHON or not all(texts := [operand.python for operand in operands]):
+        return None
+    text = _PYTHON[function].format(*texts)
+    may_overflow = function == "floor_divide_int" and operands[1].low < 0  # -2**63 // -1
+    return _PYTHON["wrapped"].format(text) if may_overflow else text
+
+
 class Algebra:
     """Makes the atoms that are functions of other values, and gives the same one for the same operands."""
 
@@ -139,11 +152,11 @@ class Algebra:
         """Its value, and the atom if that is new."""
         if (key := (function, operands)) in self._made:
             return self._made[key], None
-        texts = [operand.python for operand in operands]
-        python = _PYTHON[function].format(*texts) if function in _PYTHON and all(texts) else None
-        if python and function == "floor_divide_int" and operands[1].low < 0:  # -2**63 // -1
-            python = _PYTHON["wrapped"].format(python)
-        atom = Atom(low, high, python, function, operands)
+        size = 1 + sum(atom.size for operand in operands for atom in operand.atoms())
+        if size > _LARGEST_FORMULA:
+            atom = Atom(low, high)
+        else:
+            atom = Atom(low, high, _python(function, operands), function, operands, size)
         return self._made.setdefault(key, Poly.of(atom)), atom
 
     def wrapped(self, exact: Poly) -> Poly:

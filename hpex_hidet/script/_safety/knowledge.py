@@ -16,9 +16,9 @@ from hpex_hidet.script._safety.prover import Facts, Prover
 
 LARGEST_SIZE = 2**40
 """Proofs take this for granted, so that most sums of sizes plainly cannot overflow. The host tests it."""
-_LARGEST_STEP, _FARTHEST = 2**10, 2**61
-"""No loop lasts long enough for such steps to go farther."""
-_MOST_TERMS = 32
+_FARTHEST = 2**61
+"""A counter that stays this near to zero cannot wrap in one step."""
+_MOST_ATOMS = 64
 _IMPOSSIBLE = (Poly.of(-1),)
 _BITWISE = {expr.BitwiseAnd: "and", expr.BitwiseOr: "or", expr.BitwiseXor: "xor"}
 
@@ -73,10 +73,10 @@ def _range_of(kind: DataType) -> tuple[int, int]:
 
 
 def _step(assignment: stmt.AssignStmt) -> int | None:
-    """How much it adds to its variable, if that is a small constant."""
+    """How much it adds to its variable, if that is a constant."""
     if not (isinstance(value := assignment.value, expr.Add | expr.Sub) and value.a is assignment.var):
         return None
-    if not (isinstance(value.b, Constant) and abs(step := value.b.value) <= _LARGEST_STEP):
+    if not (isinstance(value.b, Constant) and abs(step := value.b.value) <= _FARTHEST):
         return None
     return int(step if isinstance(value, expr.Add) else -step)
 
@@ -94,9 +94,16 @@ def _changed_unseen(code: Any) -> Iterator[Expr]:
 
 
 class Reader:
-    """Turns expressions into polynomials and facts. `constant` has the memory that nothing writes."""
+    """Turns expressions into polynomials and facts. `constant` has the memory that nothing writes.
 
-    def __init__(self, scalars: Sequence[Var], sizes: Collection[Var], constant: Collection[Var], code: Any) -> None:
+    A variable whose steps in a loop all go one way is taken for a counter, which never passes its first value. That is
+    false if it wraps, and g++ can add up 2**60 steps at once. So a reading stands only if no counter is among `strays`.
+    """
+
+    def __init__(
+        self, scalars: Sequence[Var], sizes: Collection[Var], constant: Collection[Var], code: Any, strays: set[Var]
+    ) -> None:
+        self.counters, self.strays = set[Var](), strays
         self.algebra, self.type_of, self.constant = Algebra(), TypeInfer(), constant
         self._static = Prover(self.algebra, lambda atom: False)
         self.scalars = {
@@ -123,6 +130,13 @@ class Reader:
         elif self.is_int(variable):
             state.variables[variable] = self._converted(value, variable.type, state)
 
+    def follow(self, state: State, assignment: stmt.AssignStmt) -> None:
+        self.assign(state, variable := assignment.var, assignment.value)
+        if (step := _step(assignment)) and isinstance(new := state.variables[variable], Poly):
+            room = (-new if step > 0 else new) + _FARTHEST
+            if variable not in self.strays and self._static.condition([room], state.facts) is not True:
+                self.strays.add(variable)
+
     def forget(self, state: State, code: Any) -> None:
         """Allows for any of the assignments in `code`, any number of times."""
         steps: dict[Var, list[int | None]] = {}
@@ -132,11 +146,12 @@ class Reader:
         for variable, found in steps.items():
             old = state.variables[variable]
             self.assign(state, variable, None)
-            if isinstance(old, Poly) and variable.type == i64 and max(-old.low, old.high) <= 2 * _FARTHEST:
-                if all(step is not None and step >= 0 for step in found):
-                    state.variables[variable] = between(old, None, high=old.high + _FARTHEST)
-                elif all(step is not None and step <= 0 for step in found):
-                    state.variables[variable] = between(None, old, low=old.low - _FARTHEST)
+            if variable in self.strays or variable.type != i64 or not isinstance(old, Poly):
+                continue
+            rises, falls = (all(step is not None and step * sign >= 0 for step in found) for sign in (1, -1))
+            if (rises or falls) and max(-old.low, old.high) <= _FARTHEST:
+                state.variables[variable] = between(*((old, None) if rises else (None, old)), -_FARTHEST, _FARTHEST)
+                self.counters.add(variable)
 
     def _converted(self, value: Expr | None, kind: DataType, state: State) -> Poly:
         low, high = _range_of(kind)
@@ -175,7 +190,7 @@ class Reader:
             if node.base not in self.constant:
                 return unknown(*_range_of(kind))
             return self.algebra.load(node.base, self.value(node.indices[0], state), *_range_of(kind))
-        if (found := self._operation(node, state)) is None or len(found.terms) > _MOST_TERMS:
+        if (found := self._operation(node, state)) is None or len(list(found.atoms())) > _MOST_ATOMS:
             return self._opaque(node)
         low, high = _range_of(kind)
         return found if kind == i64 or low <= found.low <= found.high <= high else unknown()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from hidet.ir.expr import Constant, Expr, Var
+from hidet.ir.stmt import AssignStmt
 from torch import Tensor
 
 from hpex_hidet.script._arguments import Call
@@ -75,13 +76,22 @@ def _is_owned(workers: Workers, a: Access, b: Access) -> bool:
     return all(any(x is counter and y is counter for x, y in axes) for counter in workers.indices)
 
 
+def _always_comes_with(store: Access, other: Access) -> bool:
+    """Whether a worker that makes the other access also stores to that element."""
+    if store.use is not Use.WRITE or other.path[: len(store.path)] != store.path:
+        return False
+    if (spelling := _spelling(store.indices)) != _spelling(other.indices):
+        return False
+    return not any(isinstance(node, AssignStmt) and id(node.var) in spelling for node in trees.nodes(store.stage.body))
+
+
 def _cannot_race(a: Access, b: Access) -> bool:
-    """If the two tensors are one. An access with the same indices as a store races only if that does by itself."""
+    """If the two tensors are one, and no store races by itself."""
     if a.stage is not b.stage or a.use is b.use is not Use.WRITE:
         return True
     if _is_owned(a.stage.workers, a, b) and (not a.members or a.members is not b.members or _is_owned(a.members, a, b)):
         return True
-    return Use.WRITE in (a.use, b.use) and _spelling(a.indices) == _spelling(b.indices)
+    return _always_comes_with(a, b) or _always_comes_with(b, a)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from hidet.ir import expr, stmt
 from hidet.ir.expr import Constant, Expr, Var
 
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import Builder
+from hpex_hidet.script._builder import BARRIER, Builder, Stage
 from hpex_hidet.script._safety import trees
 from hpex_hidet.script._safety.algebra import Poly, between
 from hpex_hidet.script._safety.hoisting import Entry
@@ -26,6 +26,10 @@ _EXITS = stmt.BreakStmt, stmt.ContinueStmt, stmt.ReturnStmt
 
 def _is_test(node: Any) -> bool:
     return isinstance(node, expr.Call) and node.func_var.name in _TESTS
+
+
+def _has_test(code: Any) -> bool:
+    return any(map(_is_test, trees.nodes(code)))
 
 
 def _is_true(node: Any) -> bool:
@@ -56,6 +60,14 @@ def _text(statement: stmt.Stmt) -> str:
     return statement.template_string if isinstance(statement, stmt.BlackBoxStmt) else ""
 
 
+def _stopping(node: Any, fault: Var) -> Any:
+    """With each failed test ending its thread, and then its block. A skipped step could keep a GPU's loop going."""
+    if _text(node) == BARRIER:
+        return stmt.BlackBoxStmt("script::barrier_or_stop({});", fault)
+    node = trees.with_children(node, lambda child: _stopping(child, fault))
+    return values.from_header("or_stop", bool, node) if _is_test(node) else node
+
+
 def _python(formula: Formula) -> str:
     if isinstance(formula, Junction):
         return f"({(' and ' if formula.is_all else ' or ').join(map(_python, formula.parts))})"
@@ -84,14 +96,18 @@ class Proofs:
 
 
 class _Pass:
-    def __init__(self, builder: Builder, constant: Collection[Var], tested: Collection[int]) -> None:
-        self._builder, self._tested = builder, tested
-        self._reader = Reader(builder.scalars, builder.sizes, constant, [stage.body for stage in builder.stages])
+    def __init__(self, builder: Builder, reader: Reader, tested: Collection[int]) -> None:
+        self._builder, self._reader, self._tested = builder, reader, tested
         self._on_host = Prover(self._reader.algebra, lambda atom: atom.python is not None)
         self._entry: Entry | None = None
         self._may_never_end = False
         self.conditions: dict[Formula, set[int]] = {}
-        self.has_tests = False
+
+    def stage(self, stage: Stage) -> stmt.Stmt:
+        self._may_never_end = False
+        body, _ = self._block(stage.body, State())
+        must_stop = self._may_never_end and not self._builder.target.is_cpu and _has_test(body)
+        return _stopping(body, self._builder.fault) if must_stop else body
 
     def _condition(self, node: Expr, state: State, prover: Prover, holds: bool = True) -> Formula:
         """One under which `node` is true, or with `holds=False` false."""
@@ -122,11 +138,9 @@ class _Pass:
             for part in on_host.parts if isinstance(on_host, Junction) and on_host.is_all else [on_host]:
                 self.conditions.setdefault(part, set()).add(site)
             return _TRUE
-        self.has_tests, test = True, expr.Call(test.func_var, test.args)  # its own, as a node may be in many places
+        test = expr.Call(test.func_var, test.args)  # its own, as a node may be in many places
         if is_trusting and (entry := self._entry) and (early := self._passes(test, state, entry.prover)) is not False:
             entry.conditions[test] = early
-        if self._may_never_end and not self._builder.target.is_cpu:  # zeros from a skipped load could keep it going
-            return values.from_header("or_stop", bool, test)
         return test
 
     @contextmanager
@@ -141,7 +155,7 @@ class _Pass:
 
     def _expression(self, node: Any, state: State) -> Any:
         def under(condition: Expr, arm: Expr, side: int) -> Expr:
-            if not any(map(_is_test, trees.nodes(arm))) and not _is_true(condition):
+            if not _has_test(arm) and not _is_true(condition):
                 return arm
             with self._perhaps(_is_true(condition)):
                 facts = (*state.facts, *self._reader.truth(condition, state)[side])
@@ -160,7 +174,7 @@ class _Pass:
             self._entry.note_load(node, state)
         return self._test(node, state) if _is_test(node) else node
 
-    def block(self, statement: stmt.Stmt, state: State) -> tuple[stmt.Stmt, State | None]:
+    def _block(self, statement: stmt.Stmt, state: State) -> tuple[stmt.Stmt, State | None]:
         """The new statement, and the state at its end if that can be reached. It changes `state`."""
         done, goes_on = self._statements(_flattened(statement), state)
         return stmt.SeqStmt(done), state if goes_on else None
@@ -185,7 +199,7 @@ class _Pass:
                 if isinstance(statement, stmt.DeclareStmt):
                     self._declare(statement.var, statement.init, state)
                 elif isinstance(statement, stmt.AssignStmt) and statement.var in state.variables:
-                    self._reader.assign(state, statement.var, statement.value)
+                    self._reader.follow(state, statement)
                 elif isinstance(statement, _EXITS):
                     goes_on = False
                     if self._entry:
@@ -208,16 +222,16 @@ class _Pass:
     def _branches(self, choice: stmt.IfStmt, state: State, done: list[stmt.Stmt]) -> bool:
         truth = self._reader.truth(condition := self._expression(choice.cond, state), state)
         with self._perhaps(_is_true(condition)):
-            then, after_then = self.block(choice.then_body, state.given(truth.if_so))
+            then, after_then = self._block(choice.then_body, state.given(truth.if_so))
         with self._perhaps():
-            otherwise, after_else = self.block(choice.else_body or stmt.SeqStmt([]), state.given(truth.if_not))
+            otherwise, after_else = self._block(choice.else_body or stmt.SeqStmt([]), state.given(truth.if_not))
         state.join(after_then, after_else)
         is_bare = _is_true(condition) and not any(isinstance(part, stmt.DeclareStmt) for part in then.seq)
         done.append(then if is_bare else stmt.IfStmt(condition, then, otherwise if otherwise.seq else None))
         return bool(after_then or after_else)
 
     def _loop(self, loop: Any, state: State, done: list[stmt.Stmt]) -> None:
-        is_counted, outer = isinstance(loop, stmt.ForStmt), (self._entry, self._may_never_end)
+        is_counted, outer = isinstance(loop, stmt.ForStmt), self._entry
         is_innermost = not any(isinstance(node, _LOOPS) for node in trees.nodes(loop.body))
         entry = Entry(self._reader, state) if is_counted and is_innermost and self._builder.target.is_cpu else None
         self._reader.forget(inside := state.given(()), loop.body)
@@ -229,8 +243,8 @@ class _Pass:
             self._may_never_end = True
             loop = trees.replaced(loop, cond=self._expression(loop.cond, inside))
         self._entry = entry
-        loop = trees.replaced(loop, body=self.block(loop.body, inside)[0])
-        self._entry, self._may_never_end = outer
+        loop = trees.replaced(loop, body=self._block(loop.body, inside)[0])
+        self._entry = outer
         self._reader.forget(state, loop.body)
         if entry and entry.conditions:
             pragmas: list[stmt.Stmt] = []
@@ -247,13 +261,18 @@ def prove(builder: Builder, constant: Collection[Var], tested: Collection[int]) 
 
     `constant` has the memory that nothing writes, and `tested` the sites that the host must not answer for.
     """
-    walk = _Pass(builder, constant, tested)
-    for stage in builder.stages:
-        stage.body, _ = walk.block(stage.body, State())
+    code, strays = [stage.body for stage in builder.stages], set[Var]()
+    while True:
+        walk = _Pass(builder, reader := Reader(builder.scalars, builder.sizes, constant, code, strays), tested)
+        bodies = [walk.stage(stage) for stage in builder.stages]
+        if reader.counters.isdisjoint(strays):
+            break
+    for stage, body in zip(builder.stages, bodies, strict=True):
+        stage.body = body
     conditions = {_python(formula): sites for formula, sites in walk.conditions.items() if formula is not True}
     sizes = [f"a[{position}]" for position, scalar in enumerate(builder.scalars) if scalar in builder.sizes]
     if sizes and NO_PROOFS not in tested:
         conditions[f"max(0, {', '.join(sizes)}) <= {LARGEST_SIZE}"] = {NO_PROOFS}
-    if not walk.has_tests:
+    if not _has_test(bodies):
         builder.sites.clear()
     return Proofs(conditions)

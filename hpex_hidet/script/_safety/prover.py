@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from hpex_hidet.script._safety.algebra import MOST, Algebra, Atom, Bound, Poly
 
-_MOST_STEPS = 300
+_MOST_STEPS, _DEEPEST = 300, 24
 _USEFUL_BOUND = 2**20
 """A wider one would give a condition that no real size meets."""
 
@@ -52,14 +52,15 @@ def _reduced(goal: Poly) -> Poly:
 
 class Prover:
     def __init__(self, algebra: Algebra, is_known: Callable[[Atom], bool]) -> None:
-        self._algebra, self._is_known, self._steps = algebra, is_known, 0
+        self._algebra, self._is_known = algebra, is_known
+        self._steps = self._depth = 0
 
     def condition(self, goals: Iterable[Poly], facts: Facts) -> Formula:
         """One under which no goal is negative where no fact is."""
         found = all_of(self._afresh(goal, facts) for goal in goals)
         if isinstance(found, bool):
             return found
-        never_runs = [self._prove(-fact - 1, ()) for fact in facts if self._latest(fact) is None]
+        never_runs = [self._afresh(-fact - 1, ()) for fact in facts if self._latest(fact) is None]
         return any_of([found, *never_runs])
 
     def _afresh(self, goal: Poly, facts: Facts) -> Formula:
@@ -76,9 +77,12 @@ class Prover:
         if (atom := self._latest(goal)) is None:
             return goal
         self._steps += 1
-        if self._steps > _MOST_STEPS or (parts := goal.split(atom)) is None:
+        if self._steps > _MOST_STEPS or self._depth == _DEEPEST or (parts := goal.split(atom)) is None:
             return False
-        return any_of(self._attempts(atom, *parts, facts))
+        self._depth += 1
+        found = any_of(self._attempts(atom, *parts, facts))
+        self._depth -= 1
+        return found
 
     def _attempts(self, atom: Atom, factor: Poly, rest: Poly, facts: Facts) -> Iterator[Formula]:
         for sign in (1, -1):  # a rising goal needs a lower bound, and a falling one an upper
@@ -100,6 +104,6 @@ class Prover:
     def _by_bound(self, weight: Poly, rest: Poly, scale: Poly, slack: Poly, provisos: Facts, facts: Facts) -> Formula:
         """Shows `weight * x + rest >= 0` from `scale * x + slack >= 0`."""
         is_whole_number = self._latest(rest) is None and max(-rest.low, rest.high) <= MOST
-        if scale.high > 1 and weight.low == weight.high > 1 and is_whole_number:  # so that no rounding is lost
+        if scale.high > 1 and 1 < weight.low == weight.high <= MOST and is_whole_number:  # so that no rounding is lost
             weight, rest = Poly.of(1), self._algebra.quotient(rest, weight)
         return all_of(self._prove(goal, facts) for goal in (scale * (rest + 1) - weight * slack - 1, *provisos))

@@ -36,6 +36,8 @@ class Access(NamedTuple):
     stage: Stage
     members: Workers | None
     location: Location
+    path: tuple[object, ...]
+    """It is made whenever an access is whose path starts with this one."""
     watching: SeqStmt
 
 
@@ -64,7 +66,7 @@ def touch(builder: Builder, view: Any, offset: Any, use: Use) -> None:
 
 
 def record(builder: Builder, view: Any, indices: tuple[Any, ...], use: Use, watching: list[Stmt]) -> None:
-    place = builder.stages[-1], builder.members, builder.location
+    place = builder.stages[-1], builder.members, builder.location, (builder.exits, *builder.open_blocks)
     builder.accesses.append(access := Access(view, _shadow(builder, view), indices, use, *place, SeqStmt(watching)))
     if watching:
         builder.emit(access.watching)

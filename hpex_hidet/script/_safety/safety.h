@@ -58,6 +58,15 @@ INLINE bool or_stop(bool is_good) {
 #endif
     return is_good;
 }
+
+// The others could wait for ever for a result from a thread that has stopped. In the emulator, all stop with the first.
+INLINE void barrier_or_stop(volatile int64_t *record) {
+#ifdef ON_CUDA
+    or_stop(__syncthreads_count(1) == blockDim.x || !record[0]);
+#else
+    __syncthreads();
+#endif
+}
 #endif
 
 INLINE bool in_bounds(int64_t *fault, int64_t site, int64_t index, int64_t size) {
