@@ -77,14 +77,20 @@ INLINE float floor_divide_float(float a, float b) {
 
 template <int N, class T> INLINE T power(T a) {
     if constexpr (N == 1) return a;
-    else return power<N - 1>(a) * a;
+    else return power<N - 1, T>(a) * a;
 }
+template <int N> INLINE int64_t power(int64_t a) { return power<N, uint64_t>(a); }
 INLINE int64_t power_int(int64_t base, int64_t exponent) {
     if (exponent < 0 && base != 1 && base != -1) return 0;
     uint64_t result = 1, factor = base;
     for (uint64_t bits = exponent; bits; bits >>= 1, factor *= factor) result *= bits & 1 ? factor : 1;
     return result;
 }
+
+INLINE int64_t wrapping_add(uint64_t a, uint64_t b) { return a + b; }
+INLINE int64_t wrapping_subtract(uint64_t a, uint64_t b) { return a - b; }
+INLINE int64_t wrapping_multiply(uint64_t a, uint64_t b) { return a * b; }
+INLINE int64_t wrapping_negate(uint64_t a) { return -a; }
 
 struct Sum { template <class T> INLINE T of(T a, T b) { return a + b; } };
 struct Max { template <class T> INLINE T of(T a, T b) { return maximum(a, b); } };

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hpex_hidet import hpu, script, tuning
-from hpex_hidet._runtime import plans
+from hpex_hidet._runtime import nvrtc, plans
 from hpex_hidet.script import parallel
 from kernel_files import assert_reported
 from stand_in_card import Card
@@ -38,6 +38,8 @@ def fenced(values, margin=32):
         ("out[i] = (x[i] + -(2**63)) // -1  # here", "does not fit in 64 bits"),
         ("j = i\n  while x[j] != 9:  # here\n    j += 1\n  out[i] = j", "index 5 is out of bounds"),
         ("atomic_add(out, x[i] + 1, 1)  # here", "index 5 is out of bounds for axis 0 of out"),
+        ("out[i] = spatial(n, n - 5).map(i)[1]  # here", "division by zero"),
+        ("step = x[i + 1]  # here\n  j = 0\n  while j < n:\n    j += step\n  out[i] = j", "index 5 is out of bounds"),
         ("out[i - 1 : i - 1 + lanes()] = 1.0  # here", "index -1 .* a slice cannot start below 0"),
         *(
             pytest.param(*case, marks=slow)
@@ -78,6 +80,74 @@ def test_a_tiles_store_is_tested(kernel_of, emulator, index, message):
         kernel(torch.ones(5), out.view(5, 4, 4))
     assert_reported(caught, place)
     assert is_whole()
+
+
+def test_a_counter_that_wraps_is_tested(kernel_of):
+    """g++ adds up the steps without taking them."""
+    body = "v = 0\n  for j in range(k):\n    v += 1024\n  if v < n:\n    out[v] = 1"
+    kernel, _ = kernel_of(LOOP + body, parameters="x, k, out")
+    with pytest.raises(script.KernelError, match=f"index {-(2**40)} is out of bounds"):
+        kernel(torch.ones(5), 2**54 - 2**30, torch.zeros(5))
+
+
+@both_targets
+def test_a_count_of_workers_wraps_as_any_int(kernel_of, emulator):
+    kernel, _ = kernel_of("for i in parallel(n << 62 >> 58):\n  out[i] = sum(1 for j in parallel(3))")
+    out, is_whole = fenced(torch.zeros(2))
+    with tuning.force(emulator=emulator):
+        kernel(torch.ones(2), out)
+    assert is_whole() and not out.any()
+
+
+HASH = "h = (x[i] & 0xFFFFFFFF) * 0x5851F42D4C957F2D\n  "
+
+
+@both_targets
+def test_ints_wrap(kernel_of, emulator):
+    kernel, _ = kernel_of(LOOP + HASH + "out[i] = (h >> 60) + (h**2 >> 60) - (-h << 3 >> 60)")
+    h = (x := torch.arange(50)) * 0x5851F42D4C957F2D
+    with tuning.force(emulator=emulator):
+        kernel(x, out := torch.empty_like(x))
+    assert torch.equal(out, (h >> 60) + (h * h >> 60) - (-h << 3 >> 60))
+
+
+@pytest.mark.parametrize("product", [HASH, "h = x[i] ** 2\n  "])
+def test_nvrtc_keeps_a_guard_against_a_product_that_has_wrapped(kernel_of, product):
+    """If it took the product for a natural, it would make the same code with the guard as without."""
+
+    def code(guard):
+        kernel, _ = kernel_of(LOOP + product + f"if {guard}:\n    out[i] = 1")
+        (info,) = tuning.inspect(kernel, torch.arange(5), torch.zeros(5), arch="sm_80")
+        return nvrtc.compile_source(info.source, ("--gpu-architecture=sm_80", "--std=c++17", "-w"))[0]
+
+    assert code("0 <= h < 5") != code("h < 5")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "for r in unrolled(30):\n      h = h * h % 1000003",
+        "for r in unrolled(32):\n      h = h >> 1 ^ 0xEDB88320 * (h + i & 1)",
+        pytest.param("for r in unrolled(100):\n      h = (h * 3 + 1) % 11", marks=slow),
+        pytest.param("for r in unrolled(200):\n      if x[i] > r:\n        h += 1", marks=slow),
+    ],
+)
+def test_an_index_may_come_from_a_long_chain_of_steps(kernel_of, steps):
+    body = f"for i in parallel(n):\n  for j in range(n):\n    h = n\n    {steps}\n    out[i] = x[h % n] + x[min(h, 3)]"
+    names = {"parallel": range, "unrolled": range, "n": 7, "x": list(range(7)), "out": [0] * 7}
+    exec(body, names)
+    kernel_of(body)[0](torch.arange(7), out := torch.zeros(7))
+    assert out.tolist() == names["out"]
+
+
+def test_an_assert_outside_the_loops_is_tested_only_where_it_is_reached(kernel_of):
+    helper = "def half(n):\n  assert n % 2 == 0  # here\n  return n // 2"
+    kernel, place = kernel_of("a = half(n) if n > 3 else 1\n" + LOOP + "out[i] = a", helpers=helper)
+    kernel(torch.ones(3), out := torch.zeros(3))
+    assert out.eq(1).all()
+    with pytest.raises(script.KernelError, match="assertion failed") as caught:
+        kernel(torch.ones(5), torch.zeros(5))
+    assert_reported(caught, place)
 
 
 def test_a_division_outside_the_loops_is_tested_only_where_it_is_chosen(kernel_of):
@@ -262,6 +332,7 @@ def test_a_call_raises_just_where_python_would(kernel_of, seed):
 
 @slow
 def test_the_tests_compile_for_a_gpu(kernel_of):
-    kernel, _ = kernel_of(LOOP + "j = i\n  while x[j] != 9:\n    j += 1\n  out[x[j]] = i // x[i]")
+    kernel, _ = kernel_of(LOOP + "j = i\n  while sum(x[j + k] for k in parallel(9)):\n    j += 1\n  out[j] = i // x[i]")
     (info,) = tuning.inspect(kernel, torch.arange(5), torch.zeros(5), arch="sm_80")
-    assert "or_stop(script::in_bounds" in info.source and not info.spilled_bytes
+    assert "or_stop(script::in_bounds" in info.source and "script::barrier_or_stop(" in info.source
+    assert not info.spilled_bytes

@@ -196,6 +196,27 @@ def test_arguments_may_overlap_unless_that_races(emulator):
     assert torch.equal(x, torch.cat([before[:, :2] + 1, before[:, :2] + 2], 1))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "j = i\n  v = x[j]\n  j = (i + 1) % n\n  out[j] = v",
+        "for j in range(n):\n    v = x[j]\n    if j == i:\n      out[j] = v",
+        pytest.param("v = x[0]\n  if i:\n    continue\n  out[0] = v + 1", marks=slow),
+    ],
+)
+def test_indices_that_only_look_alike_do_not_excuse_an_overlap(kernel_of, body):
+    with pytest.raises(script.KernelError, match="in the same memory"):
+        kernel_of(LOOP + body)[0](x := torch.arange(5), x)
+
+
+def test_a_workers_own_tasks_are_done_in_place_with_no_search(kernel_of):
+    helper = "def relu(v):\n  if v < 0:\n    return 0.0\n  return v"
+    body = "for i in parallel(spatial(ceil_div(n, 4)) * repeat(4)):\n  if i < n:\n    out[i] = relu(x[i])"
+    kernel, x = kernel_of(body, helpers=helper)[0], torch.randn(9)
+    (info,) = tuning.inspect(kernel, x, x)
+    assert "script::touch" not in info.source
+
+
 def test_overlaps_are_found_between_dtypes_and_storages():
     x = torch.zeros(8)
     for source, out in [

@@ -38,6 +38,14 @@ def reports_later(place: torch.device) -> Finding:
                 j += 1
             out[i] = sum(j for _ in script.parallel(64))
 
+    @script.kernel
+    def count_up(out: Any) -> None:
+        """A block's first thread makes its stores, so the others would wait for ever once that one had stopped."""
+        for i in script.parallel(len(out)):
+            while sum(out[i] for _ in script.parallel(64)) < 640:
+                out[i + len(out)] = 0
+                out[i] += 1
+
     x, places, out = torch.rand(1000, device=place), torch.arange(1000, device=place), torch.ones(1000, device=place)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         gather(x, places, out)
@@ -49,6 +57,7 @@ def reports_later(place: torch.device) -> Finding:
     assert torch.equal(out, x.index_fill(0, torch.tensor([5], device=place), 0)), "the access was not just skipped"
     endless = _message(lambda: search(x, out), script.synchronize)
     assert "index 1000 " in endless, endless
+    assert "index 1 " in _message(lambda: count_up(out.new_zeros(1)), script.synchronize)
     return Finding("passed", in_replay)
 
 

@@ -1,6 +1,7 @@
 """What is known of a kernel's ints and conditions at one point in it."""
 
-from collections.abc import Collection, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,12 @@ _FARTHEST = 2**61
 """A counter that stays this near to zero cannot wrap in one step."""
 _MOST_ATOMS = 64
 _IMPOSSIBLE = (Poly.of(-1),)
+_ARITHMETIC: dict[type, Callable[..., Poly]] = {
+    expr.Add: operator.add,
+    expr.Sub: operator.sub,
+    expr.Multiply: operator.mul,
+    expr.Neg: operator.neg,
+}
 _BITWISE = {expr.BitwiseAnd: "and", expr.BitwiseOr: "or", expr.BitwiseXor: "xor"}
 
 
@@ -174,6 +181,16 @@ class Reader:
     def value(self, value: Expr, state: State) -> Poly:
         return self.algebra.wrapped(self._exact(value, state))
 
+    def may_overflow(self, operation: Expr, state: State) -> bool:
+        """Of a sum, a difference, a product, a negation or a left shift."""
+        if self.type_of(operation) != i64:
+            return False
+        a, *others = (self.value(operand, state) for operand in trees.operands(operation))
+        if isinstance(operation, expr.LeftShift):
+            return a.low < 0 or others[0].high > 63 or a.high << max(others[0].high, 0) > MOST
+        exact = _ARITHMETIC[type(operation)](a, *others)
+        return exact.low < LEAST or exact.high > MOST
+
     def _exact(self, node: Expr, state: State) -> Poly:
         """The value modulo 2**64."""
         if not self.is_int(node):
@@ -197,11 +214,8 @@ class Reader:
 
     def _operation(self, node: Expr, state: State) -> Poly | None:
         algebra = self.algebra
-        if isinstance(node, expr.Neg):
-            return -self._exact(node.a, state)
-        if isinstance(node, expr.Add | expr.Sub | expr.Multiply):
-            a, b = self._exact(node.a, state), self._exact(node.b, state)
-            return a * b if isinstance(node, expr.Multiply) else a + b if isinstance(node, expr.Add) else a - b
+        if type(node) in _ARITHMETIC:
+            return _ARITHMETIC[type(node)](*(self._exact(operand, state) for operand in trees.operands(node)))
         if isinstance(node, expr.IfThenElse):
             condition = self.truth(node.cond, state)
             arms = zip((node.then_expr, node.else_expr), condition, strict=True)

@@ -8,8 +8,8 @@ from hidet.ir import expr, stmt
 from hidet.ir.expr import Constant, Expr, Var
 
 from hpex_hidet.script import _values as values
-from hpex_hidet.script._builder import BARRIER, Builder, Stage
-from hpex_hidet.script._safety import trees
+from hpex_hidet.script._builder import Builder, Stage
+from hpex_hidet.script._safety import gpu, trees
 from hpex_hidet.script._safety.algebra import Poly, between
 from hpex_hidet.script._safety.hoisting import Entry
 from hpex_hidet.script._safety.knowledge import LARGEST_SIZE, Reader, State
@@ -17,19 +17,10 @@ from hpex_hidet.script._safety.prover import Formula, Junction, Prover, all_of, 
 
 NO_PROOFS = -1
 """Among the sites that must be tested, it stands for all."""
-_TESTS = "script::in_bounds", "script::holds"
 _MOST_REMEMBERED = 256
 _TRUE = values.convert(bool, True)
 _LOOPS = stmt.ForStmt, stmt.WhileStmt
 _EXITS = stmt.BreakStmt, stmt.ContinueStmt, stmt.ReturnStmt
-
-
-def _is_test(node: Any) -> bool:
-    return isinstance(node, expr.Call) and node.func_var.name in _TESTS
-
-
-def _has_test(code: Any) -> bool:
-    return any(map(_is_test, trees.nodes(code)))
 
 
 def _is_true(node: Any) -> bool:
@@ -46,7 +37,7 @@ def _folded(node: Any) -> Any:
 
 
 def _without(tests: Collection[Expr], node: Any) -> Any:
-    if _is_test(node) and node in tests:
+    if trees.is_test(node) and node in tests:
         return _TRUE
     return _folded(trees.with_children(node, lambda child: _without(tests, child)))
 
@@ -54,18 +45,6 @@ def _without(tests: Collection[Expr], node: Any) -> Any:
 def _flattened(statement: stmt.Stmt) -> Iterator[stmt.Stmt]:
     for part in statement.seq if isinstance(statement, stmt.SeqStmt) else [statement]:
         yield from _flattened(part) if isinstance(part, stmt.SeqStmt) else [part]
-
-
-def _text(statement: stmt.Stmt) -> str:
-    return statement.template_string if isinstance(statement, stmt.BlackBoxStmt) else ""
-
-
-def _stopping(node: Any, fault: Var) -> Any:
-    """With each failed test ending its thread, and then its block. A skipped step could keep a GPU's loop going."""
-    if _text(node) == BARRIER:
-        return stmt.BlackBoxStmt("script::barrier_or_stop({});", fault)
-    node = trees.with_children(node, lambda child: _stopping(child, fault))
-    return values.from_header("or_stop", bool, node) if _is_test(node) else node
 
 
 def _python(formula: Formula) -> str:
@@ -101,13 +80,16 @@ class _Pass:
         self._on_host = Prover(self._reader.algebra, lambda atom: atom.python is not None)
         self._entry: Entry | None = None
         self._may_never_end = False
+        self._overflowing: set[Expr] = set()
         self.conditions: dict[Formula, set[int]] = {}
 
     def stage(self, stage: Stage) -> stmt.Stmt:
         self._may_never_end = False
         body, _ = self._block(stage.body, State())
-        must_stop = self._may_never_end and not self._builder.target.is_cpu and _has_test(body)
-        return _stopping(body, self._builder.fault) if must_stop else body
+        if self._overflowing:
+            body = gpu.wrapping(body, self._overflowing)
+        must_stop = self._may_never_end and not self._builder.target.is_cpu and trees.has_test(body)
+        return gpu.stopping(body, self._builder.fault) if must_stop else body
 
     def _condition(self, node: Expr, state: State, prover: Prover, holds: bool = True) -> Formula:
         """One under which `node` is true, or with `holds=False` false."""
@@ -155,7 +137,7 @@ class _Pass:
 
     def _expression(self, node: Any, state: State) -> Any:
         def under(condition: Expr, arm: Expr, side: int) -> Expr:
-            if not _has_test(arm) and not _is_true(condition):
+            if not trees.has_test(arm) and not _is_true(condition):
                 return arm
             with self._perhaps(_is_true(condition)):
                 facts = (*state.facts, *self._reader.truth(condition, state)[side])
@@ -170,9 +152,11 @@ class _Pass:
             return _folded(trees.replaced(node, a=first, b=under(first, node.b, isinstance(node, expr.LogicalOr))))
         with self._perhaps(not isinstance(node, expr.Address)):  # which loads nothing
             node = trees.with_children(node, lambda child: self._expression(child, state))
+        if type(node) in gpu.WRAPPING and not self._builder.target.is_cpu and self._reader.may_overflow(node, state):
+            self._overflowing.add(node)
         if isinstance(node, expr.TensorElement) and self._entry:
             self._entry.note_load(node, state)
-        return self._test(node, state) if _is_test(node) else node
+        return self._test(node, state) if trees.is_test(node) else node
 
     def _block(self, statement: stmt.Stmt, state: State) -> tuple[stmt.Stmt, State | None]:
         """The new statement, and the state at its end if that can be reached. It changes `state`."""
@@ -183,9 +167,9 @@ class _Pass:
         """Up to the end, or to a closing brace that is given as text."""
         done, goes_on = list[stmt.Stmt](), True
         for statement in waiting:
-            if _text(statement).startswith("}"):
+            if trees.text(statement).startswith("}"):
                 return [*done, statement], goes_on
-            if _text(statement).endswith("{"):  # a `continue` or a `return` may leave it at any point
+            if trees.text(statement).endswith("{"):  # a `continue` or a `return` may leave it at any point
                 inner, _ = self._statements(waiting, state.given(()))
                 self._reader.forget(state, inner)
                 done += statement, *inner
@@ -248,7 +232,7 @@ class _Pass:
         self._reader.forget(state, loop.body)
         if entry and entry.conditions:
             pragmas: list[stmt.Stmt] = []
-            while done and _text(done[-1]).startswith("#pragma"):
+            while done and trees.text(done[-1]).startswith("#pragma"):
                 pragmas.insert(0, done.pop())
             is_safe = values.both(values.less(0, loop.extent), entry.spelled(all_of(entry.conditions.values())))
             quick = stmt.SeqStmt([*pragmas, _without(entry.conditions, loop)])
@@ -273,6 +257,6 @@ def prove(builder: Builder, constant: Collection[Var], tested: Collection[int]) 
     sizes = [f"a[{position}]" for position, scalar in enumerate(builder.scalars) if scalar in builder.sizes]
     if sizes and NO_PROOFS not in tested:
         conditions[f"max(0, {', '.join(sizes)}) <= {LARGEST_SIZE}"] = {NO_PROOFS}
-    if not _has_test(bodies):
+    if not trees.has_test(bodies):
         builder.sites.clear()
     return Proofs(conditions)

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hidet.ir.expr import Constant, Expr, Var
-from hidet.ir.stmt import Stmt
+from hidet.ir.expr import Call, Constant, Expr, Neg, Var
+from hidet.ir.stmt import BlackBoxStmt, Stmt
 
 
 def _fields(node: Any) -> list[tuple[str, Any]]:
@@ -22,6 +22,23 @@ def nodes(root: Any) -> Iterator[Any]:
         else:
             yield node
             waiting += [value for _, value in reversed(_fields(node))]
+
+
+def is_test(node: Any) -> bool:
+    return isinstance(node, Call) and node.func_var.name in ("script::in_bounds", "script::holds")
+
+
+def has_test(root: Any) -> bool:
+    return any(map(is_test, nodes(root)))
+
+
+def text(node: Any) -> str:
+    """Of a statement that is given as text."""
+    return node.template_string if isinstance(node, BlackBoxStmt) else ""
+
+
+def operands(operation: Any) -> tuple[Expr, ...]:
+    return (operation.a,) if isinstance(operation, Neg) else (operation.a, operation.b)
 
 
 def replaced(node: Any, **fields: Any) -> Any:
