@@ -16,7 +16,7 @@ from hpex_hidet.script import _lowering
 from hpex_hidet.script._builder import Builder
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "kernels"
-SECONDS_EACH = 1.5
+SECONDS_EACH = 1.0
 
 
 def cases():

@@ -157,7 +157,8 @@ class Reader:
                 continue
             rises, falls = (all(step is not None and step * sign >= 0 for step in found) for sign in (1, -1))
             if (rises or falls) and max(-old.low, old.high) <= _FARTHEST:
-                state.variables[variable] = between(*((old, None) if rises else (None, old)), -_FARTHEST, _FARTHEST)
+                least, most = (old, None) if rises else (None, old)
+                state.variables[variable] = between(least, most, -_FARTHEST, _FARTHEST)
                 self.counters.add(variable)
 
     def _converted(self, value: Expr | None, kind: DataType, state: State) -> Poly:
