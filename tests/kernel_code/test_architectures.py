@@ -16,6 +16,7 @@ import torch
 import _hpex_kernels
 from _hpex_kernels.kernel import ITEM_BYTES, Kernel, Target
 from _hpex_kernels.probes.schedule import ECHO, Problem
+from hpex_hidet import functional
 from hpex_hidet._cases.case import Inputs
 from hpex_hidet._cases.catalog import ALL_CASES
 from hpex_hidet._ops.sparse import segments
@@ -107,3 +108,20 @@ def test_default_schedules_fit(family, arch):
         program = compiler.compiled(build)
         for stage in program.stages:
             assert shared_bytes(program, stage) <= build.target.shared_bytes, f"{stage.name} of {build}"
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_a_large_linear_layer_fits(arch):
+    """The samples have too few tiles to be given the widest warps."""
+    x, weight, bias = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(4096, 4096), (4096, 4096), (4096,)])
+    builds = []
+
+    def note(build, device):
+        builds.append(build)
+        return plans.run_nothing
+
+    with plans.override(host=AbsentGpu(arch), loader=note):
+        functional.linear(x, weight)
+        functional.linear(x.requires_grad_(), weight.requires_grad_(), bias).backward(x.detach())
+    assert len([build for build in builds if build.kernel.name == "linear"]) >= 4
+    assert_no_spills(builds, arch)

@@ -27,8 +27,10 @@ _SHALLOW_STAGES = Tiling(128, 128, 64, 4, 2, 2)
 _SMALL_WARPS = Tiling(64, 128, 128, 3, 2, 4), Tiling(128, 64, 128, 3, 4, 2), Tiling(64, 64, 128, 4, 2, 2)
 
 
-def _wide_warps(target: Target) -> tuple[Tiling, ...]:
-    """Four warps need a second block to fill their pauses, and sm_80 has room for one only with shallower stages."""
+def _wide_warps(problem: Problem, target: Target) -> tuple[Tiling, ...]:
+    if not problem.is_fp8 and problem.a_along_depth and problem.b_along_depth:
+        return _SHALLOW_STAGES, *_WIDE_WARPS[1:]  # with deep stages, four warps would spill their copies' addresses
+    # Four warps need a second block to fill their pauses, and sm_80 has room for one only with shallower stages.
     if 2 * _SHALLOW_STAGES.shared_bytes() <= target.shared_bytes < 2 * _WIDE_WARPS[0].shared_bytes():
         return _SHALLOW_STAGES, *_WIDE_WARPS
     return _WIDE_WARPS
@@ -42,7 +44,7 @@ def _tilings(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     if problem.few_tiles:
         return *_FEW_TILES, _NARROW_WARPS[0]
     has_short_sums = problem.is_fp8 and has_short_fp8_sums(target)
-    return _NARROW_WARPS if has_short_sums else (*_wide_warps(target), *_NARROW_WARPS)
+    return _NARROW_WARPS if has_short_sums else (*_wide_warps(problem, target), *_NARROW_WARPS)
 
 
 def space(problem: Problem, target: Target) -> list[Tiling]:
