@@ -4,10 +4,9 @@ import math
 import statistics
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
@@ -22,104 +21,18 @@ from hpex_hidet._runtime.results import Result
 from hpex_hidet.tuning import _search, _store
 from hpex_hidet.tuning._budget import Budget, OutOfTime
 from hpex_hidet.tuning._contest import Abandoned, Contest
+from hpex_hidet.tuning._entries import Entry, as_noted, drop, note_the_skipped, share_out, skip_the_small, untried
 from hpex_hidet.tuning._recorder import Job, Wanted, costliest_first
-from hpex_hidet.tuning._report import LEAST_SHARE, Case, Report, Status
+from hpex_hidet.tuning._report import LEAST_SHARE, Report
 from hpex_hidet.tuning._whole_step import LEAST_PAIRS, RealStep, StepGain
 
 USUAL_SECONDS = 40.0
 """What a run on a program aims at if it is given no budget."""
 _CHILD_VARIABLES = {"PT_HPU_AUTOLOAD": "0", SPOOL_VARIABLE: "", "HPEX_HIDET_BACKEND": "auto"}
 _BAR = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
-_LEAST_CASE_SECONDS = 0.5
 _REPLAY_SHARE = 0.15  # of the time that is left after the survey
 _REPLAY_PAIRS, _REPLAY_SECONDS = 9, 0.5
 _MOST_REPLAY_SECONDS, _STEP_SECONDS = 5.0, 15.0  # a real step gets more if its least pairs take longer
-
-
-@dataclass
-class _Entry:
-    """A job, and what is known of it so far."""
-
-    job: Job
-    case: Case
-    turn_seconds: float = 0.0
-    result: Result | None = None
-    """What this run has stored."""
-
-    @property
-    def is_pending(self) -> bool:
-        return self.case.status == "unfinished"
-
-    @property
-    def needs_timing(self) -> bool:
-        return self.case.status != "stored" and self.job.subject is not None and self.job.is_timeable
-
-    def store(self, result: Result, status: Status) -> None:
-        _store.save(result)
-        self.result, self.case = result, replace(_with_result(self.case, result), status=status)
-
-    def seconds(self, each: float | None = None) -> float:
-        """Of all its calls, if a timed one takes `each`, or else what it takes now."""
-        return self.case.calls * self.case.parts * (each or self.case.seconds or self.case.default_seconds or 0.0)
-
-    @property
-    def least_seconds(self) -> float:
-        """That a search takes."""
-        return max(_search.LEAST_TURNS * self.turn_seconds, _LEAST_CASE_SECONDS)
-
-
-def _with_result(case: Case, result: Result) -> Case:
-    return replace(case, schedule=dict(result.schedule), seconds=result.seconds, default_seconds=result.default_seconds)
-
-
-def _untried(job: Job, wanted: Wanted) -> Case:
-    default, parts = dict(job.space[0]), job.subject.parts if job.subject else 1
-    case = Case(job.key.kernel, job.label, job.key.device, job.calls, "unfinished", default, default, parts=parts)
-    if job.obstacle:
-        return replace(case, status="skipped", note=job.obstacle)
-    return case if job.is_wanted(wanted) or not job.stored else replace(_with_result(case, job.stored), status="stored")
-
-
-def _share_out(entries: Sequence[_Entry], step_seconds: float = 0.0) -> None:
-    total = max(sum(entry.seconds() for entry in entries), step_seconds)
-    for entry in entries:
-        if entry.seconds():
-            entry.case = replace(entry.case, share=entry.seconds() / total)
-
-
-def _skip_the_small(entries: Sequence[_Entry]) -> None:
-    for entry in entries:
-        if entry.is_pending and entry.case.share is not None and entry.case.share < LEAST_SHARE:
-            entry.case = replace(entry.case, status="skipped")
-
-
-def _note_the_skipped(entries: Sequence[_Entry]) -> None:
-    for entry in entries:
-        if entry.case.status == "skipped" and (seconds := entry.case.default_seconds):
-            job = entry.job
-            _store.note_skipped(Result(job.key, job.space[0], job.label, seconds, seconds, time.time()))
-
-
-def _as_noted(entries: list[_Entry]) -> list[_Entry]:
-    """If all that is left was skipped before and is still too small, nothing need be timed again."""
-    noted = [replace(entry) for entry in entries]
-    for entry in noted:
-        if entry.needs_timing:
-            entry.case = replace(entry.case, default_seconds=_store.seconds_when_skipped(entry.job.key))
-    _share_out(noted)
-    _skip_the_small(noted)
-    return entries if any(entry.is_pending for entry in noted) else noted
-
-
-def _drop(entry: _Entry, note: str, is_slower: bool) -> None:
-    """Puts back what was stored before the run, unless that is the very pick, and it has slowed the step."""
-    assert entry.result
-    pick, earlier = entry.result, entry.job.stored
-    if not earlier or (is_slower and earlier.schedule == pick.schedule):
-        earlier = replace(pick, schedule=entry.job.space[0], seconds=pick.default_seconds)
-    entry.case = replace(entry.case, note=note)
-    # Only just later than the pick, so that what another process has stored since then still counts.
-    entry.store(replace(earlier, measured_at=math.nextafter(pick.measured_at, math.inf)), "dropped")
 
 
 def _medians_of_runs(values: Sequence[float], runs: int) -> list[float]:
@@ -129,7 +42,7 @@ def _medians_of_runs(values: Sequence[float], runs: int) -> list[float]:
 class _Run:
     def __init__(
         self,
-        entries: list[_Entry],
+        entries: list[Entry],
         budget: Budget,
         worker: Worker,
         folder: Path,
@@ -146,17 +59,17 @@ class _Run:
 
         return tell
 
-    def _contest(self, entry: _Entry, title: str, seconds: float = math.inf) -> Contest:
+    def _contest(self, entry: Entry, title: str, seconds: float = math.inf) -> Contest:
         tell = self._teller(f"{title} {entry.job.key.kernel}")
         return Contest(entry.job, self._worker, self._folder / "subject", self._budget, tell, seconds)
 
-    def _pending(self) -> list[_Entry]:
+    def _pending(self) -> list[Entry]:
         return [entry for entry in self._entries if entry.is_pending]
 
-    def _picks(self) -> list[_Entry]:
+    def _picks(self) -> list[Entry]:
         return [entry for entry in self._entries if entry.case.status == "tuned"]
 
-    def _tune(self, entry: _Entry, seconds: float) -> None:
+    def _tune(self, entry: Entry, seconds: float) -> None:
         job, contest = entry.job, self._contest(entry, "tuning", seconds)
         hints = [other.case.schedule for other in self._entries if other.case.kernel == entry.case.kernel]
         try:
@@ -176,7 +89,7 @@ class _Run:
         for entry in self._pending():
             self._tune(entry, math.inf)
 
-    def _survey(self, entry: _Entry) -> None:
+    def _survey(self, entry: Entry) -> None:
         contest = self._contest(entry, "surveying")
         try:
             seconds = contest.time_default()
@@ -190,7 +103,7 @@ class _Run:
         """What one case leaves goes to the rest. Calls that are too long for their share pool theirs, and go last."""
         queue = self._pending()
 
-        def fair_seconds(entry: _Entry) -> float:
+        def fair_seconds(entry: Entry) -> float:
             return (end - self._budget.spent()) * entry.seconds() / sum(other.seconds() for other in queue)
 
         queue = sorted(queue, key=lambda entry: _search.LEAST_TURNS * entry.turn_seconds > fair_seconds(entry))
@@ -204,7 +117,7 @@ class _Run:
                 entry.case = replace(entry.case, note=note)
             del queue[0]
 
-    def _replayed_gain(self, picks: Sequence[_Entry], seconds: float) -> StepGain:
+    def _replayed_gain(self, picks: Sequence[Entry], seconds: float) -> StepGain:
         """Each pick races the default once more, on new tensors. The other cases count the same on both sides."""
         rest = sum(entry.seconds() for entry in self._entries if entry.case.status != "tuned")
         befores, afters = [rest] * _REPLAY_PAIRS, [rest] * _REPLAY_PAIRS
@@ -225,7 +138,7 @@ class _Run:
 
     def _drop_picks(self, note: str, is_slower: bool = False) -> None:
         for entry in self._picks():
-            _drop(entry, note, is_slower)
+            drop(entry, note, is_slower)
 
     def _judge_picks(self, report: Report, step: RealStep | None, seconds: float) -> None:
         if not (picks := self._picks()):
@@ -248,10 +161,10 @@ class _Run:
                 self._survey(entry)
         if step:
             step.time_again()
-        _share_out(self._entries, step.seconds if step else 0.0)
+        share_out(self._entries, step.seconds if step else 0.0)
         self._entries.sort(key=lambda entry: -entry.seconds())
-        _skip_the_small(self._entries)
-        _note_the_skipped(self._entries)
+        skip_the_small(self._entries)
+        note_the_skipped(self._entries)
 
         spent = self._budget.spent()
         if self._budget.limit is not None:
@@ -296,12 +209,12 @@ def run(
     step: Callable[[], object] | None = None,
 ) -> None:
     """After Ctrl-C the report still says what is finished. `step` makes the jobs' calls, and may be called freely."""
-    entries, budget = [_Entry(job, _untried(job, wanted)) for job in costliest_first(jobs)], Budget(limit)
+    entries, budget = [Entry(job, untried(job, wanted)) for job in costliest_first(jobs)], Budget(limit)
     try:
         if is_program and wanted == "new":
-            entries = _as_noted(entries)
+            entries = as_noted(entries)
         if not any(entry.is_pending for entry in entries):
-            return _share_out(entries if is_program else [])
+            return share_out(entries if is_program else [])
         _store.check_writable()
         with (
             tempfile.TemporaryDirectory(prefix="hpex_hidet-") as folder,

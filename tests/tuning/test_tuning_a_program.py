@@ -11,7 +11,7 @@ from helpers import recorded
 from hpex_hidet import functional, tuning
 from hpex_hidet._bench import clocks
 from hpex_hidet._runtime import events, results
-from hpex_hidet.tuning import _search, _store, _tuner
+from hpex_hidet.tuning import _entries, _search, _store, _tuner
 from hpex_hidet.tuning._budget import OutOfTime
 from hpex_hidet.tuning._whole_step import RealStep, StepGain
 from tuning_helpers import Actor, jobs_of, own_results, store  # noqa: F401
@@ -94,7 +94,8 @@ def job_whose_picks_take(monkeypatch):
 
         [job] = jobs_of(step)
         monkeypatch.setattr(clocks, "wall_time", clock)
-        monkeypatch.setattr(_tuner, "LEAST_SHARE", 0)
+        for module in (_tuner, _entries):
+            monkeypatch.setattr(module, "LEAST_SHARE", 0)
         return job
 
     return job_for
