@@ -199,7 +199,7 @@ class Checklist:
         return self._gpu_only(_one_each(BACKEND, tasks))
 
     def backend_gains(self) -> list[Step]:
-        tasks = [self._task(trial, compiled.gain, trial, seconds=150) for trial in compiled.TRIALS]
+        tasks = [self._task(f"the gain from {trial}", compiled.gain, trial, seconds=150) for trial in compiled.TRIALS]
         return self._gpu_only([Step(BACKEND_GAINS, tasks)])
 
     def fp8_layers(self) -> list[Step]:
@@ -249,7 +249,7 @@ class Checklist:
         if self.is_rehearsal:
             return [Step(BENCHMARKS, [self._task(name, timings.rehearse, name) for name in names])]
         cases = _in_turns(self._each_benchmark(name, timings.time_case) for name in names)
-        return [Step(BENCHMARKS, cases), Step(BENCHMARKS, [self._task("model", timings.time_models, seconds=120)])]
+        return [Step(BENCHMARKS, cases), Step(BENCHMARKS, [self._task("model", timings.time_models, seconds=400)])]
 
     def tuner(self) -> list[Step]:
         names = list(tuner.CALLS)[: 1 if self.is_rehearsal else None]
