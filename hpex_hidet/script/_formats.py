@@ -1,6 +1,5 @@
 """How each dtype lies in memory, and how it becomes one of a kernel's kinds of value."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from hidet.ir.type import DataType, FuncType
 from _hpex_kernels.kernel import Target
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._errors import Mistake
+from hpex_hidet.script._hidet import scripted
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Hidet's use of `ast`
     from _hpex_kernels.lib import fp8
@@ -30,16 +30,14 @@ def call_library(function: Function, *arguments: Expr) -> Expr:
     return Call(Var(None, FuncType.from_func(function), name=function.name), arguments)
 
 
-@functools.cache
+@scripted
 def _vectors(name: Any, lanes: int) -> Elements | NearestFp8Elements:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return (NearestFp8Elements if name in fp8.FORMATS else Elements)(name, lanes)
+    return (NearestFp8Elements if name in fp8.FORMATS else Elements)(name, lanes)
 
 
-@functools.cache
+@scripted
 def _fp8_converter(make: Callable[[str, DataType], Function], name: str) -> Function:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return make(name, dtypes.f32)
+    return make(name, dtypes.f32)
 
 
 class Format(NamedTuple):

@@ -1,16 +1,32 @@
 """Imports Hidet into the user's process, and undoes what that does to the process."""
 
+import functools
 import importlib
 import multiprocessing
 import resource
 import sys
 import threading
 import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 VERSION = "0.6.1"
 
 lock = threading.RLock()
 """Hidet keeps its modules, names and primitives in globals."""
+
+Made = TypeVar("Made")
+
+
+def scripted(factory: Callable[..., Made]) -> Callable[..., Made]:
+    """For a factory of Hidet Script functions, which are slow to make and use parts of `ast` that warn."""
+
+    @functools.cache
+    def make(*arguments: Any) -> Made:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return factory(*arguments)
+
+    return make
 
 
 def _import_without_side_effects() -> None:

@@ -3,7 +3,6 @@
 import ast
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from hpex_hidet.script import _values as values
 from hpex_hidet.script._builder import Builder
 from hpex_hidet.script._errors import Mistake
 from hpex_hidet.script._formats import call_library
+from hpex_hidet.script._hidet import scripted
 from hpex_hidet.script._intrinsics import INTRINSICS
 from hpex_hidet.script._kernel import Kernel
 from hpex_hidet.script._loops import product
@@ -50,19 +50,18 @@ def randint(seed: Any, index: Any) -> Any:
     return _for_tensors("randint", seed, index)
 
 
-@functools.cache
+@scripted
 def _philox() -> Function:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Hidet's use of `ast`
-        from _hpex_kernels.lib.philox import philox
-        from _hpex_kernels.lib.script import script
+    from _hpex_kernels.lib.philox import philox
+    from _hpex_kernels.lib.script import script
 
-        @script
-        def random_bits(seed: i64, high: i64, low: i64) -> i64:
-            words = register_tensor(u32, [4])
-            words[0], words[1] = cast(low, u32), cast(low >> 32, u32)
-            words[2], words[3] = cast(high, u32), cast(high >> 32, u32)
-            philox(words, seed)
-            return cast(words[1], i64) << 32 | cast(words[0], i64)
+    @script
+    def random_bits(seed: i64, high: i64, low: i64) -> i64:
+        words = register_tensor(u32, [4])
+        words[0], words[1] = cast(low, u32), cast(low >> 32, u32)
+        words[2], words[3] = cast(high, u32), cast(high >> 32, u32)
+        philox(words, seed)
+        return cast(words[1], i64) << 32 | cast(words[0], i64)
 
     return random_bits
 

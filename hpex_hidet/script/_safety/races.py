@@ -13,7 +13,7 @@ from hidet.ir.stmt import EvaluateStmt, SeqStmt, Stmt
 from hidet.ir.type import void
 from torch import Tensor
 
-from _hpex_kernels.kernel import Target
+from _hpex_kernels.kernel import Target, ceil_div
 from hpex_hidet.script import _values as values
 from hpex_hidet.script._arguments import Call
 from hpex_hidet.script._builder import Builder, Stage, Use, Workers
@@ -103,7 +103,7 @@ def shadows(
                 tensor.itemsize // unit,
                 levels,
             )
-        used += -(-(end - first) // unit) * levels
+        used += ceil_div(end - first, unit) * levels
     for number, access in by_shadow.items():
         if access.view.is_argument:
             shadow = of_arguments.get(access.view.name, (0, 0, 0, 0))

@@ -15,7 +15,7 @@ from _hpex_kernels.lib.cpu.products import Panels, Words
 from _hpex_kernels.lib.cpu.vector import pin, prefetch, splat, vec
 from _hpex_kernels.lib.lanewise import from_bits, if_less, to_bits
 from _hpex_kernels.lib.script import script
-from hpex_hidet.script._tiles.machine import scripted
+from hpex_hidet.script._hidet import scripted
 
 _STRIP = 6
 """The rows whose sums stay in registers."""

@@ -15,7 +15,7 @@ from _hpex_kernels.lib.cuda.shared_tile import THREAD, SharedTile
 from _hpex_kernels.lib.cuda.tile_copy import Loader, gatherer
 from _hpex_kernels.lib.cuda.warp_tile import WarpTile
 from _hpex_kernels.lib.script import script, unrolled
-from hpex_hidet.script._tiles.machine import scripted
+from hpex_hidet.script._hidet import scripted
 from hpex_hidet.script._tiles.tile import Shape
 
 layout = functools.cache(SharedTile)

@@ -1,11 +1,9 @@
 """What the CPU and a GPU have in common as they work tiles out."""
 
 import dataclasses
-import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from hidet.ir.dtypes import i64
 from hidet.ir.expr import Expr, Var, convert
@@ -17,19 +15,6 @@ from hpex_hidet.script._builder import Builder
 from hpex_hidet.script._formats import Format, call_library, format_of
 from hpex_hidet.script._tiles.tile import Held, Product, Tile
 from hpex_hidet.script._tiles.windows import Window
-
-Made = TypeVar("Made")
-
-
-def scripted(factory: Callable[..., Made]) -> Callable[..., Made]:
-    """For a factory of Hidet Script functions, which are slow to make and use parts of `ast` that warn."""
-
-    @functools.cache
-    def make(*arguments: Any) -> Made:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            return factory(*arguments)
-
-    return make
 
 
 def called(function: Function, *arguments: Any) -> Expr:
