@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hpex_hidet._bench import clocks
-from hpex_hidet._bench.models import WORKLOADS
+from hpex_hidet._bench.models import WORKLOADS, Workload
 from hpex_hidet._bench.models.resnet import resnet50
 from hpex_hidet._bench.race import Rules, race
 from hpex_hidet._bench.result import Result
@@ -17,19 +17,44 @@ _RULES = Rules(clocks.wall_time, seconds=5.0)
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
+Step = Callable[[], Sequence[Tensor]]
+
+
+def placed(workload: Workload, device: torch.device) -> Workload:
+    model, (inputs, labels) = workload
+    return model.to(device), (inputs.to(device), labels.to(device))
+
+
+def training_step(forward: Callable[..., Tensor], workload: Workload, dtype: torch.dtype) -> Step:
+    """It gives the loss and the gradients. A 16-bit dtype is autocast's."""
+    (model, batch), is_autocast = workload, dtype is not torch.float32
+    parameters = [*model.parameters()]
+
+    def step() -> Sequence[Tensor]:
+        with torch.autocast(batch[0].device.type, dtype, enabled=is_autocast):
+            loss = forward(*batch)
+        return loss.detach(), *torch.autograd.grad(loss, parameters)
+
+    return step
+
+
+def largest_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Each tensor's is a share of its own size."""
+    pairs = zip(results, expected, strict=True)
+    return torch.stack([(got - wanted).float().norm() / wanted.float().norm() for got, wanted in pairs]).max().item()
+
+
 def _contenders(model: nn.Module) -> dict[str, Callable[..., Tensor]]:
     torch.compiler.reset()  # or models of one class would be taken for one model whose sizes change
     compiled = partial(torch.compile, model, fullgraph=True)
     return {"ours": compiled(backend="hpex_hidet"), "eager": model, "Inductor": compiled(backend="inductor")}
 
 
-def _time(group: str, label: str, calls: Mapping[str, Callable[[], Sequence[Tensor]]], dtype: torch.dtype) -> Result:
+def _time(group: str, label: str, calls: Mapping[str, Step], dtype: torch.dtype) -> Result:
     """Each call gives tensors, which must be eager's."""
     expected, calls, left_out = calls["eager"](), dict(calls), {}
     for name in ("ours", "Inductor"):
-        pairs = zip(calls[name](), expected, strict=True)
-        errors = torch.stack([(result - wanted).float().norm() / wanted.float().norm() for result, wanted in pairs])
-        if not (error := errors.max().item()) <= _TOLERANCE[dtype]:
+        if not (error := largest_error(calls[name](), expected)) <= _TOLERANCE[dtype]:
             left_out[name] = f"a result is off by {error:.1e} of its size"
             del calls[name]
     if "ours" in left_out:
@@ -40,15 +65,8 @@ def _time(group: str, label: str, calls: Mapping[str, Callable[[], Sequence[Tens
 
 def _time_training(name: str, dtype: torch.dtype, device: torch.device) -> Result:
     torch.manual_seed(0)
-    model, batch = WORKLOADS[name]("real" if device.type == "cuda" else "small")
-    inputs, parameters = [tensor.to(device) for tensor in batch], [*model.to(device).parameters()]
-
-    def step(forward: Callable[..., Tensor]) -> Sequence[Tensor]:
-        with torch.autocast(device.type, dtype, enabled=dtype is not torch.float32):
-            loss = forward(*inputs)
-        return loss.detach(), *torch.autograd.grad(loss, parameters)
-
-    calls = {contender: partial(step, forward) for contender, forward in _contenders(model).items()}
+    model, batch = workload = placed(WORKLOADS[name]("real" if device.type == "cuda" else "small"), device)
+    calls = {contender: training_step(forward, workload, dtype) for contender, forward in _contenders(model).items()}
     precision = "float32" if dtype is torch.float32 else "bfloat16 autocast"
     return _time("Compiled models, forward and backward", f"{name}, {list(batch[0].shape)}, {precision}", calls, dtype)
 

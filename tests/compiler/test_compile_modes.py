@@ -1,8 +1,6 @@
 """The backend's modes and options."""
 
 import copy
-import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from helpers import recorded
+from helpers import python_run, recorded
 from hpex_hidet import functional
 from hpex_hidet._bench.models import WORKLOADS
 from hpex_hidet._runtime import card, events
@@ -32,17 +30,6 @@ def new_compiler():
 
 def compiled(function, mode="reduce-overhead", **more):
     return torch.compile(function, backend="hpex_hidet", mode=mode, fullgraph=True, **more)
-
-
-@contextmanager
-def python_run():
-    """The names of the functions, each with its file."""
-    seen = set()
-    sys.setprofile(lambda frame, *_: seen.add((frame.f_code.co_name, frame.f_code.co_filename)))
-    try:
-        yield seen
-    finally:
-        sys.setprofile(None)
 
 
 def is_replayed(call):

@@ -1,6 +1,5 @@
 """Replays on the CPU, which are native calls."""
 
-import sys
 import warnings
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -13,27 +12,17 @@ from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphs import Runs, assert_same
-from helpers import property_test, recorded, run_python
+from helpers import property_test, python_run, recorded, run_python
 from hpex_hidet import functional, hpu
 from hpex_hidet._runtime import events, plans
 
 pytestmark = pytest.mark.filterwarnings("error:.*HPU graph")
 
 
-@contextmanager
-def python_files_run():
-    files = set()
-    sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename) if event == "call" else None)
-    try:
-        yield files
-    finally:
-        sys.setprofile(None)
-
-
 def is_native(call):
-    with python_files_run() as files:
+    with python_run() as seen:
         call()
-    return not any(name == "<hpu graph>" or name.endswith(("_core/op.py", "_runtime/cpu.py")) for name in files)
+    return not any(name == "<hpu graph>" or name.endswith(("_core/op.py", "_runtime/cpu.py")) for _, name in seen)
 
 
 def replayed(function, *arguments):

@@ -30,6 +30,17 @@ def recorded(kind):
         yield seen
 
 
+@contextmanager
+def python_run():
+    """The names of the functions, each with its file."""
+    seen = set()
+    sys.setprofile(lambda frame, *_: seen.add((frame.f_code.co_name, frame.f_code.co_filename)))
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
+
+
 def run_python(code, *, check=True, **variables):
     """Runs `code` in a new process, with further environment variables."""
     command = [sys.executable, "-c", textwrap.dedent(code)]

@@ -1,14 +1,15 @@
 """The `torch.compile` backend: whether each pattern is right on this GPU, and whether it beats Inductor there."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hpex_hidet import compiler
 from hpex_hidet._bench import clocks
+from hpex_hidet._bench.compiled import Step, largest_error, placed, training_step
 from hpex_hidet._bench.models import WORKLOADS, Workload
 from hpex_hidet._bench.models.gpt import GPT, GPTConfig
 from hpex_hidet._bench.models.llama import Llama, LlamaArgs
@@ -20,8 +21,6 @@ from hpex_hidet.compiler._backend import backend
 
 _TOLERANCE = 1e-3
 _TOKENS = 8192
-
-Step = Callable[[], tuple[Tensor, ...]]
 
 TRIALS = {
     "rms_norm": ("Llama", {"rms_norm", "residual"}),
@@ -37,38 +36,21 @@ TRIALS = {
 """A model, and the kinds that are replaced in it. Those that gain belong in `compiler._choice.WINS_ON_A_GPU`."""
 
 
-def _step(forward: Callable[..., Tensor], workload: Workload, dtype: torch.dtype) -> Step:
-    model, batch = workload
-
-    def step() -> tuple[Tensor, ...]:
-        with torch.autocast(batch[0].device.type, dtype, enabled=dtype is not torch.float32):
-            loss = forward(*batch)
-        return loss.detach(), *torch.autograd.grad(loss, [*model.parameters()])
-
-    return step
-
-
 def _with_ours(kinds: Collection[str], workload: Workload, dtype: torch.dtype) -> Step:
     """Compiled with just these kinds, whatever the backend would choose."""
-    step = _step(torch.compile(workload[0], backend=backend, fullgraph=True), workload, dtype)
+    step = training_step(torch.compile(workload[0], backend=backend, fullgraph=True), workload, dtype)
     with mock.patch.object(_rewrite, "reason_to_leave", lambda kind, *_: "" if kind in kinds else "it is not on trial"):
         step()
     return step
-
-
-def _placed(workload: Workload, place: torch.device) -> Workload:
-    model, (inputs, labels) = workload
-    return model.to(place), (inputs.to(place), labels.to(place))
 
 
 def agrees(name: str, place: torch.device) -> Finding:
     """A tiny model's loss and gradients in float32, with every kind but the linear layer replaced."""
     torch.manual_seed(0)
     compiler.report(clear=True)
-    workload = _placed(WORKLOADS[name]("tiny"), place)
+    workload = placed(WORKLOADS[name]("tiny"), place)
     ours = _with_ours({kind for _, kinds in TRIALS.values() for kind in kinds}, workload, torch.float32)
-    pairs = zip(ours(), _step(workload[0], workload, torch.float32)(), strict=True)
-    error = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in pairs]).max().item()
+    error = largest_error(ours(), training_step(workload[0], workload, torch.float32)())
     replaced = compiler.report().replaced
     detail = f"off by {error:.1e} of its size, with {', '.join(sorted(replaced)) or 'nothing'} replaced"
     return Finding("passed" if replaced and error <= _TOLERANCE else "failed", detail)
@@ -89,10 +71,10 @@ def gain(trial: str, place: torch.device) -> Finding:
     torch.manual_seed(0)
     torch.compiler.reset()
     name, kinds = TRIALS[trial]
-    workload = _placed(_two_layers(name, place), place)
+    workload = placed(_two_layers(name, place), place)
     ours, theirs = (
         _with_ours(kinds, workload, torch.bfloat16),
-        _step(torch.compile(workload[0]), workload, torch.bfloat16),
+        training_step(torch.compile(workload[0]), workload, torch.bfloat16),
     )
     theirs()
     clock = partial(clocks.wall_time, gpus=[place] if place.type == "cuda" else [])
