@@ -12,7 +12,7 @@ from hpex_hidet.compiler import _nodes as nodes
 from hpex_hidet.compiler._replacement import Kind, Replacement
 
 # On a GPU, Inductor fuses norms, gates and RoPE with their neighbours, and torch's own attention is FlashAttention.
-# These two win by never storing the scores or the logits. `tools/gpu_report/compiled.py` times each kind.
+# These two should win by never storing the scores or the logits, which `tools/gpu_report/compiled.py` has yet to time.
 WINS_ON_A_GPU: set[Kind] = {"written-out attention", "linear_cross_entropy"}
 
 # A call of ours costs 10 to 15 µs more than Inductor's. These are the sizes at which they drew level on two cores of a
